@@ -1,0 +1,1 @@
+"""Near-optimal controllers from logs, simulators and differential equations."""

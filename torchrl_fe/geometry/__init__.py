@@ -1,0 +1,1 @@
+"""Geometries answer one question: which nodes, with which weights?"""

@@ -1,0 +1,1 @@
+"""What the user brings: logs, equations and environments."""

@@ -1,0 +1,1 @@
+"""The algorithms. Each fills a Bellman table and wraps the solution in a policy."""
