@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from torchrl_fe.logs import read_log
+
+
+@pytest.mark.parametrize(
+    ("state", "next_state"),
+    [
+        ("obs_{}", "next_obs_{}"),
+        ("obs{}", "obs{}_next"),
+        ("state_{}", "next_state_{}"),
+        ("Observation[{}]", "NextObservation[{}]"),
+        ("obs_{}", "next_state_{}"),
+        ("q{}", "next_q{}"),
+    ],
+)
+def test_numbered_columns_are_ordered_and_paired(csv, state, next_state):
+    names = [state.format(i) for i in (10, 2, 1)] + [next_state.format(i) for i in (2, 1, 10)]
+    data = read_log(csv(",".join([*names, "action", "reward"]), "10,2,1,102,101,110,0,1"))
+    assert data.states.tolist() == [[1, 2, 10]]
+    assert data.next_states.tolist() == [[101, 102, 110]]
+    assert data.state_names == [state.format(i) for i in (1, 2, 10)]
+    assert data.episodes is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"state": "s_*", "next_state": "sp_*"},
+        {"state": "s", "next_state": "SP"},
+        {"state": ["s_x", "s_v"], "next_state": ["sp_x", "sp_v"]},
+    ],
+)
+def test_options_take_names_globs_and_prefixes(csv, options):
+    data = read_log(csv("s_x,s_v,sp_v,sp_x,u,pay", "1,2,4,3,-4,7"), action="u", reward="pay", **options)
+    assert (data.states.tolist(), data.next_states.tolist()) == ([[1, 2]], [[3, 4]])
+    assert (data.actions.tolist(), data.rewards.tolist()) == ([-4], [7])
+
+
+def test_part_of_the_state_keeps_its_own_next_state(csv):
+    data = read_log(csv("obs_0,obs_1,next_obs_0,next_obs_1,action,reward", "1,2,3,4,0,0"), state="obs_1")
+    assert (data.states.tolist(), data.next_states.tolist()) == ([[2]], [[4]])
+
+
+def test_empty_list_turns_a_usual_name_off(csv):
+    data = read_log(csv("obs,step,action,reward", "0,5,0,0", "1,5,0,0"), step=[])
+    assert (len(data), data.source["ignored"]) == (1, ["step"])
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "message"),
+    [
+        ("x,v,u,action,reward", {}, r"no state column.*--state.*'x', 'v', 'u'"),
+        ("obs_0,state_0,x,action,reward", {}, r"could be 'obs_0' or 'state_0'.*--state"),
+        ("obs_0,obs_1,next_obs_0,action,reward", {}, r"cannot pair.*--next-state"),
+        ("obs_0,next_obs_0,next_obs_1,action,reward", {}, r"cannot pair.*--next-state"),
+        ("x,v,next_obs_0,action,reward", {"state": "x"}, r"cannot pair.*--next-state"),
+        ("obs,x,action,reward,rewards", {}, r"could each be the reward.*--reward"),
+        ("obs,x,action,action_0,reward", {}, r"could each be the action.*--action"),
+        ("obs,x,action,reward,reward", {}, r"several columns are called 'reward'"),
+        ("obs,x,y,action,reward", {"state": "z*"}, r"no column matches 'z\*'.*'obs', 'x'"),
+        ("obs,x,y,action,reward", {"state": "x", "reward": "x"}, r"'x' is given twice"),
+        ("obs,x,y,action,reward", {"next_state": ["x", "y"]}, r"1 variable.*next state has 2"),
+        ("obs,x,y,action,reward", {"state": 3}, r"takes a name or a list"),
+    ],
+)
+def test_unclear_columns_name_the_option(csv, header, options, message):
+    with pytest.raises(ValueError, match=message) as error:
+        read_log(csv(header, "1,2,3,4,5", "2,3,4,5,6"), **options)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("blank", ["", "NaN", "NA", "None"])
+def test_integer_actions_survive_blanks(csv, blank):
+    actions = read_log(csv("obs,action,reward", "0,-4,0", "1,4,0", f"2,{blank},{blank}")).actions
+    assert (actions.tolist(), actions.dtype) == ([-4, 4], torch.int64)
+
+
+def test_words_become_action_names(csv):
+    data = read_log(csv("obs,action,reward", "0,right,0", "1,None,0", "2, left ,0", "3,RIGHT,0", "4,,"))
+    assert data.action_names == ["None", "left", "right"]
+    assert data.actions.tolist() == [2, 0, 1, 2]
+
+
+def test_several_action_columns(csv):
+    data = read_log(csv("obs,action_1,action_0,reward", "0,0.5,1,0", "1,,,"))
+    assert data.actions.tolist() == [[1, 0.5]]

@@ -1,0 +1,120 @@
+"""Turns columns into numbers, flags or labels, and names the cell that is none of these."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from torchrl_fe.logs.names import natural_order
+from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.text_layout import is_number
+
+_MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
+_MISSING_NUMBER = _MISSING | {"none", "-"}  # among words, these may name an action
+_TRUTH = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
+
+
+def numbers(table: Table, names: Sequence[str]) -> np.ndarray:
+    """`[n, k]` in the file's own type, with NaN for empty cells."""
+    remedy = "it must be a number" + (" with a decimal comma" if table.decimal == "," else "")
+    return np.concatenate([_parsed(table, name, _BOOLEANS, remedy) for name in names], axis=1)
+
+
+def flags(table: Table, name: str, needed: np.ndarray) -> np.ndarray:
+    """`[n]` booleans. Cells outside the `needed` rows may be empty."""
+    remedy = "it must be 0 or 1, true or false, yes or no"
+    values = single(table, name, _parsed(table, name, _TRUTH, remedy))
+    refuse(table, name, (values != 0) & (values != 1) & (needed | ~np.isnan(values)), remedy)
+    return values == 1
+
+
+def labels(table: Table, name: str) -> tuple[np.ndarray, list[str] | None]:
+    """`[n, k]` numbers; or, for a column of words, indices into the sorted words. Empty cells are NaN."""
+    cells = _matrix(table, name)
+    if cells.dtype.kind in "biuf":
+        return cells, None
+    codes, texts = _distinct(cells)
+    parsed = [_number(text, _BOOLEANS, table.decimal) for text in texts]
+    is_word = np.array([value is None for value in parsed])
+    is_numeric = np.array([value is not None and value == value for value in parsed])
+    if is_word[codes].sum() <= is_numeric[codes].sum():  # a word among numbers is a typing slip
+        return numbers(table, [name]), None
+    spellings = {text.casefold(): text for text in reversed(texts) if text.casefold() not in _MISSING}
+    words = sorted(spellings.values())
+    index = {word.casefold(): position for position, word in enumerate(words)}
+    return np.array([index.get(text.casefold(), np.nan) for text in texts], float)[codes], words
+
+
+def identifiers(table: Table, names: Sequence[str]) -> np.ndarray:
+    """`[n]` whole numbers that are equal where all the columns are, in the order of their values."""
+    combined = np.zeros(1, np.int64)
+    for name in names:
+        values, words = labels(table, name)
+        values = single(table, name, values)
+        refuse(table, name, np.isnan(values), "every row needs its episode")
+        if words:
+            ranks = np.argsort(sorted(range(len(words)), key=lambda i: natural_order(words[i])))
+            values = ranks[values.astype(np.int64)]
+        elif values.dtype.kind == "f":
+            refuse(table, name, abs(values) >= 2**53, "as a float this id cannot be told from its neighbours")
+        codes = np.unique(values, return_inverse=True)[1]
+        combined = combined * (codes.max() + 1) + codes
+    return combined
+
+
+def single(table: Table, name: str, values: np.ndarray) -> np.ndarray:
+    if values.shape[1] != 1:
+        raise table.error(f"{name!r} has shape {list(values.shape)}; it must hold one value per step")
+    return values[:, 0]
+
+
+def require_finite(table: Table, names: Sequence[str], values: np.ndarray, needed: np.ndarray) -> None:
+    bad = ~np.isfinite(values) & needed[:, None]
+    if bad.any():
+        row, column = np.argwhere(bad)[0]
+        owners = [name for name in names for _ in range(width(table, name))]
+        raise table.cell_error(owners[column], int(row), "it must be a finite number")
+
+
+def refuse(table: Table, name: str, bad: np.ndarray, remedy: str) -> None:
+    if bad.any():
+        raise table.cell_error(name, int(bad.argmax()), remedy)
+
+
+def width(table: Table, name: str) -> int:
+    return _matrix(table, name).shape[1]
+
+
+def _matrix(table: Table, name: str) -> np.ndarray:
+    cells = table.cells(name)
+    if cells.size == 0 or sum(size > 1 for size in cells.shape[1:]) > 1:
+        raise table.error(f"{name!r} has shape {list(cells.shape)}; it must be [n] or [n, k], a row per step")
+    return cells.reshape(len(cells), -1)
+
+
+def _parsed(table: Table, name: str, words: dict[str, float], remedy: str) -> np.ndarray:
+    cells = _matrix(table, name)
+    if cells.dtype.kind in "biuf":
+        return cells
+    codes, texts = _distinct(cells)
+    values = [_number(text, words, table.decimal) for text in texts]
+    refuse(table, name, np.array([value is None for value in values])[codes].any(axis=1), remedy)
+    return np.array(values, float)[codes]
+
+
+def _distinct(cells: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Each different text is looked at once, however many rows hold it."""
+    import pandas as pd
+
+    codes, values = pd.factorize(cells.ravel(), use_na_sentinel=False)
+    return codes.reshape(cells.shape), [str(value).strip() for value in values]
+
+
+def _number(text: str, words: dict[str, float], decimal: str) -> float | None:
+    text = text.casefold()
+    if text in _MISSING_NUMBER:
+        return np.nan
+    other_mark = "." if decimal == "," else ","
+    if is_number(text) and other_mark not in text:
+        return float(text.replace(",", ".").replace("\u2212", "-"))
+    return words.get(text)

@@ -1,0 +1,133 @@
+"""Decides which columns of a table serve which role."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from torchrl_fe.logs.names import in_numbered_order, matching, plain, words
+from torchrl_fe.logs.state_columns import find_next_states, find_states, pair_next_states
+from torchrl_fe.logs.table import Table, listing, option
+
+Columns = str | Sequence[str] | None
+Roles = dict[str, list[str]]
+
+# For each role, groups of usual names. A later group counts only if no earlier one is in the file.
+_USUAL_NAMES = {
+    "reward": ["reward rewards rew rews"],
+    "terminated": [
+        "terminated terminateds termination terminations",
+        "terminal terminals isterminal absorbing",
+    ],
+    "truncated": ["truncated truncateds truncation truncations", "timeout timeouts timelimittruncated"],
+    "done": ["done dones isdone", "episodeterminals episodeend episodeends"],
+    "start": ["episodestart episodestarts isfirst isinit"],
+    "episode": [
+        "episodeid episodeids episodeindex episodeidx",
+        "episode episodes episodenumber episodenum episodeno ep epid",
+        "trajectory trajectoryid traj trajid trajids",
+    ],
+    "stream": ["envid envids envindex envidx env", "workerid runid"],
+    "step": [
+        "episodestep stepinepisode transitionnumber",
+        "step stepid stepindex stepidx stepnumber stepnum stepcount",
+    ],
+}
+# These may mean something else (T a temperature, timestep a duration), so their values must agree.
+_POSSIBLE_COUNTERS = ("steps", "timestep", "timesteps", "t", "time")
+_ACTION_STEMS = ("action", "actions", "act", "acts")
+_SINGLE_COLUMN = ("reward", "terminated", "truncated", "step")
+
+
+def assign_roles(table: Table, options: Mapping[str, Columns]) -> Roles:
+    """The columns of each role that the table has. Options come first, then the usual names."""
+    if not table.has_header:
+        raise table.error("the columns have no names; a log needs a header row, or named arrays in an NPZ")
+    roles = {role: _chosen(table, role, given) for role, given in options.items() if given is not None}
+    _refuse_shared_columns(table, roles)
+    if "action" not in roles:
+        roles["action"] = _usual_actions(table, unused_columns(table, roles))
+    for role in _USUAL_NAMES:
+        if role not in roles and not (role == "stream" and options["episode"] is not None):
+            roles[role] = _usual(table, role, unused_columns(table, roles))
+    if "state" not in roles:
+        roles["state"] = find_states(table, unused_columns(table, roles))
+    missing = [role for role in ("state", "action", "reward") if not roles[role]]
+    if missing:
+        remedy = ", ".join(option(role) for role in missing)
+        raise table.column_error(f"found no {' or '.join(missing)} column; pass {remedy}")
+    if "next_state" not in roles:
+        whole_state = options["state"] is None
+        roles["next_state"] = find_next_states(
+            table, roles["state"], unused_columns(table, roles), whole_state
+        )
+    elif any(name not in _as_list(options["next_state"]) for name in roles["next_state"]):
+        roles["next_state"] = pair_next_states(roles["state"], roles["next_state"])
+    if options["step"] is None and not roles["step"]:
+        free = unused_columns(table, roles)
+        candidates = (name for usual in _POSSIBLE_COUNTERS for name in free if plain(name) == usual)
+        roles["step"] = [name for name in candidates if _counts_evenly(table.cells(name))][:1]
+    order = dict.fromkeys(["state", "action", "reward", "next_state", *roles])
+    return {role: roles[role] for role in order if roles[role]}
+
+
+def unused_columns(table: Table, roles: Roles) -> list[str]:
+    taken = {name for names in roles.values() for name in names}
+    return [name for name in dict.fromkeys(table.names) if name not in taken]
+
+
+def _as_list(given: Columns) -> list[str]:
+    patterns = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ValueError(f"a column option takes a name or a list of names, got {given!r:.80}")
+    return [str(pattern) for pattern in patterns if pattern]
+
+
+def _chosen(table: Table, role: str, given: Columns) -> list[str]:
+    chosen: list[str] = []
+    for pattern in _as_list(given):
+        found = matching(pattern, table.names)
+        if not found:
+            raise table.column_error(f"no column matches {pattern!r}, given as {option(role)}")
+        chosen += found
+    if role in _SINGLE_COLUMN and len(chosen) > 1:
+        raise table.column_error(f"{option(role)} takes one column, but matches {listing(chosen)}")
+    return chosen
+
+
+def _refuse_shared_columns(table: Table, roles: Roles) -> None:
+    owners: dict[str, str] = {}
+    for role, names in roles.items():
+        # The step may also be a state variable, and a variable that never changes is its own next state.
+        for name in () if role in ("step", "next_state") else names:
+            if name in owners:
+                raise table.error(f"{name!r} is given twice, as {option(owners[name])} and {option(role)}")
+            owners[name] = role
+
+
+def _usual(table: Table, role: str, free: list[str]) -> list[str]:
+    for group in _USUAL_NAMES[role]:
+        found = [name for name in free if plain(name) in group.split()]
+        if len(found) > 1 and role != "stream":
+            remedy = f"choose with {option(role)}" if role not in ("done", "start") else "keep only one"
+            raise table.column_error(f"{listing(found)} could each be the {role} column; {remedy}")
+        if found:
+            return found
+    return []
+
+
+def _usual_actions(table: Table, free: list[str]) -> list[str]:
+    found = [name for name in free if plain(name).rstrip("0123456789") in _ACTION_STEMS]
+    kinds = {(words(name)[0], len(words(name))) for name in found}
+    if len(kinds) > 1 or len({plain(name) for name in found}) < len(found):
+        raise table.column_error(f"{listing(found)} could each be the action; choose with {option('action')}")
+    return in_numbered_order(found)
+
+
+def _counts_evenly(cells: np.ndarray) -> bool:
+    if cells.dtype.kind not in "iuf" or cells.ndim != 1:
+        return False
+    values = np.unique(cells[np.isfinite(cells)]).astype(float)
+    if len(values) < 2:
+        return False
+    strides = np.diff(values)
+    return values[0] in (0, strides[0]) and bool(np.isclose(strides, strides.min(), rtol=1e-3).mean() >= 0.75)

@@ -1,0 +1,63 @@
+"""Recognises state columns, and pairs each with its next-state column."""
+
+from torchrl_fe.logs.names import in_numbered_order, is_next, state_parts, words
+from torchrl_fe.logs.table import Table, listing, option
+
+
+def usual_states(names: list[str]) -> list[list[str]]:
+    """Each family of columns that looks like a state: obs_0, obs_1, ... or state_x, state_v, ..."""
+    families: dict[tuple[str, bool, bool], list[str]] = {}
+    for name in names:
+        stem, variable = state_parts(name)
+        if stem and not is_next(name):
+            families.setdefault((stem, variable.isdigit(), not variable), []).append(name)
+    return [in_numbered_order(family) for family in families.values()]
+
+
+def find_states(table: Table, free: list[str]) -> list[str]:
+    families = usual_states(free)
+    if len(families) > 1:
+        choices = " or ".join(listing(family) for family in families)
+        raise table.column_error(f"the state could be {choices}; choose with {option('state')}")
+    states = families[0] if families else [name for name in free if not is_next(name) and _twins(name, free)]
+    if len({state_parts(name) for name in states}) < len(states):
+        raise table.column_error(f"{listing(states)} repeat a variable; choose with {option('state')}")
+    return in_numbered_order(states)
+
+
+def find_next_states(table: Table, states: list[str], free: list[str], whole_state: bool) -> list[str]:
+    """The twin of every state column, or none. `whole_state` says that the user left no variable out."""
+    twins = [_twins(name, free) for name in states]
+    paired = [name for found in twins for name in found]
+    strays = [name for name in free if is_next(name) and state_parts(name)[0] and name not in paired]
+    if not whole_state:
+        strays = [] if paired else [name for name in strays if not _has_current_twin(name, free)]
+    if not strays and (not paired or all(len(found) == 1 for found in twins)):
+        return paired
+    raise table.column_error(
+        f"cannot pair the next-state columns {listing(paired + strays)} with the state columns "
+        f"{listing(states)}; name them with {option('state')} and {option('next_state')}"
+    )
+
+
+def pair_next_states(states: list[str], next_states: list[str]) -> list[str]:
+    """Puts what a pattern matched in the order of the states, if the names show it."""
+    for key in (lambda name: state_parts(name)[1], lambda name: "".join(words(name)[-1:])):
+        by_key = {key(name): name for name in next_states}
+        if len(by_key) == len(next_states) and sorted(by_key) == sorted(map(key, states)):
+            return [by_key[key(name)] for name in states]
+    return next_states
+
+
+def _twins(state: str, names: list[str]) -> list[str]:
+    stem, variable = state_parts(state)
+    alike = [name for name in names if is_next(name) and state_parts(name)[1] == variable]
+    exact = [name for name in alike if state_parts(name)[0] == stem]
+    # obs_0 may go with next_state_0, unless that belongs to a state_0.
+    return exact or [name for name in alike if not _has_current_twin(name, names, but=state)]
+
+
+def _has_current_twin(next_name: str, names: list[str], but: str = "") -> bool:
+    return any(
+        state_parts(name) == state_parts(next_name) for name in names if name != but and not is_next(name)
+    )

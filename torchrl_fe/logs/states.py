@@ -1,0 +1,62 @@
+"""A file of states to act on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from torchrl_fe.checks import as_floats
+from torchrl_fe.logs import cells
+from torchrl_fe.logs.formats import FilePath, read_table
+from torchrl_fe.logs.names import same_name
+from torchrl_fe.logs.state_columns import usual_states
+from torchrl_fe.logs.table import Table, listing
+from torchrl_fe.logs.text_files import UNNAMED
+from torchrl_fe.logs.text_layout import is_number
+
+
+def read_states(path: FilePath, dimension: int, names: Sequence[str] | None = None) -> Tensor:
+    """`[B, dimension]` from a CSV (with or without a header), NPY or NPZ file.
+
+    Columns are found by `names` if they are all there, else by the usual names of states, else the file
+    must have exactly `dimension` columns of numbers.
+    """
+    table = read_table(path)
+    columns = _state_columns(table, dimension, list(names or []))
+    if len({len(table.cells(name)) for name in columns}) > 1:
+        raise table.error(f"{listing(columns)} differ in length; each needs one row per state")
+    states = cells.numbers(table, columns)
+    cells.require_finite(table, columns, states, np.ones(len(states), bool))
+    if table.lines is None and len(columns) == 1 and table.cells(columns[0]).shape == (dimension,):
+        states = states.reshape(1, dimension)
+    if states.shape[1] != dimension:
+        wanted = f" ({listing(names)})" if names else ""
+        problem = f"a state has {dimension} variable(s){wanted}, but found {states.shape[1]}"
+        raise table.column_error(problem) if table.has_header else table.error(problem)
+    return as_floats("states", states)
+
+
+def _state_columns(table: Table, dimension: int, names: list[str]) -> list[str]:
+    if not table.has_header:
+        return table.names
+    named = [same_name(name, table.names) for name in names]
+    if named and all(len(found) == 1 for found in named):
+        return [found[0] for found in named]
+    families = usual_states(table.names)
+    if len(families) == 1:
+        return families[0]
+    columns = [name for name in table.names if not name.startswith(UNNAMED) and _holds_numbers(table, name)]
+    # Going by position must not contradict the names that are there.
+    misplaced = any(found and columns[i : i + 1] != found for i, found in enumerate(named))
+    if not columns or (misplaced and len(columns) == dimension):
+        wanted = f"named {listing(names)}" if names else "of numbers"
+        raise table.column_error(f"expected {dimension} column(s) {wanted}")
+    if len(columns) == len(table.names) and any(map(is_number, columns)):
+        raise table.error(
+            f"the first row, {listing(columns)}, could be a state or a header; put names above the states"
+        )
+    return columns
+
+
+def _holds_numbers(table: Table, name: str) -> bool:
+    return cells.labels(table, name)[1] is None
