@@ -78,7 +78,7 @@ def test_integer_actions_survive_blanks(csv, blank):
 
 
 def test_words_become_action_names(csv):
-    data = read_log(csv("obs,action,reward", "0,right,0", "1,None,0", "2, left ,0", "3,RIGHT,0", "4,,"))
+    data = read_log(csv("obs,action,reward", "0,right,0", "1,None,0", "2, left ,0", "3,\uff32IGHT.,0", "4,,"))
     assert data.action_names == ["None", "left", "right"]
     assert data.actions.tolist() == [2, 0, 1, 2]
 

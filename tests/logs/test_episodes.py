@@ -22,7 +22,7 @@ def table(csv, **columns):
         {"timeouts": [0, 1, 0, 1]},
         {"truncated": ["no", "Yes", "no", "yes"], "terminated": [False] * 4},
         {"episode": [7, 7, 3, 3]},
-        {"episode_id": ["b", "b", "a", "a"]},
+        {"episode_id": ["aB", "aB", "Ab", "Ab"]},
         {"episode_starts": [True, False, True, False]},
         {"step": [0, 1, 0, 1]},
         {"t": [1, 2, 1, 2]},

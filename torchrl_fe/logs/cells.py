@@ -1,6 +1,7 @@
 """Turns columns into numbers, flags or labels, and names the cell that is none of these."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -28,8 +29,11 @@ def flags(table: Table, name: str, needed: np.ndarray) -> np.ndarray:
     return values == 1
 
 
-def labels(table: Table, name: str) -> tuple[np.ndarray, list[str] | None]:
-    """`[n, k]` numbers; or, for a column of words, indices into the sorted words. Empty cells are NaN."""
+def labels(table: Table, name: str, key: Callable[[str], str] = str) -> tuple[np.ndarray, list[str] | None]:
+    """`[n, k]` numbers; or, for a column of words, indices into the sorted words.
+
+    Empty cells are NaN. Words with the same `key` are one word.
+    """
     cells = _matrix(table, name)
     if cells.dtype.kind in "biuf":
         return cells, None
@@ -39,10 +43,16 @@ def labels(table: Table, name: str) -> tuple[np.ndarray, list[str] | None]:
     is_numeric = np.array([value is not None and value == value for value in parsed])
     if is_word[codes].sum() <= is_numeric[codes].sum():  # a word among numbers is a typing slip
         return numbers(table, [name]), None
-    spellings = {text.casefold(): text for text in reversed(texts) if text.casefold() not in _MISSING}
-    words = sorted(spellings.values())
-    index = {word.casefold(): position for position, word in enumerate(words)}
-    return np.array([index.get(text.casefold(), np.nan) for text in texts], float)[codes], words
+    spellings = {key(text): text for text in reversed(texts) if text.casefold() not in _MISSING}
+    keys = sorted(spellings, key=lambda each: spellings[each])
+    index = {each: position for position, each in enumerate(keys)}
+    values = np.array([index.get(key(text), np.nan) for text in texts], float)
+    return values[codes], [spellings[each] for each in keys]
+
+
+def loose_spelling(word: str) -> str:
+    """The same for "Turn  left." and "turn left", and for each way that Unicode has to write a letter."""
+    return " ".join(unicodedata.normalize("NFKC", word).casefold().removesuffix(".").split())
 
 
 def identifiers(table: Table, names: Sequence[str]) -> np.ndarray:

@@ -84,7 +84,7 @@ def _require_equal_lengths(table: Table, roles: Roles) -> None:
 def _actions(table: Table, names: list[str]) -> tuple[np.ndarray, list[str] | None]:
     if len(names) > 1:
         return cells.numbers(table, names), None
-    actions, words = cells.labels(table, names[0])
+    actions, words = cells.labels(table, names[0], cells.loose_spelling)
     if words and (actions.shape[1] > 1 or any(word[0] in "[(" for word in words)):
         raise table.error(
             f"{names[0]!r} holds lists such as {listing(words[:1])}; give each number a column of its own"
