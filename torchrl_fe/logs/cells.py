@@ -43,7 +43,8 @@ def labels(table: Table, name: str, key: Callable[[str], str] = str) -> tuple[np
     is_numeric = np.array([value is not None and value == value for value in parsed])
     if is_word[codes].sum() <= is_numeric[codes].sum():  # a word among numbers is a typing slip
         return numbers(table, [name]), None
-    spellings = {key(text): text for text in reversed(texts) if text.casefold() not in _MISSING}
+    present = [text for text in reversed(texts) if text.casefold() not in _MISSING]
+    spellings = {key(text): unicodedata.normalize("NFKC", text) for text in present}
     keys = sorted(spellings, key=lambda each: spellings[each])
     index = {each: position for position, each in enumerate(keys)}
     values = np.array([index.get(key(text), np.nan) for text in texts], float)
