@@ -1,1 +1,41 @@
 """Near-optimal controllers from logs, simulators and differential equations."""
+
+from torchrl_fe import systems
+from torchrl_fe.bellman import NotConverged
+from torchrl_fe.environments import Score, collect, evaluate
+from torchrl_fe.inputs.box import Box
+from torchrl_fe.inputs.steps import Step
+from torchrl_fe.inputs.system import System
+from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.logs import read_log
+from torchrl_fe.methods.vrl import fit_vrl
+from torchrl_fe.plots import plot_policy
+from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.loading import load
+from torchrl_fe.policies.rollout import rollout
+from torchrl_fe.policies.trajectories import Trajectories
+from torchrl_fe.policies.voronoi import VoronoiPolicy
+from torchrl_fe.progress import show_progress
+from torchrl_fe.version import __version__
+
+__all__ = [
+    "Box",
+    "NotConverged",
+    "Policy",
+    "Score",
+    "Step",
+    "System",
+    "Trajectories",
+    "Transitions",
+    "VoronoiPolicy",
+    "__version__",
+    "collect",
+    "evaluate",
+    "fit_vrl",
+    "load",
+    "plot_policy",
+    "read_log",
+    "rollout",
+    "show_progress",
+    "systems",
+]

@@ -31,7 +31,7 @@ def as_tensor(name: str, value: Any, device: Device = None) -> Tensor:
             else:
                 array = np.asarray(value)
                 # torch cannot share memory that is read-only, reversed or big-endian.
-                value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+                value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(f"{name} must be a rectangular array of numbers, got {value!r:.80}") from None
     if value.is_complex():

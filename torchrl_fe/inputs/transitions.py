@@ -100,16 +100,19 @@ class Transitions:
     def to(self, device: torch.device | str) -> "Transitions":
         return self if as_device(device) == self.device else self.replace(device=device)
 
+    def total_rewards(self) -> Tensor:
+        """All that each step paid, its terminal reward included."""
+        if self.terminal_rewards is None:
+            return self.rewards.double()
+        return self.rewards.double() + self.terminal_rewards * self.terminated
+
     def episode_returns(self) -> Tensor | None:
         """The undiscounted return of each episode, or None if the log does not mark episodes."""
         if self.episodes is None:
             return None
-        paid = self.rewards.double()
-        if self.terminal_rewards is not None:
-            paid = paid + self.terminal_rewards * self.terminated
         episodes, order = self.episodes.sort(stable=True)
         lengths = episodes.unique_consecutive(return_counts=True)[1]
-        return torch.segment_reduce(paid[order], "sum", lengths=lengths)
+        return torch.segment_reduce(self.total_rewards()[order], "sum", lengths=lengths)
 
     def _columns(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -126,7 +129,9 @@ def _state_matrix(name: str, value: Any, device: Device) -> Tensor:
 
 def _column(name: str, column: Tensor, count: int) -> Tensor:
     if column.shape not in ((count,), (count, 1)):
-        raise ValueError(f"{name} has shape {list(column.shape)}; give one entry for each of the {count} states")
+        raise ValueError(
+            f"{name} has shape {list(column.shape)}; give one entry for each of the {count} states"
+        )
     return column.reshape(count)
 
 

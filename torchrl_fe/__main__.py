@@ -1,0 +1,4 @@
+from torchrl_fe.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""A finite decision problem, and its backup on the kernels that suit its device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_fe import kernels
+from torchrl_fe.kernels.rows import Rows
+
+_NODES_PER_CHUNK = 1 << 16
+
+
+class Mixtures(NamedTuple):
+    """Averages of any number of nodes, which rows can point to as if they were nodes N, N + 1, ...
+
+    They keep rows at a fixed width when a state-action pair was logged with thousands of outcomes.
+    """
+
+    offsets: Tensor  # [mixtures + 1]: where each one's entries start
+    nodes: Tensor
+    weights: Tensor  # those of one mixture add up to 1
+
+
+class Solution(NamedTuple):
+    values: Tensor  # [layers, size]: with a horizon, layer s has s steps to go; otherwise there is one
+    sweeps: int
+    error_bound: float  # on the distance to the table's exact solution
+
+
+class Table:
+    def __init__(self, rows: Rows, mixtures: Mixtures | None = None, backend: str = "auto") -> None:
+        self.rows, self.mixtures = rows, mixtures
+        self.device = rows.rewards.device
+        self.node_count = len(rows.rewards)
+        self.size = self.node_count + (0 if mixtures is None else len(mixtures.offsets) - 1)
+        self._kernels = kernels.select(backend, self.device)
+
+    def contraction(self) -> float:
+        """The largest discount of any row."""
+        starts = range(0, self.node_count, _NODES_PER_CHUNK)
+        parts = (self.rows.part(slice(start, start + _NODES_PER_CHUNK)) for start in starts)
+        return float(torch.stack([part.discounts().max() for part in parts]).max())
+
+    def backup(self, values: Tensor, out: Tensor) -> None:
+        """out = T values."""
+        self._kernels.backup(self.rows, values, out[: self.node_count])
+        self.mix(out)
+
+    def mix(self, values: Tensor) -> None:
+        """Bring the mixtures up to date with the nodes."""
+        if self.mixtures is not None:
+            offsets, nodes, weights = self.mixtures
+            mixed = torch.segment_reduce(weights * values[nodes], "sum", offsets=offsets, unsafe=True)
+            values[self.node_count :] = mixed
+
+    def relax(self, values: Tensor, spare: Tensor, pairs: int) -> None:
+        """Move `values` towards the fixed point by `2 * pairs` sweeps of whatever kind is fastest."""
+        if not hasattr(self._kernels, "relax"):
+            for _ in range(pairs):
+                self.backup(values, spare)
+                self.backup(spare, values)
+        elif self.mixtures is None:
+            self._kernels.relax(self.rows, values, range(2 * pairs))
+        else:
+            for sweep in range(2 * pairs):
+                self._kernels.relax(self.rows, values, range(sweep, sweep + 1))
+                self.mix(values)

@@ -1,0 +1,28 @@
+"""The `torchrl-fe` command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from torchrl_fe.bellman import NotConverged
+from torchrl_fe.cli import fitting, running, using
+from torchrl_fe.text import printable
+
+app = typer.Typer(
+    help="Near-optimal controllers from logs, simulators and differential equations.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (fitting.fit, using.act, using.evaluate, using.inspect, running.run, using.plot):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="torchrl-fe")
+    except (ValueError, OSError, NotConverged) as error:
+        print(f"error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,58 @@
+"""`torchrl-fe fit`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from torchrl_fe.cli.options import DeviceName, Json, choose_device, numbers, reads_logs, require_separate
+from torchrl_fe.cli.output import show
+from torchrl_fe.cli.summaries import describe_log, describe_policy
+from torchrl_fe.logs import read_log
+from torchrl_fe.methods.vrl import fit_vrl
+from torchrl_fe.progress import show_progress
+
+
+@reads_logs
+def fit(
+    log: Annotated[Path, Argument(metavar="LOG", help="A log file.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="POLICY", help="Where to save the policy.")],
+    gamma: Annotated[float | None, Option(help="The discount; 0.99, or 1 with a horizon.")] = None,
+    horizon: Annotated[float | None, Option(help="How long the task lasts.")] = None,
+    method: Annotated[str | None, Option(help="'paper' for the published algorithm.")] = None,
+    neighbours: Annotated[int | None, Option(help="Logged transitions to average for each action.")] = None,
+    penalty: Annotated[float | None, Option(help="The cost of straying from the data.")] = None,
+    support: Annotated[
+        float | None, Option(help="Rule out actions this many times further from data.")
+    ] = None,
+    displacement: Annotated[bool | None, Option(help="Predict the neighbours' change of state.")] = None,
+    scale: Annotated[str | None, Option(help="What to divide each state variable by, as in 1,0.5.")] = None,
+    periods: Annotated[str | None, Option(help="Each axis's period, or inf, as in 6.2832,inf.")] = None,
+    norm: Annotated[float | None, Option(help="1, 2 or inf.")] = None,
+    tol: Annotated[float | None, Option(help="A bound on the error of the values.")] = None,
+    device: DeviceName = None,
+    json: Json = False,
+    *,
+    reading: dict[str, Any],
+) -> None:
+    """Learn a policy from a log."""
+    require_separate(output, log)
+    scales = numbers("--scale", scale)
+    options: dict[str, Any] = {
+        "gamma": gamma,
+        "horizon": horizon,
+        "method": method,
+        "neighbours": neighbours,
+        "penalty": penalty,
+        "support": support,
+        "displacement": displacement,
+        "scale": scales[0] if scales and len(scales) == 1 else scales,
+        "periods": numbers("--periods", periods),
+        "norm": norm,
+        "tol": tol,
+    }
+    with show_progress():
+        data = read_log(log, **reading, device=choose_device(device))
+        policy = fit_vrl(data, **{name: value for name, value in options.items() if value is not None})
+    policy.save(output)
+    show({"log": describe_log(data), "policy": describe_policy(policy), "saved": str(output)}, json)

@@ -1,0 +1,60 @@
+"""What the commands say about logs, policies and returns."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchrl_fe.inputs.actions import distinct_actions
+from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.policies.base import Policy
+
+_MOST_LISTED = 32
+
+
+def spelled(actions: Tensor, names: list[str] | None) -> list[Any]:
+    """Actions as the user wrote them."""
+    return actions.tolist() if names is None else [names[action] for action in actions.tolist()]
+
+
+def describe_returns(returns: Tensor) -> dict[str, Any]:
+    return {
+        "episodes": len(returns),
+        "mean_return": float(returns.mean()),
+        "std_return": float(returns.std(correction=0)),
+        "min_return": float(returns.min()),
+        "max_return": float(returns.max()),
+    }
+
+
+def _ranges(names: list[str] | None, low: Tensor, high: Tensor) -> dict[str, list[float]]:
+    names = names or [f"x{axis}" for axis in range(len(low))]
+    return {name: ends for name, *ends in zip(names, low.tolist(), high.tolist(), strict=True)}
+
+
+def describe_log(data: Transitions) -> dict[str, Any]:
+    actions, places = distinct_actions(data.actions)
+    listed, returns = len(actions) <= _MOST_LISTED, data.episode_returns()
+    return {
+        "transitions": len(data),
+        "terminations": int(data.terminated.sum()),
+        **({} if returns is None else describe_returns(returns)),
+        "dimension": data.dimension,
+        "state_ranges": _ranges(data.state_names, *data.states.aminmax(dim=0)),
+        "distinct_actions": len(actions),
+        "actions": spelled(actions, data.action_names) if listed else None,
+        "transitions_per_action": places.bincount().tolist() if listed else None,
+        "reward_range": [float(end) for end in data.rewards.aminmax()],
+        "source": data.source,
+    }
+
+
+def describe_policy(policy: Policy) -> dict[str, Any]:
+    return {
+        "kind": policy.kind,
+        "dimension": policy.dimension,
+        "state_ranges": _ranges(policy.state_names, policy.bounds[0], policy.bounds[2]),
+        "actions": spelled(policy.actions, policy.action_names),
+        "gamma": policy.gamma,
+        "horizon": policy.horizon,
+        "report": policy.report,
+    }

@@ -1,0 +1,37 @@
+"""Finds what a config or an option names, and calls it with the options given there."""
+
+import inspect
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+def find_object(reference: str, folder: Path) -> Any:
+    """The object `name` in `file.py:name`. The user asks for that file to be run by naming it."""
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py"):
+        raise ValueError(f"{reference!r} must have the form file.py:name")
+    if not (folder / file).is_file():
+        raise FileNotFoundError(f"there is no file {folder / file}")
+    defined = runpy.run_path(str(folder / file))
+    if name not in defined:
+        raise ValueError(f"{folder / file} does not define {name!r}")
+    return defined[name]
+
+
+def call_with(
+    function: Callable[..., Result], section: str, options: dict[str, Any], /, **fixed: Any
+) -> Result:
+    """Call `function`, turning a mistyped or missing option into a message."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**fixed, **options)
+    except TypeError as error:
+        known = ", ".join(name for name in signature.parameters if name not in fixed) or "none"
+        raise ValueError(
+            f"[{section}]: {str(error).rpartition('() ')[2]}; the options are: {known}"
+        ) from None
+    return function(**fixed, **options)

@@ -1,0 +1,99 @@
+"""The commands that use a saved policy or look at a file: `act`, `evaluate`, `inspect` and `plot`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from torchrl_fe import environments
+from torchrl_fe.cli.options import (
+    DeviceName,
+    Json,
+    PolicyFile,
+    Time,
+    choose_device,
+    numbers,
+    reads_logs,
+    require_separate,
+)
+from torchrl_fe.cli.output import as_json, show
+from torchrl_fe.cli.summaries import describe_log, describe_policy, describe_returns, spelled
+from torchrl_fe.logs import read_log, read_states
+from torchrl_fe.plots import plot_policy, save_figure
+from torchrl_fe.policies.files import looks_like_archive
+from torchrl_fe.policies.loading import load
+from torchrl_fe.progress import show_progress
+from torchrl_fe.text import csv_line
+
+
+def act(
+    policy_file: PolicyFile,
+    states: Annotated[str, Argument(metavar="STATES", help="A file of states, or one state as in 0.1,-2.")],
+    t: Time = 0,
+    device: DeviceName = None,
+    json: Json = False,
+) -> None:
+    """Print the action for each state, one to a line."""
+    policy = load(policy_file, choose_device(device))
+    try:
+        batch: Any = None if Path(states).is_file() else [numbers("STATES", states)]
+    except ValueError:
+        batch = None  # not numbers, so the reader says that the file is missing
+    if batch is None:
+        batch = read_states(states, policy.dimension, policy.state_names)
+    actions = spelled(policy.act(batch, t), policy.action_names)
+    if json:
+        print(as_json({"actions": actions, "values": policy.value(batch, t).tolist()}))
+    else:
+        print("\n".join(csv_line(action if isinstance(action, list) else [action]) for action in actions))
+
+
+def evaluate(
+    policy_file: PolicyFile,
+    env: Annotated[str, Option(metavar="ID", help="A Gymnasium environment, such as CartPole-v1.")],
+    episodes: int = 100,
+    seed: int = 0,
+    gamma: Annotated[float | None, Option(help="Discount the returns.")] = None,
+    max_steps: Annotated[int, Option(help="Stop an episode that the environment does not.")] = 10_000,
+    device: DeviceName = None,
+    json: Json = False,
+) -> None:
+    """Score a policy on a Gymnasium environment."""
+    policy = load(policy_file, choose_device(device))
+    with show_progress():
+        score = environments.evaluate(policy, env, episodes, seed=seed, gamma=gamma, max_steps=max_steps)
+    result = {"env": env, "seed": seed, **describe_returns(score.returns)}
+    if score.unfinished.any():
+        result["stopped_by_horizon_or_max_steps"] = int(score.unfinished.sum())
+    show(result | ({"returns": score.returns.tolist()} if json else {}), json)
+
+
+@reads_logs
+def inspect(
+    file: Annotated[Path, Argument(metavar="LOG|POLICY", help="A log or a saved policy.")],
+    json: Json = False,
+    *,
+    reading: dict[str, Any],
+) -> None:
+    """Show how a log is read, or how a policy was made."""
+    show(
+        describe_policy(load(file)) if looks_like_archive(file) else describe_log(read_log(file, **reading)),
+        json,
+    )
+
+
+def plot(
+    policy_file: PolicyFile,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .png, .svg or .pdf file.")],
+    axes: Annotated[str | None, Option(help="The state variables to draw over, as in 0,2.")] = None,
+    at: Annotated[str | None, Option(help="A state whose other variables are held, as in 0,0,0.1,0.")] = None,
+    t: Time = 0,
+    device: DeviceName = None,
+    json: Json = False,
+) -> None:
+    """Draw a policy's values and actions."""
+    require_separate(output, policy_file)
+    chosen: Any = numbers("--axes", axes)
+    policy = load(policy_file, choose_device(device))
+    save_figure(plot_policy(policy, axes=chosen, at=numbers("--at", at), t=t), output)
+    show({"saved": str(output)}, json)

@@ -1,0 +1,65 @@
+"""Collects a log by acting at random in an environment."""
+
+from typing import Any
+
+import numpy as np
+
+from torchrl_fe.checks import Device, as_count, as_number
+from torchrl_fe.environments.fleet import open_fleet
+from torchrl_fe.inputs.actions import as_action_set
+from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.memory import require_memory
+from torchrl_fe.progress import stage
+
+
+def collect(
+    env: Any,
+    total_steps: int,
+    *,
+    seed: int = 0,
+    actions: Any = None,
+    keep_action: float = 0.0,
+    device: Device = None,
+) -> Transitions:
+    """Log exactly `total_steps` transitions under random actions.
+
+    Args:
+        env: a Gymnasium id, an environment, or a vector environment in any autoreset mode.
+        actions: the set to draw from. By default all discrete actions, or the ends and the middle of each
+            continuous axis.
+        keep_action: the probability of repeating the last action rather than drawing anew. Systems that
+            must gather momentum need 0.7 to 0.9.
+    """
+    total_steps, seed = as_count("total_steps", total_steps), as_count("seed", seed, least=0)
+    keep_action = as_number("keep_action", keep_action, high=1, ends="[]")
+    # Gymnasium seeds its own generator with `seed`, and the actions must not echo its draws.
+    random = np.random.default_rng(seed).spawn(1)[0]
+    with open_fleet(env, copies=1) as fleet, stage("Collecting") as reached:
+        work = f"collecting {total_steps:,} steps"
+        require_memory(total_steps * (32 * fleet.dimension + 64), "cpu", work, "lower total_steps")
+        action_set = fleet.default_actions() if actions is None else as_action_set(actions, "cpu").numpy()
+        fleet.require_actions(action_set)
+        commands = fleet.cast(action_set)
+        fleet.reset(seed)
+        episodes, started = np.arange(fleet.size), fleet.size
+        choices = random.integers(len(action_set), size=fleet.size)
+        columns: list[np.ndarray] = []
+        count = 0
+        while count < total_steps:
+            states = fleet.states
+            outcome = fleet.step(commands[choices])
+            fields = states, choices, outcome.rewards, outcome.next_states, outcome.terminated, episodes
+            columns = columns or [np.empty((total_steps + fleet.size, *f.shape[1:]), f.dtype) for f in fields]
+            added = np.count_nonzero(outcome.real)
+            for column, field in zip(columns, fields, strict=True):
+                column[count : count + added] = field if added == fleet.size else field[outcome.real]
+            count += added
+            if ended := np.count_nonzero(outcome.ended):
+                episodes[outcome.ended], started = started + np.arange(ended), started + ended
+            keeps, draws = random.random((2, fleet.size))
+            choices = np.where(keeps < keep_action, choices, (draws * len(action_set)).astype(np.int64))
+            reached(count / total_steps)
+    states, choices, rewards, next_states, terminated, episodes = (column[:total_steps] for column in columns)
+    return Transitions(
+        states, action_set[choices], rewards, next_states, terminated, episodes=episodes, device=device
+    )

@@ -1,0 +1,96 @@
+"""Voronoi cells (Fonteneau and Ernst 2010, equations 15-17), and averages over several of them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.checks import as_count, as_number, per_axis, require_choice
+from torchrl_fe.kernels.metric import Metric
+
+_SOFTENING = 1e-3  # of the spacing, added to distances before they are inverted
+
+
+def choose_metric(states: Tensor, scale: Any, periods: Any, norm: Any) -> Metric:
+    """The metric that `fit_vrl` documents, from its options."""
+    norm = math.inf if norm == "inf" else norm
+    require_choice("norm", norm, (1, 2, math.inf))
+    dimension = states.shape[1]
+    unscaled = Metric((1.0,) * dimension, _periods(periods, dimension), float(norm))
+    if isinstance(scale, str):
+        require_choice("scale", scale, ("std",))
+        scales = _spreads(states, unscaled)
+    else:
+        scales = per_axis("scale", scale, dimension)
+        if not (scales > 0).all():
+            raise ValueError(f"scale must be positive on every axis, got {scales.tolist()}")
+    return Metric(tuple((1 / scales).tolist()), unscaled.periods, unscaled.norm)
+
+
+def _periods(periods: Any, dimension: int) -> tuple[float, ...]:
+    if periods is None:
+        periods = {}
+    if isinstance(periods, Mapping):
+        if any(as_count("an axis in periods", axis, least=0) >= dimension for axis in periods):
+            raise ValueError(f"periods names the axes {list(periods)}, but they go from 0 to {dimension - 1}")
+        periods = [periods.get(axis) for axis in range(dimension)]
+    if not hasattr(periods, "__len__") or len(periods) != dimension:
+        raise ValueError(
+            f"periods needs {dimension} entries, None where an axis does not wrap; got {periods}"
+        )
+    return tuple(math.inf if p is None else as_number("each period", p, ends="(]") for p in periods)
+
+
+def _spreads(states: Tensor, metric: Metric) -> Tensor:
+    """Standard deviations. A constant axis tells no states apart, so it gets an infinite one."""
+    states = states.double()
+    offsets = states - states[0]
+    for axis, period in enumerate(metric.periods):
+        if math.isfinite(period):  # measure from the circular mean, or the seam would inflate the spread
+            angles = offsets[:, axis] * (math.tau / period)
+            offsets[:, axis] -= torch.atan2(angles.sin().sum(), angles.cos().sum()) * (period / math.tau)
+    spreads = metric.wrap(offsets).std(0, correction=0)
+    # Differences that are only rounding must not be blown up to the size of the real axes.
+    return spreads.where(spreads > 4 * torch.finfo(states.dtype).eps * states[0].abs(), math.inf).cpu()
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """How a state-action pair borrows from its nearest sites. `fit_vrl` explains each setting."""
+
+    neighbours: int
+    weighting: str
+    penalty: float  # in reward, for each spacing of distance
+    support: float
+    spacing: float = 1.0  # the mean distance from logged next states to their neighbours
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the nearest site alone decides, as in the paper."""
+        return self.neighbours == 1 and self.penalty == 0 and self.support == math.inf
+
+    def weights(self, distances: Tensor, present: Tensor) -> Tensor:
+        """Shares `[..., k]` that add up to 1. Neighbours that are not `present` get none."""
+        if self.weighting == "uniform":
+            weights = present.double()
+        else:
+            # A state that was logged needs nothing from its neighbours, which keeps tabular logs exact.
+            exact = distances == 0
+            inverse = (distances + _SOFTENING * self.spacing).reciprocal_().mul_(present)
+            weights = torch.where(exact[..., :1], exact, inverse)
+        return weights.div_(weights.sum(-1, keepdim=True))
+
+    def costs(self, distances: Tensor, present: Tensor, weights: Tensor) -> Tensor:
+        """What each action `[B, m]` pays for its distance from the data; infinity rules it out."""
+        distances = distances.where(present, 0)
+        costs = (weights * distances).sum(-1).mul_(self.penalty / self.spacing)
+        if self.support < math.inf:
+            counts = present.sum(-1)
+            means = distances.sum(-1).div_(counts)
+            # A rare action has few neighbours, so it must not set the standard and rule out the others.
+            standard = means.where(counts == counts.amax(-1, keepdim=True), math.inf).amin(-1, keepdim=True)
+            costs.masked_fill_((means > self.support * standard) & (distances[..., 0] > 0), math.inf)
+        return costs

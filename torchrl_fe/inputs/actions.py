@@ -1,0 +1,62 @@
+"""Finite sets of actions: `[m]` numbers or `[m, c]` vectors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.checks import Device, as_tensor, require_finite
+
+MOST_INFERRED = 256
+_FEW = 16  # so many fractional levels are believable in a log of any size
+
+
+def as_action_set(value: Any, device: Device = None) -> Tensor:
+    actions = as_tensor("actions", value, device)
+    if actions.ndim not in (1, 2) or actions.numel() == 0:
+        raise ValueError(f"actions must have shape [m] or [m, c], with m >= 1; got {list(actions.shape)}")
+    require_finite("actions", actions)
+    if len(distinct_actions(actions)[0]) < len(actions):
+        raise ValueError(f"actions lists the same action twice: {actions.tolist()}")
+    return actions.clone()
+
+
+def distinct_actions(taken: Tensor) -> tuple[Tensor, Tensor]:
+    """The sorted set of actions taken, and each one's place in it."""
+    # One column at a time, since torch.unique along a dimension is very slow.
+    for number, column in enumerate(taken.reshape(len(taken), -1).T):
+        levels, codes = column.unique(return_inverse=True)
+        if number == 0:
+            found, places = levels, codes
+        else:
+            found, places = (places * len(levels) + codes).unique(return_inverse=True)
+    actions = taken.new_empty(len(found), *taken.shape[1:])
+    actions[places] = taken
+    return actions, places
+
+
+def index_actions(taken: Tensor, actions: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The action set, inferred if it is not given, and the place in it of each action taken."""
+    seen, places = distinct_actions(taken)
+    if actions is None:
+        fractional = taken.is_floating_point() and bool((seen != seen.round()).any())
+        if len(seen) > (min(MOST_INFERRED, max(_FEW, len(taken) // 10)) if fractional else MOST_INFERRED):
+            raise ValueError(
+                f"actions takes {len(seen):,} distinct values in {len(taken):,} steps, so it looks continuous; "
+                "round it to a few levels, or list the set with actions= if it really is that large"
+            )
+        return seen, places
+    if seen[0].numel() != actions[0].numel():
+        raise ValueError(
+            f"each action has {actions[0].numel()} number(s), but the log's have {seen[0].numel()}"
+        )
+    known, logged = actions.reshape(1, len(actions), -1), seen.reshape(len(seen), 1, -1)
+    if torch.float32 in (known.dtype, logged.dtype):  # 0.1 in a float32 log is the 0.1 of a list
+        known, logged = known.float(), logged.float()
+    matches = (logged == known).all(2)
+    if not matches.any(1).all():
+        row = int((~matches.any(1))[places].nonzero()[0])
+        raise ValueError(
+            f"row {row} takes the action {taken[row].tolist()}, which is not in {actions.tolist()}"
+        )
+    return actions, matches.int().argmax(1)[places]

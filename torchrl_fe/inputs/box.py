@@ -1,0 +1,69 @@
+"""The region of state space that a problem lives in, and what happens at its faces."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.checks import as_floats, require_choice
+
+
+class Box:
+    """The states between `low` and `high`.
+
+    `boundary` is one word for all faces, or one entry for each axis, which is a word or a `(low, high)` pair:
+    "exit" ends the trajectory and pays the terminal reward, "wall" projects the state back onto the box, and
+    "periodic" joins the axis's two faces. It has no default because, with costs, an exit that nobody noticed
+    is the best move.
+    """
+
+    def __init__(self, low: Any, high: Any, boundary: Any) -> None:
+        self.low, self.high = (
+            torch.atleast_1d(as_floats(name, corner, "cpu")).double().clone()
+            for name, corner in (("low", low), ("high", high))
+        )
+        if self.low.ndim != 1 or self.low.shape != self.high.shape or not len(self.low):
+            raise ValueError(
+                f"low and high need one number per axis, got {self.low.tolist()} and {self.high.tolist()}"
+            )
+        if not (self.low < self.high).all():
+            raise ValueError(
+                f"low must be below high on every axis, got {self.low.tolist()} and {self.high.tolist()}"
+            )
+        self.boundary = boundary
+        self.faces = _faces(boundary, len(self.low))
+
+    @property
+    def dimension(self) -> int:
+        return len(self.low)
+
+    @property
+    def periodic(self) -> list[bool]:
+        return [low == "periodic" for low, _ in self.faces]
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        """`[count, d]` uniform states, on the generator's device."""
+        device = generator.device
+        shares = torch.rand(count, self.dimension, generator=generator, dtype=torch.float64, device=device)
+        return torch.lerp(self.low.to(device), self.high.to(device), shares)
+
+    def __repr__(self) -> str:
+        return f"Box({self.low.tolist()}, {self.high.tolist()}, boundary={self.boundary!r})"
+
+
+def _faces(boundary: Any, dimension: int) -> list[tuple[str, str]]:
+    entries = [boundary] * dimension if isinstance(boundary, str) else boundary
+    if not isinstance(entries, list | tuple) or len(entries) != dimension:
+        raise ValueError(
+            f"boundary must be one word, or a list of {dimension} with a word or a (low, high) pair for each "
+            f"axis; got {boundary!r}"
+        )
+    faces = []
+    for axis, entry in enumerate(entries):
+        pair = entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, entry)
+        for face in pair:
+            require_choice(f"boundary on axis {axis}", face, ("exit", "wall", "periodic"))
+        if list(pair).count("periodic") == 1:
+            raise ValueError(f"boundary on axis {axis} is {entry!r}; both faces must be periodic, or neither")
+        faces.append((pair[0], pair[1]))
+    return faces

@@ -1,0 +1,50 @@
+"""A system known only through a batched step function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchrl_fe.checks import Device, as_count, as_device, as_number, as_states
+from torchrl_fe.inputs.actions import as_action_set
+from torchrl_fe.inputs.box import Box
+from torchrl_fe.inputs.steps import StepFunction, take_step
+from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.memory import require_memory
+
+
+class System:
+    """A step function, with what is needed to sample it and to score a policy on it.
+
+    Args:
+        step: `(x [B, d], u) -> (next x, reward, terminated)`, or a `fe.Step`.
+        actions: `[m]` or `[m, c]`.
+        domain: where to draw states.
+        gamma: the discount per unit of time.
+        starts: `[B, d]` initial states to score a policy from.
+    """
+
+    def __init__(
+        self,
+        step: StepFunction,
+        actions: Any,
+        domain: Box,
+        gamma: float,
+        *,
+        starts: Any = None,
+        state_names: Sequence[str] | None = None,
+    ) -> None:
+        self.step, self.domain, self.state_names = step, domain, state_names
+        self.actions = as_action_set(actions, "cpu")
+        self.gamma = as_number("gamma", gamma, high=1, ends="(]")
+        self.starts = None if starts is None else as_states("starts", starts, domain.dimension, "cpu")[0]
+
+    def sample(self, count: int, seed: int = 0, device: Device = None) -> Transitions:
+        """One step from each of `count` uniform states, taking the actions in turn."""
+        count, device = as_count("count", count), as_device(device or "cpu")
+        require_memory(count * 80 * self.domain.dimension, device, f"sampling {count:,} steps", "take fewer")
+        generator = torch.Generator().manual_seed(as_count("seed", seed, least=0))
+        states = self.domain.sample(count, generator).to(device)
+        actions = self.actions[torch.arange(count) % len(self.actions)].to(device)
+        step = take_step(self.step, states, actions)
+        return Transitions(states, actions, **step._asdict(), state_names=self.state_names)

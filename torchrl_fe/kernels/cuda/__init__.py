@@ -1,0 +1,11 @@
+"""Triton kernels. Under TRITON_INTERPRET=1 they also run on CPU tensors, which is how CI checks them."""
+
+import os
+
+from torchrl_fe.kernels.cuda.backups import backup
+from torchrl_fe.kernels.cuda.neighbours import Index
+from torchrl_fe.kernels.cuda.tree import spatial_order
+
+DEVICES = ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
+
+__all__ = ["DEVICES", "Index", "backup", "spatial_order"]

@@ -1,0 +1,68 @@
+"""The plain statement of each kernel, in torch. It runs anywhere, and the tuned kernels are tested against it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.kernels.rows import Rows
+
+_PAIRS_PER_CHUNK = 1 << 22
+
+
+class Index:
+    """Exact nearest neighbours within each group of sites, by comparing all pairs in bounded chunks."""
+
+    def __init__(self, sites: Tensor, members: list[Tensor], metric: Metric) -> None:
+        self.groups = [(rows, sites[rows]) for rows in members]
+        self.metric = metric
+
+    def search(self, queries: Tensor, k: int, ordered: bool) -> tuple[Tensor, Tensor]:
+        shape = (len(queries), len(self.groups), k)
+        found = torch.full(shape, -1, dtype=torch.int32, device=queries.device)
+        separations = queries.new_full(shape, math.inf)
+        for group, (rows, sites) in enumerate(self.groups):
+            count, size = min(k, len(rows)), max(1, _PAIRS_PER_CHUNK // len(rows))
+            for start in range(0, len(queries), size):
+                chunk = slice(start, start + size)
+                shortlist = _shortlist(queries[chunk], sites, count, self.metric)
+                exact = self.metric.separation(queries[chunk, None], sites[shortlist])
+                # Rows ascend along the shortlist, and both calls keep the first of equals.
+                best = exact.argmin(1, keepdim=True) if count == 1 else exact.argsort(stable=True)[:, :count]
+                found[chunk, group, :count] = rows[shortlist.expand_as(exact).gather(1, best)].int()
+                separations[chunk, group, :count] = exact.gather(1, best)
+        return found, separations
+
+
+def _shortlist(queries: Tensor, sites: Tensor, k: int, metric: Metric) -> Tensor:
+    """Ascending site numbers that include the k nearest to each query, however `cdist` rounds."""
+    if metric.wraps:
+        return torch.arange(len(sites), device=sites.device)[None]
+    weights, origin = sites.new_tensor(metric.weights, dtype=torch.float64), sites[0].double()
+    near, far = (queries - origin) * weights, (sites - origin) * weights
+    rough = torch.cdist(near, far, p=metric.norm)
+    kth = rough.amin(1) if k == 1 else rough.topk(k, largest=False).values[:, -1]
+    # The matrix product in cdist loses half the digits; the rule itself rounds, underflows and overflows.
+    floats, terms = torch.finfo(queries.dtype), 4 * (sites.shape[1] + 4)
+    size = near.abs().amax(1) + far.abs().max()
+    limit = kth * (1 + terms * floats.eps) + terms * (2**-26 * size + floats.tiny**0.5)
+    limit = limit.where(limit < floats.max**0.5, math.inf)
+    width = len(sites) - int((rough > limit[:, None]).sum(1).min())
+    return rough.topk(width, largest=False, sorted=False).indices.sort().values
+
+
+def spatial_order(points: Tensor, metric: Metric) -> Tensor:
+    """The reference gains nothing from locality."""
+    return torch.arange(len(points), device=points.device)
+
+
+def q_values(rows: Rows, values: Tensor) -> Tensor:
+    return rows.rewards + (rows.weights * values[rows.nodes]).sum(-1)
+
+
+def backup(rows: Rows, values: Tensor, out: Tensor) -> None:
+    size = max(1, _PAIRS_PER_CHUNK // (8 * rows.rewards.shape[1]))
+    for start in range(0, len(out), size):
+        chunk = slice(start, start + size)
+        out[chunk] = q_values(rows.part(chunk), values).amax(1)

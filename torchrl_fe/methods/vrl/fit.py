@@ -1,0 +1,187 @@
+"""`fit_vrl`: its options, and the order of the work."""
+
+import math
+import time
+from typing import Any
+
+from torch import Tensor
+
+from torchrl_fe import kernels
+from torchrl_fe.bellman import Table, solve_backwards, solve_fixed_point
+from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
+from torchrl_fe.checks import Device, as_count, as_number, require_choice
+from torchrl_fe.geometry.voronoi import Averaging, choose_metric
+from torchrl_fe.inputs.actions import as_action_set, index_actions
+from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.memory import require_memory
+from torchrl_fe.methods.vrl.model import build_model, build_rows
+from torchrl_fe.policies.voronoi import VoronoiPolicy
+
+DEFAULT_GAMMA = 0.99
+_CLOCK_JITTER = 0.05
+_PRESETS: dict[str, dict[str, Any]] = {
+    "default": {"neighbours": 10, "scale": "std", "penalty": 0.3, "support": 3.0, "merge_repeats": True},
+    "paper": {"neighbours": 1, "scale": 1.0, "penalty": 0.0, "support": math.inf, "merge_repeats": False},
+}
+
+
+def fit_vrl(
+    data: Transitions,
+    *,
+    gamma: float | None = None,
+    horizon: float | None = None,
+    method: str = "default",
+    neighbours: int | None = None,
+    weighting: str = "inverse",
+    penalty: float | None = None,
+    support: float | None = None,
+    merge_repeats: bool | None = None,
+    displacement: bool = False,
+    scale: Any = None,
+    periods: Any = None,
+    norm: float | str = 2,
+    actions: Any = None,
+    tol: float | None = None,
+    max_sweeps: int | None = None,
+    device: Device = None,
+    backend: str = "auto",
+) -> VoronoiPolicy:
+    """Learn a controller from a log by Voronoi reinforcement learning.
+
+    Args:
+        data: the log.
+        gamma: the discount per unit of time. It is 1 with a horizon and 0.99 without, unless given.
+        horizon: how long the task lasts; in steps, unless the log has durations.
+        method: "paper" is Algorithm 1 of Fonteneau and Ernst (2010). It only sets the five options below
+            that show two values, the default method's and the paper's.
+        neighbours: how many logged transitions of each action are averaged (10, 1).
+        weighting: "inverse" distance, or "uniform".
+        penalty: the cost of straying one typical spacing from the data, in mean |reward| (0.3, 0).
+        support: rule out an action whose neighbours are this many times further away than the best
+            action's (3, infinity).
+        merge_repeats: average the outcomes of a state-action pair that was logged more than once
+            (True, False).
+        displacement: predict x + (y - x) of the neighbours rather than their y. It helps on sparse
+            clean logs and hurts on noisy ones.
+        scale: what to divide each state variable by: "std", one number or one for each ("std", 1).
+        periods: the periods of the axes that wrap, as `{axis: period}` or a list with None elsewhere.
+        norm: 1, 2 or infinity.
+        actions: the action set, in the order of the columns of `q_values`; by default the log's, sorted.
+        tol: a bound on the distance to the fixed point; by default 1e-6 of the largest |value|.
+        max_sweeps: raise `NotConverged` rather than sweep more often.
+        device: where to compute; by default where the log lives.
+        backend: "torch" selects the reference kernels.
+    """
+    started = time.perf_counter()
+    if not isinstance(data, Transitions):
+        raise ValueError(
+            f"data must be Transitions, got {type(data).__name__}; see fe.read_log and fe.collect"
+        )
+    require_choice("method", method, _PRESETS)
+    require_choice("weighting", weighting, ("inverse", "uniform"))
+    given = {
+        "neighbours": neighbours,
+        "scale": scale,
+        "penalty": penalty,
+        "support": support,
+        "merge_repeats": merge_repeats,
+    }
+    options = _PRESETS[method] | {name: value for name, value in given.items() if value is not None}
+    tol = None if tol is None else as_number("tol", tol)
+    max_sweeps = None if max_sweeps is None else as_count("max_sweeps", max_sweeps)
+    data = data if device is None else data.to(device)
+    backend = kernels.resolve_backend(backend, data.device)
+    gamma, dt, steps = _timing(data, gamma, horizon)
+    action_set, columns = _action_columns(data, actions)
+    counts = columns.bincount().tolist()
+    k = min(as_count("neighbours", options["neighbours"]), max(counts))
+    require_memory(
+        len(data) * (len(counts) * (12 + 12 * k) + 8 * (steps or WORKING_VECTORS) + 40 * data.dimension + 64),
+        data.device,
+        f"fitting {len(data):,} transitions" + (f" over {steps:,} steps" if steps else ""),
+        "use fewer transitions or neighbours" + (", or gamma in place of the horizon" if steps else ""),
+    )
+
+    metric = choose_metric(data.states, options["scale"], periods, norm)
+    averaging = Averaging(
+        k,
+        weighting,
+        as_number("penalty", options["penalty"], ends="[)") * _mean_reward(data),
+        as_number("support", options["support"], low=1, ends="[]"),
+    )
+    model = build_model(
+        data, columns, gamma, metric, averaging, backend, options["merge_repeats"], displacement
+    )
+    rows, cells = build_rows(model, len(counts))
+    table = Table(rows, model.mixtures, backend)
+    solution = solve_backwards(table, steps) if steps else solve_fixed_point(table, tol, max_sweeps)
+
+    report = {
+        "algorithm": "vrl",
+        "method": method,
+        "transitions": len(data),
+        "transitions_per_action": counts,
+        "sites": len(model.sites.states),
+        "nodes": table.node_count,
+        "neighbours": k,
+        "spacing": model.sites.averaging.spacing,
+        "coverage": float(rows.rewards.isfinite().count_nonzero()) / rows.rewards.numel(),
+        "sweeps": solution.sweeps,
+        "error_bound": solution.error_bound,
+        "backend": backend,
+        "device": str(data.device),
+    }
+    policy = VoronoiPolicy.from_sites(
+        model.sites,
+        solution.values,
+        cells if averaging.is_plain and not displacement and model.mixtures is None else None,
+        action_set,
+        report,
+        gamma=gamma,
+        horizon=None if horizon is None else float(horizon),
+        dt=dt,
+        state_names=data.state_names,
+        action_names=data.action_names,
+    )
+    policy.report["seconds"] = time.perf_counter() - started
+    return policy
+
+
+def _timing(data: Transitions, gamma: float | None, horizon: float | None) -> tuple[float, float, int | None]:
+    """The discount, the length of a typical step, and the number of steps in the horizon."""
+    if gamma is None:
+        gamma = DEFAULT_GAMMA if horizon is None else 1.0
+    gamma = as_number("gamma", gamma, high=1, ends="(]")
+    if gamma == 1 and horizon is None:
+        raise ValueError("gamma = 1 needs a horizon; give horizon=, or a gamma below 1")
+    if data.durations is None or data.terminated.all():
+        return gamma, 1.0, None if horizon is None else as_count("horizon", horizon)
+    dt = float(data.durations[~data.terminated].median())
+    durations = data.durations.where(~data.terminated, dt)  # a last step may end early
+    if durations.min() == 0:
+        raise ValueError(f"row {int(durations.argmin())} takes no time and ends nothing; drop such rows")
+    if horizon is None:
+        return gamma, dt, None
+    row = int((durations - dt).abs().argmax())
+    if abs(durations[row] - dt) > _CLOCK_JITTER * dt:
+        raise ValueError(
+            f"a horizon needs evenly sampled steps, but row {row} lasts {float(durations[row]):g} where most "
+            f"last {dt:g}; use gamma alone, or resample the log"
+        )
+    return gamma, dt, max(1, round(as_number("horizon", horizon) / dt))
+
+
+def _action_columns(data: Transitions, actions: Any) -> tuple[Tensor, Tensor]:
+    actions, columns = index_actions(
+        data.actions, None if actions is None else as_action_set(actions, data.device)
+    )
+    untried = columns.bincount(minlength=len(actions)) == 0
+    if untried.any():  # equation 14
+        raise ValueError(
+            f"the log never takes the action {actions[untried][0].tolist()}; remove it from actions"
+        )
+    return actions, columns
+
+
+def _mean_reward(data: Transitions) -> float:
+    return float(data.total_rewards().abs().mean())

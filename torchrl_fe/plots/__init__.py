@@ -1,0 +1,6 @@
+"""Pictures. They are plain matplotlib figures, made without pyplot, so no backend is touched."""
+
+from torchrl_fe.plots.figures import save_figure
+from torchrl_fe.plots.policy import plot_policy
+
+__all__ = ["plot_policy", "save_figure"]

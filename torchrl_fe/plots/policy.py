@@ -1,0 +1,59 @@
+"""Pictures of a policy's values, actions and trajectories."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchrl_fe.plots.figures import literal, new_figure
+from torchrl_fe.plots.slices import Slice
+from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.trajectories import Trajectories
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_PATHS = 12
+
+
+def plot_policy(
+    policy: Policy,
+    trajectories: Trajectories | None = None,
+    *,
+    axes: Sequence[int] | None = None,
+    at: Any = None,
+    t: float = 0,
+    resolution: int = 240,
+) -> "Figure":
+    """The value and the action over one or two `axes`, with a few `trajectories` drawn on top.
+
+    Other variables are held as in the state `at`, by default the middle of the region the policy knows.
+    """
+    view = Slice(policy.bounds, policy.state_names, axes, at, resolution)
+    figure, (left, right) = new_figure(2)
+    view.draw(left, policy.value(view.states, t), "Value")
+    view.draw(right, policy.q_values(view.states, t).argmax(-1), "Action", action_labels(policy))
+    figure.suptitle(view.caption(), fontsize="medium", wrap=True)
+    if trajectories is not None and len(view.axes) == 2:
+        paths = trajectories.states.reshape(-1, *trajectories.states.shape[-2:])
+        paths = paths[np.unique(np.linspace(0, len(paths) - 1, _MOST_PATHS).astype(int)).tolist()]
+        for panel, colour in ((left, "white"), (right, "black")):
+            _draw_paths(panel, paths[..., view.axes].cpu().numpy(), view, colour)
+    return figure
+
+
+def action_labels(policy: Policy) -> list[str]:
+    if policy.action_names is not None:
+        return [literal(policy.action_names[action]) for action in policy.actions.tolist()]
+    vectors = policy.actions.reshape(len(policy.actions), -1).tolist()
+    return [", ".join(f"{number:.4g}" for number in vector) for vector in vectors]
+
+
+def _draw_paths(panel: Any, paths: np.ndarray, view: Slice, colour: str) -> None:
+    widths = np.array([ticks[-1] - ticks[0] for ticks in view.ticks])
+    panel.autoscale(False)
+    for path in paths:
+        # A jump across most of the picture is a periodic axis wrapping round, and gets no line.
+        seams = (np.abs(np.diff(path, axis=0)) > 0.6 * widths).any(1).nonzero()[0] + 1
+        panel.plot(*np.insert(path, seams, np.nan, axis=0).T, color=colour, linewidth=0.9)
+        panel.plot(*path[0], "o", color=colour, markersize=3)

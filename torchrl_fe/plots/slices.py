@@ -1,0 +1,73 @@
+"""A line or a plane through the state space, to draw on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_fe.checks import as_count, as_states
+from torchrl_fe.plots.figures import literal
+
+
+class Slice:
+    """A grid over one or two `axes` of `bounds` `[3, d]`, with the other variables held as in the state `at`."""
+
+    def __init__(
+        self,
+        bounds: Tensor,
+        names: Sequence[str] | None,
+        axes: Sequence[int] | None,
+        at: Any,
+        resolution: int,
+    ) -> None:
+        low, middle, high = bounds.cpu()
+        dimension = len(low)
+        self.names = [literal(name) for name in names or [f"x{axis}" for axis in range(dimension)]]
+        varying = (low < high).nonzero()[:2, 0].tolist() or [0]
+        self.axes = varying if axes is None else [as_count("each of axes", axis, least=0) for axis in axes]
+        if (
+            len(self.axes) not in (1, 2)
+            or len(set(self.axes)) < len(self.axes)
+            or max(self.axes) >= dimension
+        ):
+            raise ValueError(
+                f"axes must be one or two different numbers from 0 to {dimension - 1}, got {axes}"
+            )
+        self.held = middle if at is None else as_states("at", at, dimension, "cpu")[0][0].double()
+        margin = (low == high) * 0.5
+        ends = [(float(low[a] - margin[a]), float(high[a] + margin[a])) for a in self.axes]
+        self.ticks = [np.linspace(*end, as_count("resolution", resolution, least=2)) for end in ends]
+        grid = torch.from_numpy(np.stack(np.meshgrid(*self.ticks), -1))
+        self.states = self.held.repeat(*grid.shape[:-1], 1)
+        self.states[..., self.axes] = grid
+
+    def caption(self) -> str:
+        others = (axis for axis in range(len(self.names)) if axis not in self.axes)
+        return ", ".join(f"{self.names[axis]} = {self.held[axis]:.3g}" for axis in others)
+
+    def draw(self, panel: Any, field: Tensor, title: str, labels: Sequence[str] | None = None) -> None:
+        """Show a number at each state, or, given `labels`, a place in them."""
+        from matplotlib import colormaps
+
+        heights = field.cpu().numpy()
+        panel.set(title=title, xlabel=self.names[self.axes[0]])
+        if len(self.axes) == 1:
+            panel.plot(self.ticks[0], heights, drawstyle="steps-mid" if labels else "default")
+            if labels:
+                panel.set_yticks(range(len(labels)), labels)
+            return
+        style: dict[str, Any] = {}
+        if labels:
+            colours = colormaps["coolwarm" if len(labels) <= 5 else "turbo"].resampled(len(labels))
+            style = {"cmap": colours, "vmin": -0.5, "vmax": len(labels) - 0.5}
+        extent = [ticks[end] for ticks in self.ticks for end in (0, -1)]
+        image = panel.imshow(
+            heights, origin="lower", extent=extent, aspect="auto", interpolation="none", **style
+        )
+        panel.set(ylabel=self.names[self.axes[1]])
+        bar = panel.figure.colorbar(image, ax=panel)
+        if labels:
+            stride = len(labels) // 20 + 1
+            bar.set_ticks(range(0, len(labels), stride), labels=labels[::stride])

@@ -1,0 +1,152 @@
+"""The interface that every policy shares."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.checks import as_floats, as_states
+from torchrl_fe.policies.files import write_archive
+
+Layer = int | Tensor  # which values to read: one layer for all states, or one for each
+
+_CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
+
+
+class Policy(torch.nn.Module):
+    """A feedback law. It holds only tensors and settings, so it acts the same after `save` and `load`.
+
+    Methods take one state `[d]` or any batch `[..., d]`, and return tensors on the policy's device. With a
+    horizon they also need the time `t` since the start: one number, or one for each state.
+
+    Attributes:
+        actions: the action set, which orders the columns of `q_values`.
+        action_names: what the actions stand for, if they were words.
+        bounds: `[3, d]`, the low corner, the middle and the high corner of the region it knows.
+        report: how it was made and how far to trust it.
+    """
+
+    kind: ClassVar[str]  # its name in a file
+    actions: Tensor
+    bounds: Tensor
+    values: Tensor
+
+    def __init__(self, tensors: dict[str, Tensor], settings: dict[str, Any], report: dict[str, Any]) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+        self.settings, self.report = settings, report
+        self.gamma: float = settings["gamma"]
+        self.horizon: float | None = settings["horizon"]
+        self.dt: float = settings["dt"]
+        self.state_names: list[str] | None = settings["state_names"]
+        self.action_names: list[str] | None = settings["action_names"]
+        self.dimension: int = self.bounds.shape[1]
+        self.backend = "auto"
+        self._derived: dict[str, Any] = {}  # built from the tensors on first use, such as search trees
+
+    @property
+    def device(self) -> torch.device:
+        return self.actions.device
+
+    def act(self, x: Any, t: Any = 0) -> Tensor:
+        """The best action at each state, as the user gave it. Equal values go to the first action."""
+        return self._answer(self.decide, x, t)
+
+    def value(self, x: Any, t: Any = 0) -> Tensor:
+        """The model's estimate of the return from each state."""
+        return self._answer(self._value, x, t)
+
+    def q_values(self, x: Any, t: Any = 0) -> Tensor:
+        """`[..., m]`: the same, for each first action. An action that is ruled out has -inf."""
+        return self._answer(self._q_values, x, t)
+
+    def forward(self, x: Any, t: Any = 0) -> Tensor:
+        return self.act(x, t)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file that `fe.load` reads. An existing file is replaced whole or not at all."""
+        write_archive(path, self.kind, self.state_dict(), {"settings": self.settings, "report": self.report})
+
+    def decide(self, states: Tensor, layer: Layer) -> Tensor:
+        """`act` for a batch that is known to be valid. It does not wait for the device."""
+        return self.actions.index_select(0, self._q_values(states, layer).argmax(1))
+
+    def layer_at(self, times: Tensor) -> Layer:
+        """The layer of values that follows a step taken at each time."""
+        if self.horizon is None:
+            return 0
+        steps = self.steps
+        return steps - 1 - (times * (steps / self.horizon) + _CLOCK_ROUNDING).long().clamp(0, steps - 1)
+
+    def expired(self, times: Tensor) -> Tensor:
+        if self.horizon is None:
+            return torch.zeros_like(times, dtype=torch.bool)
+        return times >= self.horizon * (1 - _CLOCK_ROUNDING / self.steps)
+
+    @property
+    def steps(self) -> int:
+        """How many decisions the horizon holds."""
+        return len(self.values)
+
+    def _q_values(self, states: Tensor, layer: Layer) -> Tensor:
+        raise NotImplementedError
+
+    def _value(self, states: Tensor, layer: Layer) -> Tensor:
+        return self._q_values(states, layer).amax(1)
+
+    def _answer(self, question: Callable[[Tensor, Layer], Tensor], x: Any, t: Any) -> Tensor:
+        states, batch = as_states("x", x, self.dimension, self.device)
+        layer = 0 if self.horizon is None else self._checked_layer(t, batch)
+        answers = [question(*part) for part in self._parts(states, layer)]
+        answer = answers[0] if len(answers) == 1 else torch.cat(answers)
+        return answer.reshape(batch + answer.shape[1:])
+
+    def _parts(self, states: Tensor, layer: Layer) -> Iterator[tuple[Tensor, Layer]]:
+        """Pieces of a batch whose working memory is bounded."""
+        size = (1 << 16 if states.is_cpu else 1 << 21) // self.actions.shape[0] + 1
+        if states.shape[0] <= size:
+            yield states, layer
+            return
+        for start in range(0, len(states), size):
+            yield (
+                states[start : start + size],
+                layer if isinstance(layer, int) else layer[start : start + size],
+            )
+
+    def _checked_layer(self, t: Any, batch: torch.Size) -> Layer:
+        times = as_floats("t", t).double()
+        if times.ndim and times.shape != batch:
+            raise ValueError(
+                f"t has shape {list(times.shape)}; give one time, or {list(batch)} for these states"
+            )
+        wrong = times[(times < 0) | self.expired(times)]
+        if len(wrong):
+            raise ValueError(
+                f"t = {float(wrong[0]):g} must be at least 0 and below the horizon, {self.horizon:g}"
+            )
+        return self.layer_at(times.flatten().to(self.device)) if times.ndim else int(self.layer_at(times))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a change of device but not of type: rounding would merge states and corrupt the values."""
+
+        def move(tensor: Tensor) -> Tensor:
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        before = self.device
+        super()._apply(move, recurse)
+        if self.device != before:
+            self._derived = {}
+            self.backend = "torch" if self.backend == "torch" else "auto"
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self._derived = {}
+
+    def extra_repr(self) -> str:
+        horizon = "" if self.horizon is None else f", horizon={self.horizon:g}"
+        return f"{self.dimension} state variable(s), {len(self.actions)} action(s), gamma={self.gamma:g}{horizon}"

@@ -1,0 +1,19 @@
+"""Opens a saved policy of any kind."""
+
+import os
+
+from torchrl_fe.checks import Device, as_device
+from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.files import read_archive
+from torchrl_fe.policies.voronoi import VoronoiPolicy
+
+_KINDS: dict[str, type[Policy]] = {policy.kind: policy for policy in (VoronoiPolicy,)}
+
+
+def load(path: str | os.PathLike[str], device: Device = None) -> Policy:
+    """Read a policy that `policy.save` wrote, onto the CPU unless told otherwise. No code is run."""
+    kind, tensors, contents = read_archive(path)
+    if kind not in _KINDS:
+        raise ValueError(f"{path} holds a {kind!r}, which this torchrl_fe does not know as a policy")
+    policy = _KINDS[kind](tensors, contents["settings"], contents["report"])
+    return policy if device is None else policy.to(as_device(device))

@@ -1,0 +1,115 @@
+"""The policy that Voronoi RL learns from a log."""
+
+import dataclasses
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.checks import as_count, as_states
+from torchrl_fe.geometry.sites import Sites
+from torchrl_fe.geometry.voronoi import Averaging
+from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.kernels.reference import q_values
+from torchrl_fe.policies.base import Layer, Policy
+from torchrl_fe.policies.trajectories import Recorder, Trajectories
+
+_SITE = "site_"
+_MEDIAN_SAMPLE = 4096
+
+
+class VoronoiPolicy(Policy):
+    """`act` is the closed loop of Fonteneau and Ernst (2010, section 3.2), and `plan` the open loop (3.1)."""
+
+    kind = "voronoi"
+
+    @classmethod
+    def from_sites(
+        cls,
+        sites: Sites,
+        values: Tensor,
+        cells: Tensor | None,
+        actions: Tensor,
+        report: dict[str, Any],
+        **settings: Any,
+    ) -> Self:
+        """`cells` is the matrix V of Algorithm 1, given where it alone can carry a plan from step to step."""
+        middle = sites.states[:: len(sites.states) // _MEDIAN_SAMPLE + 1].median(0).values
+        low, high = torch.stack([torch.stack(axis.aminmax()) for axis in sites.states.T], 1)
+        tensors = {"actions": actions, "bounds": torch.stack([low, middle, high]).double(), "values": values}
+        tensors |= {_SITE + name: tensor for name, tensor in sites.tensors().items()}
+        if cells is not None:
+            tensors["cells"] = cells
+        settings |= {name: dataclasses.asdict(getattr(sites, name)) for name in ("metric", "averaging")}
+        policy = cls(tensors, settings, report)
+        policy.backend, policy._derived["sites"] = sites.backend, sites
+        return policy
+
+    @property
+    def sites(self) -> Sites:
+        sites = self._derived.get("sites")
+        if sites is None or sites.backend != self.backend:
+            stored = self.named_buffers()
+            metric = self.settings["metric"]
+            sites = self._derived["sites"] = Sites(
+                **{name.removeprefix(_SITE): tensor for name, tensor in stored if name.startswith(_SITE)},
+                metric=Metric(tuple(metric["weights"]), tuple(metric["periods"]), metric["norm"]),
+                averaging=Averaging(**self.settings["averaging"]),
+                backend=self.backend,
+            )
+        return sites
+
+    def nearest_rows(self, x: Any) -> Tensor:
+        """`[..., m]`: for each action, the row of the log whose Voronoi cell holds (x, action)."""
+        states, batch = as_states("x", x, self.dimension, self.device)
+        found = self.sites.index.search(states, 1)[0]
+        return self.sites.log_rows[found].long().reshape(*batch, len(self.actions))
+
+    def plan(self, x0: Any, steps: int | None = None) -> Trajectories:
+        """The best actions in the model, from each initial state (equations 24-26).
+
+        Each step takes the action that `act` would, then follows the single nearest logged transition of
+        that action. `steps` defaults to the horizon. Returns are discounted by the policy's gamma; they are
+        the model's estimate, which flatters it.
+        """
+        states, batch = as_states("x0", x0, self.dimension, self.device)
+        if steps is None and self.horizon is None:
+            raise ValueError("this policy has no horizon, so plan needs steps=")
+        steps = self.steps if steps is None else as_count("steps", steps)
+        if self.horizon is not None and steps > self.steps:
+            raise ValueError(f"steps = {steps} goes past the horizon, which is {self.steps} steps")
+        sites, cells = self.sites, getattr(self, "cells", None)
+        recorder, site = Recorder(states, self.actions, steps), None
+        for step in range(steps):
+            layer = 0 if self.horizon is None else self.steps - 1 - step
+            if cells is None or site is None:
+                choices = [self._choose(*part) for part in self._parts(recorder.current, layer)]
+                column, site = (torch.cat(field) for field in zip(*choices, strict=True))
+            else:
+                options = cells[sites.successors[site]]
+                following = sites.discounts[options] * self.values[layer][sites.successors[options]]
+                column = (sites.rewards[options] + following).argmax(1)
+                site = options.gather(1, column[:, None])[:, 0]
+            arrivals = (
+                sites.next_states[site] if sites.moves is None else recorder.current + sites.moves[site]
+            )
+            rewards, discounts = sites.rewards[site], sites.discounts[site]
+            recorder.add(self.actions[column], arrivals, rewards, rewards, discounts, discounts == 0)
+        return recorder.finish(batch)
+
+    def _choose(self, states: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+        """The best action's column, and its nearest site."""
+        found, separations = self.sites.search(states)
+        column = self._read(states, found, separations, layer).argmax(1)
+        return column, found[..., 0].gather(1, column[:, None])[:, 0]
+
+    def _q_values(self, states: Tensor, layer: Layer) -> Tensor:
+        return self._read(states, *self.sites.search(states), layer)
+
+    def _read(self, states: Tensor, found: Tensor, separations: Tensor, layer: Layer) -> Tensor:
+        rows, values = self.sites.rows(states, found, separations), self.values
+        if isinstance(layer, int):
+            return q_values(rows, values[layer])
+        return q_values(
+            rows._replace(nodes=rows.nodes + layer[:, None, None] * values.shape[1]), values.view(-1)
+        )
