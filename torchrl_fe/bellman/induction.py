@@ -1,6 +1,5 @@
 """Finite horizons: backward induction (Fonteneau and Ernst 2010, equations 20 and 21)."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,10 +9,7 @@ from torchrl_fe.progress import stage
 
 def solve_backwards(table: Table, layers: int, final: Tensor | None = None) -> Solution:
     """The values with 0, 1, ... `layers - 1` steps to go. Those at the end are `final`, or zero."""
-    if table.device.type == "cpu":  # NumPy asks for huge pages, which saves most of the page faults
-        values = torch.from_numpy(np.empty((layers, table.size)))
-    else:
-        values = torch.empty(layers, table.size, dtype=torch.float64, device=table.device)
+    values = torch.empty(layers, table.size, dtype=torch.float64, device=table.device)
     values[0, : table.node_count] = 0 if final is None else final
     table.mix(values[0])
     with stage("Backward induction") as reached:

@@ -61,8 +61,8 @@ class Table:
                 self.backup(values, spare)
                 self.backup(spare, values)
         elif self.mixtures is None:
-            self._kernels.relax(self.rows, values, range(2 * pairs))
+            self._kernels.relax(self.rows, values, spare, pairs)
         else:
-            for sweep in range(2 * pairs):
-                self._kernels.relax(self.rows, values, range(sweep, sweep + 1))
+            for _ in range(pairs):
+                self._kernels.relax(self.rows, values, spare, 1)
                 self.mix(values)

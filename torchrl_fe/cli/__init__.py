@@ -17,7 +17,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (fitting.fit, using.act, using.evaluate, using.inspect, running.run, using.plot):
-    app.command()(command)
+    # A state such as -0.5,0 looks like an option.
+    app.command(context_settings={"ignore_unknown_options": command is using.act})(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

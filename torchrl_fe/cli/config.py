@@ -29,8 +29,8 @@ class Source(_Section):
 
 class Evaluation(_Section):
     env: str | None = None  # by default, the source
-    episodes: int = Field(100, gt=0)
-    steps: int = Field(500, gt=0)  # of a rollout in a system
+    episodes: int = Field(default=100, gt=0)
+    steps: int = Field(default=500, gt=0)  # of a rollout in a system
     starts: list[list[float]] | None = None
 
 

@@ -50,11 +50,11 @@ def collect(
             outcome = fleet.step(commands[choices])
             fields = states, choices, outcome.rewards, outcome.next_states, outcome.terminated, episodes
             columns = columns or [np.empty((total_steps + fleet.size, *f.shape[1:]), f.dtype) for f in fields]
-            added = np.count_nonzero(outcome.real)
+            added = int(np.count_nonzero(outcome.real))
             for column, field in zip(columns, fields, strict=True):
                 column[count : count + added] = field if added == fleet.size else field[outcome.real]
             count += added
-            if ended := np.count_nonzero(outcome.ended):
+            if ended := int(np.count_nonzero(outcome.ended)):
                 episodes[outcome.ended], started = started + np.arange(ended), started + ended
             keeps, draws = random.random((2, fleet.size))
             choices = np.where(keeps < keep_action, choices, (draws * len(action_set)).astype(np.int64))

@@ -73,14 +73,14 @@ class Averaging:
         return self.neighbours == 1 and self.penalty == 0 and self.support == math.inf
 
     def weights(self, distances: Tensor, present: Tensor) -> Tensor:
-        """Shares `[..., k]` that add up to 1. Neighbours that are not `present` get none."""
+        """Shares `[B, m, k]` that add up to 1. Neighbours that are not `present` get none."""
         if self.weighting == "uniform":
             weights = present.double()
         else:
-            # A state that was logged needs nothing from its neighbours, which keeps tabular logs exact.
+            # A state logged under every action needs nothing from its neighbours: tabular logs stay exact.
             exact = distances == 0
             inverse = (distances + _SOFTENING * self.spacing).reciprocal_().mul_(present)
-            weights = torch.where(exact[..., :1], exact, inverse)
+            weights = torch.where(exact[..., :1].all(1, keepdim=True), exact, inverse)
         return weights.div_(weights.sum(-1, keepdim=True))
 
     def costs(self, distances: Tensor, present: Tensor, weights: Tensor) -> Tensor:

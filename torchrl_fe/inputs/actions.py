@@ -42,7 +42,7 @@ def index_actions(taken: Tensor, actions: Tensor | None) -> tuple[Tensor, Tensor
         fractional = taken.is_floating_point() and bool((seen != seen.round()).any())
         if len(seen) > (min(MOST_INFERRED, max(_FEW, len(taken) // 10)) if fractional else MOST_INFERRED):
             raise ValueError(
-                f"actions takes {len(seen):,} distinct values in {len(taken):,} steps, so it looks continuous; "
+                f"actions looks continuous, with {len(seen):,} distinct values in {len(taken):,} steps; "
                 "round it to a few levels, or list the set with actions= if it really is that large"
             )
         return seen, places

@@ -1,4 +1,4 @@
-"""The plain statement of each kernel, in torch. It runs anywhere, and the tuned kernels are tested against it."""
+"""The plain statement of each kernel, in torch. It runs anywhere; tuned kernels are tested against it."""
 
 import math
 

@@ -12,7 +12,7 @@ from torchrl_fe.plots.figures import literal
 
 
 class Slice:
-    """A grid over one or two `axes` of `bounds` `[3, d]`, with the other variables held as in the state `at`."""
+    """A grid over one or two `axes` of `bounds` `[3, d]`, with other variables as in the state `at`."""
 
     def __init__(
         self,

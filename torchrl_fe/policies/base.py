@@ -149,4 +149,4 @@ class Policy(torch.nn.Module):
 
     def extra_repr(self) -> str:
         horizon = "" if self.horizon is None else f", horizon={self.horizon:g}"
-        return f"{self.dimension} state variable(s), {len(self.actions)} action(s), gamma={self.gamma:g}{horizon}"
+        return f"dimension={self.dimension}, actions={len(self.actions)}, gamma={self.gamma:g}{horizon}"

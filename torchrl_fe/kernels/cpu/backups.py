@@ -1,5 +1,7 @@
 """Bellman backups on the CPU."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -12,8 +14,8 @@ _ENTRIES_PER_TASK = 1 << 17
 
 @inlined
 def _read(node: int, values: NDArray, fresh: NDArray | None, start: int, stop: int) -> float:
-    if fresh is not None and np.uint64(node - start) < np.uint64(stop - start):
-        return fresh[np.uint32(node)]
+    if fresh is not None:
+        values = fresh if np.uint32(node - start) < np.uint32(stop - start) else values
     return values[np.uint32(node)]
 
 
@@ -21,22 +23,24 @@ def _read(node: int, values: NDArray, fresh: NDArray | None, start: int, stop: i
 def _sweep(
     rows: tuple, values: NDArray, out: NDArray, fresh: NDArray | None, start: int, stop: int, backwards: bool
 ) -> None:
-    """Back up `start:stop` into `out`. Passing `out` as `fresh` too makes it Gauss-Seidel inside that span."""
-    rewards, nodes, weights = rows
+    """Back up `start:stop` into `out`. Passing `out` as `fresh` too makes it Gauss-Seidel in that span."""
+    rewards, nodes, weights, actions, entries = rows
     for step in range(stop - start):
-        node = np.uint64(stop - 1 - step if backwards else start + step)
+        node = stop - 1 - step if backwards else start + step
         best = -np.inf
-        for action in range(np.uint64(rewards.shape[1])):
-            total = rewards[node, action]
-            for entry in range(np.uint64(nodes.shape[2])):
-                value = _read(nodes[node, action, entry], values, fresh, start, stop)
-                total += weights[node, action, entry] * value
-            best = max(best, total)
-        out[node] = best
+        for action in range(len(actions)):
+            row = node * len(actions) + action
+            total = rewards[np.uint64(row)]
+            for number in range(len(entries)):
+                entry = np.uint64(row * len(entries) + number)
+                total += weights[entry] * _read(nodes[entry], values, fresh, start, stop)
+            best = total if total > best else best
+        out[np.uint64(node)] = best
 
 
 def _arrays(rows: Rows) -> tuple:
-    return tuple(field.numpy() for field in rows)
+    """Flat arrays, and tuples whose lengths tell the compiler how far to unroll."""
+    return *(field.numpy().reshape(-1) for field in rows), *((0,) * size for size in rows.nodes.shape[1:])
 
 
 def _spans(rows: Rows, per_thread: int) -> list[tuple[int, int]]:
@@ -48,15 +52,22 @@ def backup(rows: Rows, values: Tensor, out: Tensor) -> None:
     run_all(lambda span: _sweep(*arrays, None, *span, False), _spans(rows, per_thread=2))
 
 
-def relax(rows: Rows, values: Tensor, sweeps: range) -> None:
-    """Gauss-Seidel inside each thread's span and Jacobi between spans, so that timing changes no bit."""
-    arrays, fresh, parts = _arrays(rows), values.numpy(), _spans(rows, per_thread=1)
-    settled = fresh if len(parts) == 1 else np.empty_like(fresh)
+def relax(rows: Rows, values: Tensor, spare: Tensor, pairs: int) -> None:
+    """Pairs of Gauss-Seidel sweeps, forwards and then backwards.
 
-    def work(span: tuple[int, int]) -> None:
-        _sweep(arrays, settled, fresh, None if settled is fresh else fresh, *span, sweep % 2 == 1)
+    A thread sees other threads' spans as they were before the sweep, so timing changes no bit.
+    """
+    arrays, buffers, parts = _arrays(rows), (values.numpy(), spare.numpy()), _spans(rows, per_thread=1)
+    if len(parts) == 1:
+        for sweep in range(2 * pairs):
+            _sweep(arrays, buffers[0], buffers[0], None, *parts[0], sweep % 2 == 1)
+        return
 
-    for sweep in sweeps:  # noqa: B007  (`work` reads it)
-        if settled is not fresh:
-            settled[:] = fresh
-        run_all(work, parts)
+    def work(backwards: bool, span: tuple[int, int]) -> None:
+        before, after = buffers[backwards], buffers[not backwards]
+        after[slice(*span)] = before[slice(*span)]
+        _sweep(arrays, before, after, after, *span, backwards)
+
+    buffers[1][len(rows.rewards) :] = buffers[0][len(rows.rewards) :]
+    for sweep in range(2 * pairs):
+        run_all(partial(work, sweep % 2 == 1), parts)

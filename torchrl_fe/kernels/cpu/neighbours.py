@@ -1,7 +1,7 @@
 """Exact k nearest neighbours on the CPU: a best-first walk of the wide tree, or a scan of its leaves.
 
 `weights` is a tuple so that its length, the dimension, is known to the compiler. `periods` is None when no
-axis wraps, which removes that arithmetic too.
+axis wraps and `norm` is None for norm 2, which removes that arithmetic too.
 """
 
 import math
@@ -27,27 +27,28 @@ Vector = Any
 
 def tree_pays(sites: int, dimension: int) -> bool:
     """Whether boxes prune enough to beat a scan. The crossover was measured on Gaussian points."""
-    return dimension <= max(8, 1.25 * math.log2(sites))
+    return dimension <= max(6, math.log2(sites) - 3)
 
 
 @inlined
-def _combine(total: Vector, gap: Vector, axis: int, norm: float) -> Vector:
-    if norm == 2:
-        gap = gap * gap
+def _combine(total: Vector, gap: Vector, axis: int, norm: float | None) -> Vector:
+    if norm is None:
+        return total + gap * gap if axis else gap * gap
+    gap = maximum(gap, 0 - gap)
     if axis == 0:
         return gap
-    return total + gap if norm <= 2 else maximum(total, gap)
+    return total + gap if norm == 1 else maximum(total, gap)
 
 
 @inlined
 def _to_sites(
-    sites: NDArray, leaf: int, query: NDArray, weights: tuple, periods: tuple | None, norm: float
+    sites: NDArray, leaf: int, query: NDArray, weights: tuple, periods: tuple | None, norm: float | None
 ) -> Vector:
     total = load(sites, 0) - query[0]
     for axis in range(len(weights)):
-        site = load(sites, leaf * len(weights) + axis)
-        gap = maximum(site - query[axis], query[axis] - site)
+        gap = load(sites, leaf * len(weights) + axis) - query[axis]
         if periods is not None:
+            gap = maximum(gap, 0 - gap)
             gap = minimum(gap, maximum(periods[axis] - gap, 0))
         total = _combine(total, gap * weights[axis], axis, norm)
     return total
@@ -55,7 +56,7 @@ def _to_sites(
 
 @inlined
 def _to_boxes(
-    boxes: NDArray, node: int, query: NDArray, weights: tuple, periods: tuple | None, norm: float
+    boxes: NDArray, node: int, query: NDArray, weights: tuple, periods: tuple | None, norm: float | None
 ) -> Vector:
     """Never more than the separation of a site inside, since every rounding here is monotone."""
     total = load(boxes, 0) - query[0]
@@ -126,7 +127,7 @@ def _walk(
     forest: tuple,
     weights: tuple,
     periods: tuple | None,
-    norm: float,
+    norm: float | None,
     queries: NDArray,
     places: NDArray,
     rows: NDArray,
@@ -172,7 +173,7 @@ def _scan(
     forest: tuple,
     weights: tuple,
     periods: tuple | None,
-    norm: float,
+    norm: float | None,
     queries: NDArray,
     places: NDArray,
     rows: NDArray,
@@ -211,7 +212,8 @@ class Index:
         shape, real = (len(points), len(self.forest.roots), k), points.dtype.type
         rows, separations = np.empty(shape, np.int32), np.empty(shape, real)
         periods = tuple(map(real, metric.periods)) if metric.wraps else None
-        fixed = tuple(self.forest), tuple(map(real, metric.weights)), periods, float(metric.norm)
+        norm = None if metric.norm == 2 else float(metric.norm)
+        fixed = tuple(self.forest), tuple(map(real, metric.weights)), periods, norm
         scratch = (max(1 + _MAX_DEPTH, _SCAN_TILE), -(-k // WIDTH) * WIDTH)
         search = _walk if self.is_tree else _scan
 

@@ -3,6 +3,8 @@
 Cutting at powers of two, rather than at the median, fills every leaf and leaves the tree implicit.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -31,7 +33,7 @@ def _widest_axis(points: NDArray, weights: tuple) -> int:
 
 
 @inlined
-def _select(keys: NDArray, rank: int) -> tuple[float, int]:
+def _select(keys: NDArray, rank: Any) -> tuple[float, Any]:
     """The key of a given rank and how many of its equals rank before it. Destroys `keys`."""
     count, state = len(keys), 1
     while True:
@@ -52,7 +54,7 @@ def _select(keys: NDArray, rank: int) -> tuple[float, int]:
             keys[kept] = key
             kept += np.uint64(key < pivot if keep_low else key > pivot)
         rank -= 0 if keep_low else count - above
-        count = np.int64(kept)
+        count = int(np.int64(kept))
 
 
 @kernel

@@ -1,13 +1,13 @@
 """How kernels are compiled and spread over threads.
 
-Kernels release the GIL and run on a plain thread pool. Numba's own threading layers are avoided: one of
-them aborts when two Python threads call at once.
+Kernels release the GIL and run on torch's own OpenMP threads. Those spin for milliseconds after every torch
+operation, so a second pool would compete with them for the cores. Numba's threading layers have that fault
+too, and one of them aborts when two Python threads call at once.
 """
 
-import os
+import ctypes
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import TypeVar
 
 import numba
@@ -22,30 +22,38 @@ inlined = numba.njit(
 )
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchrl_fe")
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # absent on Windows
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits the pool but not its threads
+def _on_threads(function: Callable[[object], None], count: int) -> None:
+    if _openmp is not None:
+        _openmp(_Callback(function), None, count, 0)
+    else:
+        with ThreadPoolExecutor(count) as pool:
+            pool.map(function, range(count))
 
 
 def run_all(work: Callable[[Task], object], tasks: Sequence[Task]) -> None:
-    """Do `work` for every task, on the calling thread and as many more as torch would use."""
+    """Do `work` for every task, on as many threads as torch uses."""
     waiting = iter(tasks)
+    failures: list[BaseException] = []
 
-    def drain() -> None:
-        for task in waiting:
-            work(task)
+    def drain(_: object) -> None:
+        try:
+            for task in waiting:
+                work(task)
+                if failures:
+                    break
+        except BaseException as failure:  # it cannot pass through the C frames above
+            failures.append(failure)
 
-    helpers = [_pool().submit(drain) for _ in range(min(torch.get_num_threads(), len(tasks)) - 1)]
-    try:
-        drain()
-    finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+    if len(tasks) > 1 and torch.get_num_threads() > 1:
+        _on_threads(drain, torch.get_num_threads())
+    if failures:
+        raise failures[0]
+    for task in waiting:
+        work(task)
 
 
 def spans(total: int, least: int, per_thread: int = 4) -> list[tuple[int, int]]:

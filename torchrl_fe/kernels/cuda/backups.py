@@ -1,7 +1,5 @@
 """Bellman backups in Triton."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,17 +8,16 @@ from torchrl_fe.kernels.cuda.launch import launch
 from torchrl_fe.kernels.rows import Rows
 
 _ENTRIES_PER_PROGRAM = 1024
-Block = Any
 
 
 @triton.jit(do_not_specialize=["count"])
 def explicit_kernel(
-    values: Block,
-    out: Block,
-    rewards: Block,
-    nodes: Block,
-    weights: Block,
-    count: Block,
+    values: tl.tensor,
+    out: tl.tensor,
+    rewards: tl.tensor,
+    nodes: tl.tensor,
+    weights: tl.tensor,
+    count: tl.tensor,
     M: tl.constexpr,
     K: tl.constexpr,
     SLOTS: tl.constexpr,

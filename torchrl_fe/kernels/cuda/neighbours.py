@@ -16,7 +16,6 @@ from torchrl_fe.kernels.metric import Metric
 NO_ROW = tl.constexpr(rule.NO_ROW)
 _SCAN_TILE = 32
 _WARP = 32  # a program is one warp, so that its lanes can agree to go on without shared memory
-Block = Any
 
 
 def tree_pays(sites: int, dimension: int) -> bool:
@@ -25,7 +24,7 @@ def tree_pays(sites: int, dimension: int) -> bool:
 
 
 @triton.jit
-def _combine(total: Block, gap: Block, NORM: tl.constexpr) -> Block:
+def _combine(total: tl.tensor, gap: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
     if NORM == 2:
         total = total + gap * gap
     elif NORM == 1:
@@ -37,14 +36,14 @@ def _combine(total: Block, gap: Block, NORM: tl.constexpr) -> Block:
 
 @triton.jit
 def _to_sites(
-    query: Block,
-    sites: Block,
-    real: Block,
-    axes: Block,
+    query: tl.tensor,
+    sites: tl.tensor,
+    real: tl.tensor,
+    axes: tl.tensor,
     D: tl.constexpr,
     NORM: tl.constexpr,
     WRAPS: tl.constexpr,
-) -> Block:
+) -> tl.tensor:
     """Separations `[BLOCK, tile]`. `axes` points at the d weights and then the d periods."""
     total = tl.zeros([1, 1], axes.dtype.element_ty)
     for axis in tl.static_range(D):
@@ -57,8 +56,13 @@ def _to_sites(
 
 @triton.jit
 def _to_box(
-    query: Block, box: Block, axes: Block, D: tl.constexpr, NORM: tl.constexpr, WRAPS: tl.constexpr
-) -> Block:
+    query: tl.tensor,
+    box: tl.tensor,
+    axes: tl.tensor,
+    D: tl.constexpr,
+    NORM: tl.constexpr,
+    WRAPS: tl.constexpr,
+) -> tl.tensor:
     """Never more than the separation of a site inside, since every rounding here is monotone."""
     total = tl.zeros([1], axes.dtype.element_ty)
     for axis in tl.static_range(D):
@@ -72,33 +76,35 @@ def _to_box(
 
 
 @triton.jit
-def _precedes(separation: Block, row: Block, other_separation: Block, other_row: Block) -> Block:
+def _precedes(
+    separation: tl.tensor, row: tl.tensor, other_separation: tl.tensor, other_row: tl.tensor
+) -> tl.tensor:
     return (row < NO_ROW) & (
         (separation < other_separation) | ((separation == other_separation) & (row < other_row))
     )
 
 
 @triton.jit
-def _last(best: Block, best_rows: Block) -> Block:
+def _last(best: tl.tensor, best_rows: tl.tensor) -> tl.tensor:
     bound = tl.max(best, 1)
     return bound, tl.max(tl.where(best == bound[:, None], best_rows, -1), 1)
 
 
 @triton.jit
-def _first(separations: Block, rows: Block) -> Block:
+def _first(separations: tl.tensor, rows: tl.tensor) -> tl.tensor:
     least = tl.min(tl.where(rows < NO_ROW, separations, float("inf")), 1)
     return least, tl.min(tl.where(separations == least[:, None], rows, NO_ROW), 1)
 
 
 @triton.jit
-def _empty_list(k: Block, axes: Block, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> Block:
+def _empty_list(k: tl.tensor, axes: tl.tensor, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
     """Slots past k are held at -1, so they are never the last. Rows are distinct, so they name a slot."""
     slot = tl.broadcast_to(tl.arange(0, SLOTS)[None, :], BLOCK, SLOTS)
     return tl.where(slot < k, float("inf"), -1.0).to(axes.dtype.element_ty), NO_ROW - 1 - slot
 
 
 @triton.jit
-def _admit(separations: Block, rows: Block, best: Block, best_rows: Block) -> Block:
+def _admit(separations: tl.tensor, rows: tl.tensor, best: tl.tensor, best_rows: tl.tensor) -> tl.tensor:
     """Let each site that precedes the last of the unsorted k best take its place."""
     bound, bound_row = _last(best, best_rows)
     least, row = _first(separations, rows)
@@ -118,7 +124,13 @@ def _admit(separations: Block, rows: Block, best: Block, best_rows: Block) -> Bl
 
 @triton.jit
 def _report(
-    found: Block, separations: Block, place: Block, live: Block, best: Block, best_rows: Block, k: Block
+    found: tl.tensor,
+    separations: tl.tensor,
+    place: tl.tensor,
+    live: tl.tensor,
+    best: tl.tensor,
+    best_rows: tl.tensor,
+    k: tl.tensor,
 ) -> None:
     slot = tl.arange(0, best.shape[1])[None, :]
     target, wanted = place[:, None] * k + slot, live[:, None] & (slot < k)
@@ -127,7 +139,7 @@ def _report(
 
 
 @triton.jit
-def _skip(step: Block, above: Block, moving: Block) -> Block:
+def _skip(step: tl.tensor, above: tl.tensor, moving: tl.tensor) -> tl.tensor:
     """Move past a subtree in depth-first order. `above` is the node's height; the walk ends at step 1."""
     following = step + 1
     # The lowest set bit, as a float, holds the number of trailing zeros in its exponent.
@@ -138,20 +150,20 @@ def _skip(step: Block, above: Block, moving: Block) -> Block:
 
 @triton.jit(do_not_specialize=["height", "leaf_size", "k", "count"])
 def walk_kernel(
-    queries: Block,
-    order: Block,
-    homes: Block,
-    sites: Block,
-    site_rows: Block,
-    boxes: Block,
-    box_rows: Block,
-    axes: Block,
-    found: Block,
-    separations: Block,
-    height: Block,
-    leaf_size: Block,
-    k: Block,
-    count: Block,
+    queries: tl.tensor,
+    order: tl.tensor,
+    homes: tl.tensor,
+    sites: tl.tensor,
+    site_rows: tl.tensor,
+    boxes: tl.tensor,
+    box_rows: tl.tensor,
+    axes: tl.tensor,
+    found: tl.tensor,
+    separations: tl.tensor,
+    height: tl.tensor,
+    leaf_size: tl.tensor,
+    k: tl.tensor,
+    count: tl.tensor,
     D: tl.constexpr,
     NORM: tl.constexpr,
     WRAPS: tl.constexpr,
@@ -189,15 +201,15 @@ def walk_kernel(
 
 @triton.jit(do_not_specialize=["site_count", "k", "count"])
 def scan_kernel(
-    queries: Block,
-    sites: Block,
-    site_rows: Block,
-    axes: Block,
-    found: Block,
-    separations: Block,
-    site_count: Block,
-    k: Block,
-    count: Block,
+    queries: tl.tensor,
+    sites: tl.tensor,
+    site_rows: tl.tensor,
+    axes: tl.tensor,
+    found: tl.tensor,
+    separations: tl.tensor,
+    site_count: tl.tensor,
+    k: tl.tensor,
+    count: tl.tensor,
     D: tl.constexpr,
     NORM: tl.constexpr,
     WRAPS: tl.constexpr,
@@ -251,7 +263,7 @@ class Index:
         }
         if tree.height:
             homes, order = tree.home_leaves(queries).sort()
-            arguments = *tree[:4], *shared, tree.height, tree.sites.shape[1], k
+            arguments: tuple = *tree[:4], *shared, tree.height, tree.sites.shape[1], k
             launch(walk_kernel, count, queries, order, homes, *arguments, TILE=LEAF, warps=1, **constants)
         else:
             arguments = *tree[:2], *shared, self.sizes[group], k

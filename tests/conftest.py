@@ -1,0 +1,38 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["numba", "triton"])
+def tuned(request):
+    """Options that select a tuned backend. Without a GPU, Triton runs in its interpreter."""
+    if request.param == "triton" and not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton")
+    on_gpu = request.param == "triton" and torch.cuda.is_available()
+    return {"backend": request.param, "device": torch.device("cuda" if on_gpu else "cpu")}
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,98 @@
+import json
+import subprocess
+import sys
+
+import matplotlib.image
+import pandas as pd
+import pytest
+
+import torchrl_fe as fe
+from torchrl_fe.cli import main
+
+CORRIDOR = """obs_0,action,reward,next_obs_0,terminated
+0,=right,0,1,0
+1,=right,1,2,1
+0,$\\left$,0,0,0
+1,$\\left$,0,0,0
+"""
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs the command line in a scratch folder, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "log.csv").write_text(CORRIDOR)
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as exit_:
+            main(line.split())
+        printed = capsys.readouterr()
+        assert exit_.value.code == status, printed.err
+        return printed.err if status else json.loads(printed.out) if "--json" in line else printed.out
+
+    return run
+
+
+def test_from_a_log_to_actions_and_a_picture(command, tmp_path):
+    assert command("fit log.csv -o p --gamma 0.5 --json")["log"]["transitions"] == 4
+    (tmp_path / "states.csv").write_text("obs_0\n0\n1\n")
+    assert command("act p states.csv --json") == {
+        "actions": ["=right"] * 2,
+        "values": pytest.approx([0.5, 1]),
+    }
+    assert command("act p 0.2") == "'=right\n"
+    assert command("inspect p --json")["gamma"] == 0.5
+    assert "terminations: 1" in command("inspect log.csv")
+    command("plot p -o p.png")
+    assert matplotlib.image.imread("p.png").std() > 0.05
+
+
+def test_named_columns_and_evaluation_match_the_library(command):
+    data = fe.collect("MountainCar-v0", 500)
+    columns = {"p": data.states[:, 0], "v": data.states[:, 1], "push": data.actions, "gain": data.rewards}
+    pd.DataFrame(columns | {"trial": data.episodes}).to_csv("rig.csv", index=False)
+    command(
+        "fit rig.csv -o p --state p,v --action push --reward gain --episode trial --horizon 5 --method paper"
+    )
+    result = command("evaluate p --env MountainCar-v0 --episodes 3 --json")
+    assert (result["returns"], result["stopped_by_horizon_or_max_steps"]) == ([-5] * 3, 3)
+    assert command("act p -0.5,0") == f"{fe.load('p').act([-0.5, 0]).item()}\n"
+
+
+def test_a_config_writes_a_policy_a_figure_and_a_record(command, tmp_path):
+    config = 'algorithm = "vrl"\nseed = 3\n[source]\nsystem = "car_on_the_hill"\ntotal_steps = 20000\n'
+    (tmp_path / "car.toml").write_text(config)
+    record = command("run car.toml --out out --json")
+    assert record == json.loads((tmp_path / "out/record.json").read_text())
+    assert (record["seed"], record["results"]["episodes"]) == (3, 289)
+    assert 0.3 < record["results"]["mean_return"] < 0.3569
+    assert fe.load("out/policy.safetensors").gamma == 0.95
+    assert matplotlib.image.imread("out/policy.png").std() > 0.05
+    for addition, message in (("[options]\ngama = 0.9", "gama"), ("steps = 5", "source.steps")):
+        (tmp_path / "car.toml").write_text(config + addition)
+        assert message in command("run car.toml", status=1)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit missing.csv -o p", "missing.csv"),
+        ("fit log.csv -o log.csv", "overwrite"),
+        ("fit log.csv -o p --gamma 2", "gamma"),
+        ("fit log.csv -o p --reward money", "money"),
+        ("act log.csv 0", "damaged"),
+        ("run log.csv", "TOML"),
+    ],
+)
+def test_errors_take_one_line(command, tmp_path, line, message):
+    error = command(line, status=1)
+    assert message in error
+    assert error.count("\n") == 1
+    assert (tmp_path / "log.csv").read_text() == CORRIDOR
+
+
+def test_importing_the_package_loads_no_heavy_library():
+    code = "import sys, torchrl_fe; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "torch" in loaded.split()
+    assert not {"numba", "pandas", "matplotlib", "gymnasium", "typer", "pydantic"} & set(loaded.split())

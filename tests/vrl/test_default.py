@@ -1,0 +1,176 @@
+"""The default method against a plain statement of it, and the logs that trip it up."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from oracles import policy_iteration
+
+import torchrl_fe as fe
+
+both_methods = pytest.mark.parametrize("method", ["paper", "default"])
+
+
+def smooth_log(count=90, seed=0):
+    random = np.random.default_rng(seed)
+    states, actions = random.normal(size=(count, 2)) * [1, 30], random.integers(2, size=count)
+    states[actions == 1, 0] += 3  # so that the support rule has something to rule out
+    next_states = 0.9 * states + random.normal(size=(count, 2)) * [0.1, 3]
+    return fe.Transitions(states, actions, random.normal(size=count), next_states, random.random(count) < 0.1)
+
+
+@pytest.mark.parametrize("weighting", ["inverse", "uniform"])
+def test_values_follow_the_documented_formula(weighting):
+    data = smooth_log()
+    x, u, r, y, ended = (
+        c.numpy() for c in (data.states, data.actions, data.rewards, data.next_states, data.terminated)
+    )
+    gaps = np.linalg.norm((y[:, None] - x) / x.std(0), axis=2)
+    rows = np.stack([np.where(u == action, gaps, np.inf).argsort(1)[:, :10] for action in (0, 1)], 1)
+    distances = np.take_along_axis(gaps[:, None], rows, 2)
+    spacing = distances[~ended].mean()
+    weights = 1 / (distances + 0.001 * spacing) if weighting == "inverse" else np.ones_like(distances)
+    weights /= weights.sum(2, keepdims=True)
+    rewards = (weights * (r[rows] - 0.3 * np.abs(r).mean() * distances / spacing)).sum(2)
+    rewards[distances.mean(2) > 3 * distances.mean(2).min(1, keepdims=True)] = -np.inf
+    moves = np.zeros((len(x), 2, len(x)))
+    np.put_along_axis(moves, rows, 0.9 * weights * ~ended[rows], 2)
+    expected = rewards + moves @ policy_iteration(rewards, moves)
+    assert np.isinf(expected).any()
+    policy = fe.fit_vrl(data, gamma=0.9, tol=1e-10, weighting=weighting)
+    np.testing.assert_allclose(policy.q_values(y), expected, atol=1e-9)
+
+
+@both_methods
+@pytest.mark.parametrize(
+    ("gamma", "terminated", "expected"), [(0.9, False, 10), (0.9, True, 1), (0.999, False, 1000)]
+)
+def test_a_self_loop(device, method, gamma, terminated, expected):
+    data = fe.Transitions(torch.zeros(1), [0], [1], torch.zeros(1), [terminated], device=device)
+    assert abs(fe.fit_vrl(data, gamma=gamma, method=method, tol=1e-7).value([0.0]) - expected) <= 1e-7
+
+
+@pytest.mark.parametrize("horizon", [None, 3])
+def test_a_noisy_tabular_log_gives_the_values_of_its_own_counts(device, horizon):
+    random = np.random.default_rng(0)
+    states, actions = random.integers(6, size=4000), random.integers(2, size=4000)
+    next_states = (states + actions + random.integers(-1, 2, 4000)) % 6
+    rewards, ended = states * (actions - 0.4) + random.normal(size=4000), random.random(4000) < 0.02 * states
+    counts, paid, moves = np.zeros((6, 2)), np.zeros((6, 2)), np.zeros((6, 2, 6))
+    np.add.at(counts, (states, actions), 1)
+    np.add.at(paid, (states, actions), rewards / counts[states, actions])
+    np.add.at(moves, (states, actions, next_states), 0.95 * ~ended / counts[states, actions])
+    values = np.zeros(6) if horizon else policy_iteration(paid, moves)
+    for _ in range((horizon or 1) - 1):
+        values = (paid + moves @ values).max(1)
+    data = fe.Transitions(states, actions, rewards, next_states, ended, device=device)
+    policy = fe.fit_vrl(data, gamma=0.95, horizon=horizon, tol=1e-9)
+    assert policy.report["sites"] == 12
+    np.testing.assert_allclose(policy.q_values(np.arange(6)[:, None]).cpu(), paid + moves @ values, atol=1e-8)
+
+
+def test_units_and_constant_columns_change_nothing():
+    data = smooth_log()
+
+    def convert(x):
+        return torch.cat(
+            [x * torch.tensor([1e-6, 1e5]) + 1e-3, torch.full((len(x), 1), 0.1, dtype=x.dtype)], 1
+        )
+
+    converted = data.replace(states=convert(data.states), next_states=convert(data.next_states))
+    found = fe.fit_vrl(converted, gamma=0.9).q_values(convert(data.next_states) + torch.tensor([0, 0, 5]))
+    torch.testing.assert_close(
+        found, fe.fit_vrl(data, gamma=0.9).q_values(data.next_states), atol=1e-4, rtol=0
+    )
+
+
+def test_a_rare_action_is_used_where_it_was_seen_and_rules_out_no_other():
+    states = [*np.linspace(0, 1, 200), 0.3, 0.7]
+    data = fe.Transitions(states, [0] * 200 + [1, 2], [0] * 200 + [5, -5], states, [True] * 202)
+    policy = fe.fit_vrl(data)
+    assert policy.act([[0.3], [0.301], [0.7], [0.7001], [0.9]]).tolist() == [1, 1, 0, 0, 0]
+    assert policy.q_values([0.9])[1] == -math.inf
+
+
+@both_methods
+def test_durations_and_terminal_rewards_are_discounted_per_unit_of_time(method):
+    data = fe.Transitions(
+        [0, 1], [0, 0], [0.5, 6], [1, 1], [False, True], durations=[0.5, 2], terminal_rewards=[99, 7]
+    )
+    rate = math.log(1 / 0.9)
+    last = 3 * (1 - 0.9**2) / rate + 0.9**2 * 7
+    expected = (1 - 0.9**0.5) / rate + 0.9**0.5 * last
+    policy = fe.fit_vrl(data, gamma=0.9, method=method, tol=1e-10)
+    assert policy.value([0]).item() == pytest.approx(expected, abs=1e-9)
+    assert policy.plan([0], steps=5).returns.item() == pytest.approx(expected, abs=1e-9)
+
+
+def test_a_horizon_is_in_the_units_of_the_durations():
+    policy = fe.fit_vrl(fe.Transitions([0], [0], [1], [0], durations=0.1), horizon=0.7)
+    assert policy.value([[0]] * 3, t=[0, 0.1 + 0.2, 0.69]).tolist() == [7, 4, 1]
+    with pytest.raises(ValueError, match="row 2 lasts 3"):
+        fe.fit_vrl(fe.Transitions([0] * 3, [0] * 3, [1] * 3, [0] * 3, durations=[1, 1, 3]), horizon=4)
+
+
+def test_displacement_moves_the_state_itself():
+    states = np.arange(0, 10.0, 2)
+    data = fe.Transitions(states, [0] * 5, states, states + 2)
+    policy = fe.fit_vrl(data, horizon=3, neighbours=1, penalty=0, displacement=True)
+    assert policy.plan([0.25]).states[:, 0].tolist() == [0.25, 2.25, 4.25, 6.25]
+    assert policy.value([0.25]) == 0 + 2 + 4
+
+
+@both_methods
+def test_actions_come_back_as_they_were_given(method):
+    def best(taken, **options):
+        data = fe.Transitions([0] * 3, taken, [1, 3, 3], [0] * 3)
+        return fe.fit_vrl(data, gamma=0.5, method=method, **options)
+
+    assert best([7, 4, -4]).act([0]).item() == -4
+    assert best([7, 4, -4], actions=[4, 7, -4]).act([0]).item() == 4
+    assert best([[0, 0.5], [1, 0.5], [1, -0.5]]).act([[0]]).tolist() == [[1, -0.5]]
+    words = best(["off", "warm", "hot"])
+    assert words.action_names[words.act([0])] == "hot"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gamma": 1}, "needs a horizon"),
+        ({"gamma": 1.5}, "gamma must be"),
+        ({"horizon": 2.5}, "horizon must be a whole number"),
+        ({"method": "Paper"}, "method must be one of"),
+        ({"neighbours": 0}, "neighbours must be"),
+        ({"norm": 3}, "norm must be one of"),
+        ({"scale": [1, 0]}, "scale must be positive"),
+        ({"periods": [1]}, "periods needs 2"),
+        ({"tol": 0}, "tol must be"),
+        ({"backend": "fast"}, "backend must be"),
+        ({"actions": [0, 1, 2]}, "never takes the action 2"),
+        ({"actions": [0]}, "takes the action 1, which is not in"),
+        ({"horizon": 10**12}, "GB of memory"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        fe.fit_vrl(smooth_log(), **options)
+
+
+def test_continuous_actions_are_refused():
+    with pytest.raises(ValueError, match="looks continuous"):
+        fe.fit_vrl(smooth_log().replace(actions=np.linspace(0, 1, 90)))
+
+
+@pytest.mark.parametrize(
+    ("env", "steps", "keep_action", "least"),
+    [
+        ("CartPole-v1", 100_000, 0, 450),
+        ("MountainCar-v0", 50_000, 0.9, -135),
+        ("Acrobot-v1", 20_000, 0.7, -160),
+        ("Pendulum-v1", 20_000, 0, -160),
+    ],
+)
+def test_random_logs_give_working_controllers(env, steps, keep_action, least):
+    policy = fe.fit_vrl(fe.collect(env, steps, seed=0, keep_action=keep_action), gamma=0.99)
+    assert fe.evaluate(policy, env, episodes=100, seed=1000).mean >= least
