@@ -5,7 +5,7 @@ from oracles import policy_iteration
 
 import torchrl_fe as fe
 from torchrl_fe.bellman import Table, solve_backwards, solve_fixed_point
-from torchrl_fe.kernels.rows import ExplicitRows
+from torchrl_fe.kernels.rows import Rows
 
 
 def random_rows(count, k, discount, seed=0, device="cpu"):
@@ -15,11 +15,11 @@ def random_rows(count, k, discount, seed=0, device="cpu"):
     nodes = (np.arange(count)[:, None, None] + random.integers(-9, 10, (count, 3, k))) % count
     weights = discount * random.dirichlet(np.ones(k), (count, 3))
     fields = rewards, nodes.astype(np.int32), weights
-    return ExplicitRows(*(torch.tensor(field, device=device) for field in fields))
+    return Rows(*(torch.tensor(field, device=device) for field in fields))
 
 
 def exact_values(rows):
-    rewards, nodes, weights = (field.cpu().numpy() for field in rows)
+    rewards, nodes, weights = (field.cpu().numpy() for field in rows[:3])
     dense = np.zeros((len(nodes), 3, len(nodes)))
     np.add.at(dense, (np.arange(len(nodes))[:, None, None], np.arange(3)[:, None], nodes), weights)
     return torch.tensor(policy_iteration(rewards, dense))

@@ -96,3 +96,14 @@ def test_importing_the_package_loads_no_heavy_library():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "torch" in loaded.split()
     assert not {"numba", "pandas", "matplotlib", "gymnasium", "typer", "pydantic"} & set(loaded.split())
+
+
+def test_a_config_may_name_the_users_own_problem(command, tmp_path):
+    (tmp_path / "mine.py").write_text("import torchrl_fe as fe\nwalk = fe.systems.line(gamma=0.5)\n")
+    (tmp_path / "walk.toml").write_text(
+        'algorithm = "hjb"\nsource.system = "mine.py:walk"\noptions.cells = 16\n'
+        "evaluation = {starts = [[0.5]], lookahead = true}"
+    )
+    record = command("run walk.toml --json")
+    assert record["results"]["mean_return"] == pytest.approx(2 * 0.5**0.5)
+    assert matplotlib.image.imread("runs/walk/trajectories.png").std() > 0.05

@@ -73,3 +73,13 @@ def test_evaluation_discounts_on_request_and_stops_at_the_horizon():
 def test_the_wrong_environment_is_named(env, message):
     with pytest.raises(ValueError, match=message):
         fe.evaluate(fe.fit_vrl(fe.collect(Counter(), 40)), env, 1)
+
+
+def test_word_actions_are_never_sent_in_alphabetical_order():
+    data = fe.collect("CartPole-v1", 500)
+    words = ["push left", "go right"]
+    policy = fe.fit_vrl(data.replace(actions=[words[action] for action in data.actions]))
+    with pytest.raises(ValueError, match="action_names"):
+        fe.evaluate(policy, "CartPole-v1", 3)
+    expected = fe.evaluate(fe.fit_vrl(data), "CartPole-v1", 3).returns
+    assert torch.equal(fe.evaluate(policy, "CartPole-v1", 3, action_names=words).returns, expected)

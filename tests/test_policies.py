@@ -23,6 +23,8 @@ MAKERS = {
     "default": lambda: fe.fit_vrl(log(), gamma=0.9, periods={1: 9}, norm=math.inf),
     "paper": lambda: fe.fit_vrl(log(), horizon=4, method="paper"),
     "displacement": lambda: fe.fit_vrl(log(), gamma=0.9, displacement=True),
+    "mesh": lambda: fe.solve_hjb(fe.systems.pendulum(), 12),
+    "mesh with a horizon": lambda: fe.solve_hjb(fe.systems.double_integrator(), 12, horizon=2),
 }
 
 
@@ -84,6 +86,12 @@ def test_a_bad_query_is_an_error(policy, query, message):
 def test_time_outside_the_horizon_is_an_error(t):
     with pytest.raises(ValueError, match="below the horizon"):
         MAKERS["paper"]().act([[0, 0], [1, 1]], t)
+
+
+def test_a_state_dict_carries_the_settings_too():
+    first, second = (fe.fit_vrl(log(), horizon=2, scale=scale) for scale in ([1, 30], [30, 1]))
+    first.load_state_dict(second.state_dict())
+    assert torch.equal(first.q_values(log().states + 0.4), second.q_values(log().states + 0.4))
 
 
 def test_changing_the_log_afterwards_does_not_change_the_policy():

@@ -3,15 +3,20 @@
 from torchrl_fe import systems
 from torchrl_fe.bellman import NotConverged
 from torchrl_fe.environments import Score, collect, evaluate
+from torchrl_fe.equations.problem import ControlProblem
+from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.inputs.box import Box
 from torchrl_fe.inputs.steps import Step
 from torchrl_fe.inputs.system import System
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.logs import read_log
+from torchrl_fe.methods.hjb import solve_hjb
 from torchrl_fe.methods.vrl import fit_vrl
-from torchrl_fe.plots import plot_policy
+from torchrl_fe.plots import plot_policy, plot_trajectories
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.loading import load
+from torchrl_fe.policies.lookahead import lookahead
+from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.policies.rollout import rollout
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.policies.voronoi import VoronoiPolicy
@@ -20,6 +25,9 @@ from torchrl_fe.version import __version__
 
 __all__ = [
     "Box",
+    "ControlProblem",
+    "KuhnMesh",
+    "MeshPolicy",
     "NotConverged",
     "Policy",
     "Score",
@@ -33,9 +41,12 @@ __all__ = [
     "evaluate",
     "fit_vrl",
     "load",
+    "lookahead",
     "plot_policy",
+    "plot_trajectories",
     "read_log",
     "rollout",
     "show_progress",
+    "solve_hjb",
     "systems",
 ]

@@ -17,8 +17,8 @@ def as_device(device: torch.device | str) -> torch.device:
         chosen = torch.device(device)
     except (RuntimeError, TypeError):
         raise ValueError(f"device {device!r} is unknown; use 'cpu', 'cuda' or 'cuda:N'") from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device '{chosen}' is not available on this machine; use 'cpu'")
+    if chosen.type != "cpu" and (chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count()):
+        raise ValueError(f"device '{chosen}' is neither the CPU nor a CUDA GPU of this machine; use 'cpu'")
     return chosen
 
 

@@ -29,11 +29,12 @@ def test_values_follow_the_documented_formula(weighting):
     gaps = np.linalg.norm((y[:, None] - x) / x.std(0), axis=2)
     rows = np.stack([np.where(u == action, gaps, np.inf).argsort(1)[:, :10] for action in (0, 1)], 1)
     distances = np.take_along_axis(gaps[:, None], rows, 2)
-    spacing = distances[~ended].mean()
+    unsupported = distances.mean(2) > 3 * distances.mean(2).min(1, keepdims=True)
+    spacing = distances[~ended[:, None] & ~unsupported].mean()
     weights = 1 / (distances + 0.001 * spacing) if weighting == "inverse" else np.ones_like(distances)
     weights /= weights.sum(2, keepdims=True)
     rewards = (weights * (r[rows] - 0.3 * np.abs(r).mean() * distances / spacing)).sum(2)
-    rewards[distances.mean(2) > 3 * distances.mean(2).min(1, keepdims=True)] = -np.inf
+    rewards[unsupported] = -np.inf
     moves = np.zeros((len(x), 2, len(x)))
     np.put_along_axis(moves, rows, 0.9 * weights * ~ended[rows], 2)
     expected = rewards + moves @ policy_iteration(rewards, moves)
@@ -113,6 +114,18 @@ def test_a_horizon_is_in_the_units_of_the_durations():
         fe.fit_vrl(fe.Transitions([0] * 3, [0] * 3, [1] * 3, [0] * 3, durations=[1, 1, 3]), horizon=4)
 
 
+def test_the_closed_loop_keeps_time_when_the_horizon_is_not_whole_steps():
+    policy = fe.fit_vrl(fe.Transitions([0, 0], [0, 1], [1, 5], [0, 0], [0, 1], durations=0.3), horizon=1)
+    run = fe.rollout(policy, lambda x, u: fe.Step(x, 1 + 4 * u, u == 1, 0.29), [0], steps=3)
+    assert run.actions.tolist() == policy.plan([0]).actions.tolist() == [0, 0, 1]
+
+
+def test_a_column_that_only_jitters_in_its_last_bit_is_constant():
+    x = torch.stack([torch.arange(50.0), 9.81 + 1e-6 * (torch.arange(50) % 2)], 1)
+    policy = fe.fit_vrl(fe.Transitions(x, [0] * 50, x[:, 0], x, [True] * 50))
+    assert policy.value([7, 9.8]) == 7
+
+
 def test_displacement_moves_the_state_itself():
     states = np.arange(0, 10.0, 2)
     data = fe.Transitions(states, [0] * 5, states, states + 2)
@@ -132,6 +145,7 @@ def test_actions_come_back_as_they_were_given(method):
     assert best([[0, 0.5], [1, 0.5], [1, -0.5]]).act([[0]]).tolist() == [[1, -0.5]]
     words = best(["off", "warm", "hot"])
     assert words.action_names[words.act([0])] == "hot"
+    assert words.action_names[best(["off", "warm", "hot"], actions=["off", "warm", "hot"]).act([0])] == "warm"
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,10 @@ class Table:
         self._kernels.backup(self.rows, values, out[: self.node_count])
         self.mix(out)
 
+    def q_values(self, values: Tensor, out: Tensor) -> None:
+        """out `[N, m]` = Q. It may be the rows' own rewards, once the table is no longer needed."""
+        self._kernels.backup(self.rows.one_action_each(), values, out.view(-1))
+
     def mix(self, values: Tensor) -> None:
         """Bring the mixtures up to date with the nodes."""
         if self.mixtures is not None:

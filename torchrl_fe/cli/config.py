@@ -18,6 +18,7 @@ class Source(_Section):
     env: str | None = None
     log: str | None = None
     total_steps: int | None = Field(None, gt=0)  # how many transitions to sample or collect
+    dt: float | None = Field(None, gt=0)  # the control period when an equation is simulated
     options: dict[str, Any] = {}  # for the system's function, `collect` or `read_log`
 
     @model_validator(mode="after")
@@ -31,6 +32,7 @@ class Evaluation(_Section):
     env: str | None = None  # by default, the source
     episodes: int = Field(default=100, gt=0)
     steps: int = Field(default=500, gt=0)  # of a rollout in a system
+    lookahead: bool = False
     starts: list[list[float]] | None = None
 
 
@@ -40,7 +42,7 @@ class Plot(_Section):
 
 
 class Config(_Section):
-    algorithm: Literal["vrl"]
+    algorithm: Literal["vrl", "hjb"]
     seed: int = Field(0, ge=0)
     source: Source
     options: dict[str, Any] = {}  # for the algorithm's function

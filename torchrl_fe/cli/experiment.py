@@ -14,28 +14,42 @@ from torchrl_fe.cli.output import as_json
 from torchrl_fe.cli.summaries import describe_returns
 from torchrl_fe.cli.user_code import call_with, find_object
 from torchrl_fe.environments import collect, evaluate
+from torchrl_fe.equations.problem import ControlProblem
+from torchrl_fe.equations.simulator import Simulator
+from torchrl_fe.equations.survey import time_to_cross_a_cell
 from torchrl_fe.inputs.system import System
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.logs import read_log
+from torchrl_fe.methods.hjb import solve_hjb
 from torchrl_fe.methods.vrl import fit_vrl
-from torchrl_fe.plots import plot_policy, save_figure
+from torchrl_fe.plots import plot_policy, plot_trajectories, save_figure
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.files import replacing
+from torchrl_fe.policies.lookahead import lookahead
 from torchrl_fe.policies.rollout import rollout
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.version import __version__
+
+Model = ControlProblem | System
+_CELLS_FOR_A_DEFAULT_DT = 64
 
 
 def run_config(path: Path, out: Path, device: torch.device) -> dict[str, Any]:
     """Write the policy, its figures and a record into `out`, and return the record."""
     started = time.perf_counter()
     config = read_config(path)
-    system = None if config.source.system is None else _system(config.source, path.parent)
-    policy = _learn(config, system, path.parent, device)
-    files = [out / "policy.safetensors", out / "policy.png", out / "record.json"]
+    model = None if config.source.system is None else _model(config.source, path.parent)
+    system = _stepped(model, config.source.dt, device) if isinstance(model, ControlProblem) else model
+    policy = _learn(config, model, system, path.parent, device)
+    files = [out / "policy.safetensors"]
     policy.save(files[0])  # before anything else can fail
     results, trajectories = _score(config, system, policy)
-    save_figure(plot_policy(policy, trajectories, **config.plot.model_dump()), files[1])
+    figures = {"policy.png": plot_policy(policy, trajectories, **config.plot.model_dump())}
+    if trajectories is not None:
+        figures["trajectories.png"] = plot_trajectories(trajectories, policy.state_names)
+    for name, figure in figures.items():
+        save_figure(figure, out / name)
+    files += [out / name for name in (*figures, "record.json")]
     record = {
         "settings": config.model_dump(),
         "seed": config.seed,
@@ -56,17 +70,25 @@ def run_config(path: Path, out: Path, device: torch.device) -> dict[str, Any]:
     return record
 
 
-def _system(source: Source, folder: Path) -> System:
+def _model(source: Source, folder: Path) -> Model:
     name = source.system or ""
     if ":" not in name and name not in systems.__all__:
         raise ValueError(
             f"source.system is {name!r}; use file.py:name or one of {', '.join(systems.__all__)}"
         )
     found = find_object(name, folder) if ":" in name else getattr(systems, name)
-    system = call_with(found if callable(found) else lambda: found, "source.options", source.options)
-    if not isinstance(system, System):
-        raise ValueError(f"{name} must be a fe.System, or a function that returns one")
-    return system
+    model = call_with(found if callable(found) else lambda: found, "source.options", source.options)
+    if not isinstance(model, Model):
+        raise ValueError(f"{name} must be a fe.ControlProblem or a fe.System, or a function that returns one")
+    return model
+
+
+def _stepped(problem: ControlProblem, dt: float | None, device: torch.device) -> System:
+    dt = dt or time_to_cross_a_cell(problem, [_CELLS_FOR_A_DEFAULT_DT] * problem.domain.dimension, device)
+    shared = {
+        name: getattr(problem, name) for name in ("actions", "domain", "gamma", "starts", "state_names")
+    }
+    return System(problem.simulator(dt), **shared)
 
 
 def _data(config: Config, system: System | None, folder: Path, device: torch.device) -> Transitions:
@@ -81,8 +103,15 @@ def _data(config: Config, system: System | None, folder: Path, device: torch.dev
     return call_with(collect, "source.options", source.options, **fixed)
 
 
-def _learn(config: Config, system: System | None, folder: Path, device: torch.device) -> Policy:
-    options = ({} if system is None else {"gamma": system.gamma}) | config.options
+def _learn(
+    config: Config, model: Model | None, system: System | None, folder: Path, device: torch.device
+) -> Policy:
+    options = config.options
+    if config.algorithm == "hjb":
+        if not isinstance(model, ControlProblem):
+            raise ValueError('algorithm "hjb" needs an equation; name a fe.ControlProblem as source.system')
+        return call_with(solve_hjb, "options", options, problem=model, device=device)
+    options = ({} if system is None else {"gamma": system.gamma}) | options
     return call_with(fit_vrl, "options", options, data=_data(config, system, folder, device), device=device)
 
 
@@ -98,6 +127,15 @@ def _score(
     starts: Any = system.starts if evaluation.starts is None else evaluation.starts
     if starts is None:
         starts = system.domain.sample(evaluation.episodes, torch.Generator().manual_seed(seed))
-    steps = evaluation.steps if policy.horizon is None else min(evaluation.steps, policy.steps)
+    simulator = system.step if isinstance(system.step, Simulator) else None
+    steps = evaluation.steps
+    if policy.horizon is not None:
+        steps = min(steps, max(1, int(policy.horizon / (simulator.dt if simulator else 1) + 1e-9)))
+    if evaluation.lookahead:
+        if simulator is None:
+            raise ValueError(
+                "evaluation.lookahead needs an equation; name a fe.ControlProblem as source.system"
+            )
+        policy = lookahead(policy, simulator.problem, simulator.dt)
     trajectories = rollout(policy, system.step, starts, steps, gamma=policy.gamma)
     return describe_returns(trajectories.returns), trajectories

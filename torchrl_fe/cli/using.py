@@ -55,13 +55,19 @@ def evaluate(
     seed: int = 0,
     gamma: Annotated[float | None, Option(help="Discount the returns.")] = None,
     max_steps: Annotated[int, Option(help="Stop an episode that the environment does not.")] = 10_000,
+    action_names: Annotated[
+        str | None, Option(help="For word actions, their order there: left,right.")
+    ] = None,
     device: DeviceName = None,
     json: Json = False,
 ) -> None:
     """Score a policy on a Gymnasium environment."""
     policy = load(policy_file, choose_device(device))
+    names = None if action_names is None else action_names.split(",")
     with show_progress():
-        score = environments.evaluate(policy, env, episodes, seed=seed, gamma=gamma, max_steps=max_steps)
+        score = environments.evaluate(
+            policy, env, episodes, seed=seed, gamma=gamma, max_steps=max_steps, action_names=names
+        )
     result = {"env": env, "seed": seed, **describe_returns(score.returns)}
     if score.unfinished.any():
         result["stopped_by_horizon_or_max_steps"] = int(score.unfinished.sum())

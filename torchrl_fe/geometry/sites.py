@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl_fe.geometry.voronoi import Averaging
 from torchrl_fe.kernels import Neighbours
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.kernels.rows import ExplicitRows
+from torchrl_fe.kernels.rows import Rows
 
 
 @dataclass
@@ -47,32 +47,30 @@ class Sites:
         """The nearest sites of each action, and their separations: `[B, m, k]`."""
         return self.index.search(states, self.averaging.neighbours, ordered)
 
-    def rows(self, states: Tensor, found: Tensor, separations: Tensor) -> ExplicitRows:
+    def rows(self, states: Tensor, found: Tensor, separations: Tensor) -> Rows:
         """The rows of `states`, from their `search`. With one neighbour these are equations 18 and 19."""
         rewards, discounts, successors = (
             column.index_select(0, found.clamp(min=0).flatten()).view(found.shape)
             for column in (self.rewards, self.discounts, self.successors)
         )
         if self.averaging.is_plain:
-            rows = ExplicitRows(rewards[..., 0], successors, discounts)
+            rows = Rows(rewards[..., 0], successors, discounts)
         else:
             distances, present = self.distances(separations), found >= 0
             weights = self.averaging.weights(distances, present)
             costs = self.averaging.costs(distances, present, weights)
-            rows = ExplicitRows(
-                rewards.mul_(weights).sum(-1).sub_(costs), successors, discounts.mul_(weights)
-            )
+            rows = Rows(rewards.mul_(weights).sum(-1).sub_(costs), successors, discounts.mul_(weights))
         return rows if self.moves is None else self._displace(rows, states, self.moves[found])
 
     def distances(self, separations: Tensor) -> Tensor:
         """Kept finite, so that a state too far away for its float type still has weights."""
         return self.metric.distance(separations).clamp_(max=math.sqrt(torch.finfo(torch.float64).max))
 
-    def _displace(self, rows: ExplicitRows, states: Tensor, moves: Tensor) -> ExplicitRows:
+    def _displace(self, rows: Rows, states: Tensor, moves: Tensor) -> Rows:
         """Point the rows at the nodes around x + (y - x) of the neighbours, rather than at their y."""
         discounts = rows.weights.sum(-1, keepdim=True)
         move = (rows.weights[..., None] * moves).sum(2) / discounts.where(discounts > 0, 1)
         arrivals = (states[:, None] + move).flatten(0, 1).to(torch.promote_types(states.dtype, moves.dtype))
         found, separations = self.node_index.search(arrivals, self.averaging.neighbours)
         weights = self.averaging.weights(self.distances(separations), found >= 0).view(rows.weights.shape)
-        return ExplicitRows(rows.rewards, found.clamp(min=0).view(rows.nodes.shape), weights * discounts)
+        return Rows(rows.rewards, found.clamp(min=0).view(rows.nodes.shape), weights * discounts)

@@ -34,6 +34,9 @@ def _periods(periods: Any, dimension: int) -> tuple[float, ...]:
     if periods is None:
         periods = {}
     if isinstance(periods, Mapping):
+        periods = {
+            int(axis) if str(axis).isdecimal() else axis: p for axis, p in periods.items()
+        }  # from TOML
         if any(as_count("an axis in periods", axis, least=0) >= dimension for axis in periods):
             raise ValueError(f"periods names the axes {list(periods)}, but they go from 0 to {dimension - 1}")
         periods = [periods.get(axis) for axis in range(dimension)]
@@ -46,7 +49,7 @@ def _periods(periods: Any, dimension: int) -> tuple[float, ...]:
 
 def _spreads(states: Tensor, metric: Metric) -> Tensor:
     """Standard deviations. A constant axis tells no states apart, so it gets an infinite one."""
-    states = states.double()
+    rounding, states = 4 * torch.finfo(states.dtype).eps, states.double()
     offsets = states - states[0]
     for axis, period in enumerate(metric.periods):
         if math.isfinite(period):  # measure from the circular mean, or the seam would inflate the spread
@@ -54,7 +57,7 @@ def _spreads(states: Tensor, metric: Metric) -> Tensor:
             offsets[:, axis] -= torch.atan2(angles.sin().sum(), angles.cos().sum()) * (period / math.tau)
     spreads = metric.wrap(offsets).std(0, correction=0)
     # Differences that are only rounding must not be blown up to the size of the real axes.
-    return spreads.where(spreads > 4 * torch.finfo(states.dtype).eps * states[0].abs(), math.inf).cpu()
+    return spreads.where(spreads > rounding * states[0].abs(), math.inf).cpu()
 
 
 @dataclass(frozen=True)
@@ -83,14 +86,17 @@ class Averaging:
             weights = torch.where(exact[..., :1].all(1, keepdim=True), exact, inverse)
         return weights.div_(weights.sum(-1, keepdim=True))
 
+    def supported(self, distances: Tensor, present: Tensor) -> Tensor:
+        """`[B, m]`: whether each action has data near enough, compared with the other actions."""
+        counts = present.sum(-1)
+        means = distances.where(present, 0).sum(-1).div_(counts)
+        # A rare action has few neighbours, so it must not set the standard and rule out the others.
+        standard = means.where(counts == counts.amax(-1, keepdim=True), math.inf).amin(-1, keepdim=True)
+        return ~(means > self.support * standard) | (distances[..., 0] == 0)
+
     def costs(self, distances: Tensor, present: Tensor, weights: Tensor) -> Tensor:
         """What each action `[B, m]` pays for its distance from the data; infinity rules it out."""
-        distances = distances.where(present, 0)
         costs = (weights * distances).sum(-1).mul_(self.penalty / self.spacing)
-        if self.support < math.inf:
-            counts = present.sum(-1)
-            means = distances.sum(-1).div_(counts)
-            # A rare action has few neighbours, so it must not set the standard and rule out the others.
-            standard = means.where(counts == counts.amax(-1, keepdim=True), math.inf).amin(-1, keepdim=True)
-            costs.masked_fill_((means > self.support * standard) & (distances[..., 0] > 0), math.inf)
-        return costs
+        return (
+            costs if self.support == math.inf else costs.where(self.supported(distances, present), math.inf)
+        )

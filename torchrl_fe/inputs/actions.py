@@ -1,5 +1,6 @@
 """Finite sets of actions: `[m]` numbers or `[m, c]` vectors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,3 +61,15 @@ def index_actions(taken: Tensor, actions: Tensor | None) -> tuple[Tensor, Tensor
             f"row {row} takes the action {taken[row].tolist()}, which is not in {actions.tolist()}"
         )
     return actions, matches.int().argmax(1)[places]
+
+
+def holds_words(value: Any) -> bool:
+    if isinstance(value, Tensor) or not hasattr(value, "__iter__") or getattr(value, "ndim", 1) == 0:
+        return False
+    return all(isinstance(entry, str) for entry in value)
+
+
+def place_of_word(word: str, words: Sequence[str], among: str) -> int:
+    if word not in words:
+        raise ValueError(f"the action {word!r} is not among {among}, {list(words)}")
+    return list(words).index(word)

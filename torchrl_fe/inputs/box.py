@@ -32,6 +32,7 @@ class Box:
             )
         self.boundary = boundary
         self.faces = _faces(boundary, len(self.low))
+        self._ends = list(zip(self.low.tolist(), self.high.tolist(), strict=True))
 
     @property
     def dimension(self) -> int:
@@ -40,6 +41,38 @@ class Box:
     @property
     def periodic(self) -> list[bool]:
         return [low == "periodic" for low, _ in self.faces]
+
+    @property
+    def has_exits(self) -> bool:
+        return any("exit" in pair for pair in self.faces)
+
+    def confine_(self, states: Tensor) -> Tensor:
+        """Wrap periodic axes of `[..., d]` and project the others onto the box, in place."""
+        for column, (low, high), (face, _) in zip(states.unbind(-1), self._ends, self.faces, strict=True):
+            if face == "periodic":
+                column.sub_((column - low).div_(high - low).floor_(), alpha=high - low)
+            else:
+                column.clamp_(low, high)
+        return states
+
+    def has_left(self, states: Tensor) -> Tensor:
+        """Whether each state is past an exit by more than rounding. One that slides along a face is not."""
+        left = states.new_zeros(states.shape[:-1], dtype=torch.bool)
+        for column, (low, high), faces in zip(states.unbind(-1), self._ends, self.faces, strict=True):
+            slack = 8 * torch.finfo(states.dtype).eps * max(abs(low), abs(high))
+            if faces[0] == "exit":
+                left |= column < low - slack
+            if faces[1] == "exit":
+                left |= column > high + slack
+        return left
+
+    def displacement(self, start: Tensor, end: Tensor) -> Tensor:
+        """`end - start`, the shorter way round on periodic axes."""
+        moves = end - start
+        for column, (low, high), wraps in zip(moves.unbind(-1), self._ends, self.periodic, strict=True):
+            if wraps:
+                column.sub_((column / (high - low)).round_(), alpha=high - low)
+        return moves
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         """`[count, d]` uniform states, on the generator's device."""

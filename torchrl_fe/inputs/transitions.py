@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.checks import Device, as_device, as_flags, as_floats, as_tensor, require_finite
+from torchrl_fe.inputs.actions import holds_words
 
 
 class Transitions:
@@ -87,7 +88,7 @@ class Transitions:
 
     def __getitem__(self, rows: Any) -> "Transitions":
         """The transitions that a slice, a mask or a list of rows selects."""
-        rows = [rows] if isinstance(rows, int) else rows
+        rows = [int(rows)] if isinstance(rows, int) or getattr(rows, "ndim", 1) == 0 else rows
         return self.replace(**{name: column[rows] for name, column in self._columns().items()})
 
     def __repr__(self) -> str:
@@ -147,7 +148,7 @@ def _durations(value: Any, count: int, device: Device) -> Tensor:
 def _actions(
     value: Any, names: Sequence[str] | None, count: int, device: Device
 ) -> tuple[Tensor, list[str] | None]:
-    if _holds_words(value):
+    if holds_words(value):
         words, value = np.unique(np.asarray(value, dtype=str).reshape(-1), return_inverse=True)
         names = words.tolist()
     actions = as_tensor("actions", value, device)
@@ -161,9 +162,3 @@ def _actions(
     if actions.ndim != 1 or actions.is_floating_point() or actions.min() < 0 or actions.max() >= len(names):
         raise ValueError(f"with action_names, actions must be whole numbers from 0 to {len(names) - 1}")
     return actions, [str(name) for name in names]
-
-
-def _holds_words(value: Any) -> bool:
-    if isinstance(value, Tensor) or not hasattr(value, "__iter__") or getattr(value, "ndim", 1) == 0:
-        return False
-    return all(isinstance(entry, str) for entry in value)

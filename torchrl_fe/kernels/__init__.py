@@ -1,6 +1,7 @@
 """The hot loops, each in three forms: a torch reference, numba for the CPU and Triton for CUDA.
 
-A backend is a module with `Index`, `spatial_order` and `backup`. It may add `relax`, which sweeps in place.
+A backend is a module with `Index`, `spatial_order`, `locate` and `backup`. It may add `relax`, which sweeps
+in place.
 """
 
 import importlib
@@ -16,14 +17,13 @@ from torchrl_fe.kernels.metric import Metric
 _MODULES = {"torch": "reference", "numba": "cpu", "triton": "cuda"}
 
 
-@cache
 def resolve_backend(backend: str, device: torch.device) -> str:
     """The name of the backend that serves `device`; "auto" is the fastest."""
     if backend == "auto":
         if device.type == "cuda" and importlib.util.find_spec("triton"):
             return "triton"
         return "numba" if device.type == "cpu" else "torch"
-    if backend not in _MODULES:
+    if backend not in list(_MODULES):
         raise ValueError(f"backend must be one of 'auto', 'torch', 'numba', 'triton'; got {backend!r}")
     if backend == "triton" and not importlib.util.find_spec("triton"):
         raise ValueError("backend 'triton' needs the triton package; install it or use backend='auto'")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.kernels.rows import Rows
+from torchrl_fe.kernels.rows import MOVE_BITS, Grid, Rows, code_unit
 
 _PAIRS_PER_CHUNK = 1 << 22
 
@@ -57,8 +57,35 @@ def spatial_order(points: Tensor, metric: Metric) -> Tensor:
     return torch.arange(len(points), device=points.device)
 
 
+def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The first corner `[B]` and the codes `[B, d]` of each point's simplex. Points must be in the box."""
+    (low, density), (cells, vertices, strides) = grid
+    position = ((points - low) * density).clamp(min=0).minimum(cells)
+    cell = position.long().minimum(cells - 1)
+    # The simplex is the one that takes the axes in order of falling fraction.
+    fractions, axes = (position - cell).sort(descending=True, stable=True)
+    moves = axes + len(cells) * (cell + 1 == vertices).gather(1, axes)
+    codes = (fractions * code_unit(dtype) + 0.5).long() << MOVE_BITS | moves
+    return (cell * strides).sum(1).int(), codes.to(dtype)
+
+
+def corners(first: Tensor, codes: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
+    """The vertices and barycentric coordinates, both `[..., d + 1]`, of located points."""
+    steps = moves.take((codes & (1 << MOVE_BITS) - 1).long())
+    vertices = torch.cat([first[..., None], steps], -1).cumsum(-1)
+    unit = code_unit(codes.dtype)
+    fractions = torch.nn.functional.pad(codes >> MOVE_BITS, (1, 1))
+    fractions[..., 0] = unit
+    return vertices, fractions.diff().double().div_(-unit)
+
+
 def q_values(rows: Rows, values: Tensor) -> Tensor:
-    return rows.rewards + (rows.weights * values[rows.nodes]).sum(-1)
+    if rows.codes is None or rows.moves is None:
+        entries = values[rows.nodes]
+    else:
+        vertices, weights = corners(rows.nodes, rows.codes, rows.moves)
+        entries = (weights * values[vertices]).sum(-1)
+    return rows.rewards + (rows.weights * entries).sum(-1)
 
 
 def backup(rows: Rows, values: Tensor, out: Tensor) -> None:

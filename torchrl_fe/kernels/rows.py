@@ -2,21 +2,49 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+MOVE_BITS = 5  # of a code; the bits above them hold a fraction
+MOST_AXES = 1 << (MOVE_BITS - 1)
 
-class ExplicitRows(NamedTuple):
-    """Q[i, a] = rewards[i, a] + sum over j of weights[i, a, j] * V[nodes[i, a, j]]."""
+
+class Rows(NamedTuple):
+    """Q[i, a] = rewards[i, a] + sum over j of weights[i, a, j] * (the value of entry j).
+
+    Explicit entries are nodes. Compact ones are points of a Kuhn mesh: `nodes` is then the first corner of
+    the point's simplex, and each of d `codes` gives the move to the next corner and the fraction of that
+    move's change in value that counts.
+    """
 
     rewards: Tensor  # float64 [N, m]; -inf rules the action out
     nodes: Tensor  # int32 [N, m, k]
     weights: Tensor  # float64 [N, m, k], discount included
+    codes: Tensor | None = None  # int32 or int64 [N, m, k, d]
+    moves: Tensor | None = (
+        None  # int64 [2 d]: the change in vertex number along each axis, then over its seam
+    )
 
     def discounts(self) -> Tensor:
         return self.weights.sum(-1)
 
-    def part(self, nodes: slice | Tensor) -> "ExplicitRows":
-        return ExplicitRows(*(field[nodes] for field in self))
+    def part(self, nodes: slice | Tensor) -> "Rows":
+        codes = None if self.codes is None else self.codes[nodes]
+        return Rows(self.rewards[nodes], self.nodes[nodes], self.weights[nodes], codes, self.moves)
+
+    def one_action_each(self) -> "Rows":
+        """The same rows as N m nodes, whose backup is therefore Q."""
+        per_row = (None if field is None else field.flatten(0, 1)[:, None] for field in self[:4])
+        return Rows(*per_row, self.moves)  # type: ignore[arg-type, call-arg]
 
 
-Rows = ExplicitRows
+def code_unit(dtype: torch.dtype) -> int:
+    """What stands for a fraction of 1. Whole numbers, unlike floats, make weights that add up exactly."""
+    return 1 << (8 * dtype.itemsize - 2 - MOVE_BITS)
+
+
+class Grid(NamedTuple):
+    """What locating a point needs to know of a Kuhn mesh, on the points' device."""
+
+    ends: Tensor  # float64 [2, d]: the low corner, and cells per unit of length
+    counts: Tensor  # int64 [3, d]: cells, vertices (as many on a periodic axis) and the stride between them

@@ -2,5 +2,6 @@
 
 from torchrl_fe.plots.figures import save_figure
 from torchrl_fe.plots.policy import plot_policy
+from torchrl_fe.plots.trajectories import plot_trajectories
 
-__all__ = ["plot_policy", "save_figure"]
+__all__ = ["plot_policy", "plot_trajectories", "save_figure"]

@@ -7,13 +7,12 @@ import numpy as np
 
 from torchrl_fe.plots.figures import literal, new_figure
 from torchrl_fe.plots.slices import Slice
+from torchrl_fe.plots.trajectories import a_few, cut_at_seams
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Trajectories
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_MOST_PATHS = 12
 
 
 def plot_policy(
@@ -36,9 +35,9 @@ def plot_policy(
     figure.suptitle(view.caption(), fontsize="medium", wrap=True)
     if trajectories is not None and len(view.axes) == 2:
         paths = trajectories.states.reshape(-1, *trajectories.states.shape[-2:])
-        paths = paths[np.unique(np.linspace(0, len(paths) - 1, _MOST_PATHS).astype(int)).tolist()]
+        shown = paths[a_few(len(paths))][..., view.axes].cpu().numpy()
         for panel, colour in ((left, "white"), (right, "black")):
-            _draw_paths(panel, paths[..., view.axes].cpu().numpy(), view, colour)
+            _draw_paths(panel, shown, view, colour)
     return figure
 
 
@@ -53,7 +52,5 @@ def _draw_paths(panel: Any, paths: np.ndarray, view: Slice, colour: str) -> None
     widths = np.array([ticks[-1] - ticks[0] for ticks in view.ticks])
     panel.autoscale(False)
     for path in paths:
-        # A jump across most of the picture is a periodic axis wrapping round, and gets no line.
-        seams = (np.abs(np.diff(path, axis=0)) > 0.6 * widths).any(1).nonzero()[0] + 1
-        panel.plot(*np.insert(path, seams, np.nan, axis=0).T, color=colour, linewidth=0.9)
+        panel.plot(*cut_at_seams(path, widths).T, color=colour, linewidth=0.9)
         panel.plot(*path[0], "o", color=colour, markersize=3)

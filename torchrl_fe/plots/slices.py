@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.checks import as_count, as_states
-from torchrl_fe.plots.figures import literal
+from torchrl_fe.plots.figures import state_labels
 
 
 class Slice:
@@ -24,7 +24,7 @@ class Slice:
     ) -> None:
         low, middle, high = bounds.cpu()
         dimension = len(low)
-        self.names = [literal(name) for name in names or [f"x{axis}" for axis in range(dimension)]]
+        self.names = state_labels(names, dimension)
         varying = (low < high).nonzero()[:2, 0].tolist() or [0]
         self.axes = varying if axes is None else [as_count("each of axes", axis, least=0) for axis in axes]
         if (

@@ -1,5 +1,6 @@
 """The interface that every policy shares."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchrl_fe.checks import as_floats, as_states
 from torchrl_fe.policies.files import write_archive
 
-Layer = int | Tensor  # which values to read: one layer for all states, or one for each
+Time = float | Tensor  # since the start: one for all states, or one for each
 
 _CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
 
@@ -37,14 +38,16 @@ class Policy(torch.nn.Module):
         super().__init__()
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor)
-        self.settings, self.report = settings, report
+        self.report, self.backend = report, "auto"
+        self.dimension: int = self.bounds.shape[1]
+        self._adopt(settings)
+
+    def _adopt(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
         self.gamma: float = settings["gamma"]
         self.horizon: float | None = settings["horizon"]
-        self.dt: float = settings["dt"]
         self.state_names: list[str] | None = settings["state_names"]
         self.action_names: list[str] | None = settings["action_names"]
-        self.dimension: int = self.bounds.shape[1]
-        self.backend = "auto"
         self._derived: dict[str, Any] = {}  # built from the tensors on first use, such as search trees
 
     @property
@@ -68,18 +71,13 @@ class Policy(torch.nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `fe.load` reads. An existing file is replaced whole or not at all."""
-        write_archive(path, self.kind, self.state_dict(), {"settings": self.settings, "report": self.report})
+        write_archive(
+            path, self.kind, dict(self.named_buffers()), {"settings": self.settings, "report": self.report}
+        )
 
-    def decide(self, states: Tensor, layer: Layer) -> Tensor:
+    def decide(self, states: Tensor, t: Time) -> Tensor:
         """`act` for a batch that is known to be valid. It does not wait for the device."""
-        return self.actions.index_select(0, self._q_values(states, layer).argmax(1))
-
-    def layer_at(self, times: Tensor) -> Layer:
-        """The layer of values that follows a step taken at each time."""
-        if self.horizon is None:
-            return 0
-        steps = self.steps
-        return steps - 1 - (times * (steps / self.horizon) + _CLOCK_ROUNDING).long().clamp(0, steps - 1)
+        return self.actions.index_select(0, self._q_values(states, t).argmax(1))
 
     def expired(self, times: Tensor) -> Tensor:
         if self.horizon is None:
@@ -89,34 +87,31 @@ class Policy(torch.nn.Module):
     @property
     def steps(self) -> int:
         """How many decisions the horizon holds."""
-        return len(self.values)
-
-    def _q_values(self, states: Tensor, layer: Layer) -> Tensor:
         raise NotImplementedError
 
-    def _value(self, states: Tensor, layer: Layer) -> Tensor:
-        return self._q_values(states, layer).amax(1)
+    def _q_values(self, states: Tensor, t: Time) -> Tensor:
+        raise NotImplementedError
 
-    def _answer(self, question: Callable[[Tensor, Layer], Tensor], x: Any, t: Any) -> Tensor:
+    def _value(self, states: Tensor, t: Time) -> Tensor:
+        return self._q_values(states, t).amax(1)
+
+    def _answer(self, question: Callable[[Tensor, Time], Tensor], x: Any, t: Any) -> Tensor:
         states, batch = as_states("x", x, self.dimension, self.device)
-        layer = 0 if self.horizon is None else self._checked_layer(t, batch)
-        answers = [question(*part) for part in self._parts(states, layer)]
+        times = 0.0 if self.horizon is None else self._checked_time(t, batch)
+        answers = [question(*part) for part in self._parts(states, times)]
         answer = answers[0] if len(answers) == 1 else torch.cat(answers)
         return answer.reshape(batch + answer.shape[1:])
 
-    def _parts(self, states: Tensor, layer: Layer) -> Iterator[tuple[Tensor, Layer]]:
+    def _parts(self, states: Tensor, t: Time) -> Iterator[tuple[Tensor, Time]]:
         """Pieces of a batch whose working memory is bounded."""
         size = (1 << 16 if states.is_cpu else 1 << 21) // self.actions.shape[0] + 1
         if states.shape[0] <= size:
-            yield states, layer
+            yield states, t
             return
         for start in range(0, len(states), size):
-            yield (
-                states[start : start + size],
-                layer if isinstance(layer, int) else layer[start : start + size],
-            )
+            yield states[start : start + size], t[start : start + size] if isinstance(t, Tensor) else t
 
-    def _checked_layer(self, t: Any, batch: torch.Size) -> Layer:
+    def _checked_time(self, t: Any, batch: torch.Size) -> Time:
         times = as_floats("t", t).double()
         if times.ndim and times.shape != batch:
             raise ValueError(
@@ -127,7 +122,7 @@ class Policy(torch.nn.Module):
             raise ValueError(
                 f"t = {float(wrong[0]):g} must be at least 0 and below the horizon, {self.horizon:g}"
             )
-        return self.layer_at(times.flatten().to(self.device)) if times.ndim else int(self.layer_at(times))
+        return times.flatten().to(self.device) if times.ndim else float(times)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a change of device but not of type: rounding would merge states and corrupt the values."""
@@ -143,9 +138,12 @@ class Policy(torch.nn.Module):
             self.backend = "torch" if self.backend == "torch" else "auto"
         return self
 
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*arguments, **options)
-        self._derived = {}
+    def get_extra_state(self) -> Tensor:
+        """The settings belong in the state dict, since the tensors mean nothing without them."""
+        return torch.tensor(list(json.dumps(self.settings).encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._adopt(json.loads(bytes(state.tolist())))
 
     def extra_repr(self) -> str:
         horizon = "" if self.horizon is None else f", horizon={self.horizon:g}"

@@ -5,9 +5,10 @@ import os
 from torchrl_fe.checks import Device, as_device
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.files import read_archive
+from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 
-_KINDS: dict[str, type[Policy]] = {policy.kind: policy for policy in (VoronoiPolicy,)}
+_KINDS: dict[str, type[Policy]] = {policy.kind: policy for policy in (VoronoiPolicy, MeshPolicy)}
 
 
 def load(path: str | os.PathLike[str], device: Device = None) -> Policy:

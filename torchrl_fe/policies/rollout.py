@@ -33,7 +33,7 @@ def rollout(
         for number in range(steps):
             states = recorder.current
             late |= recorder.running & policy.expired(times)
-            actions = policy.decide(states, policy.layer_at(times))
+            actions = policy.decide(states, times)
             outcome = take_step(step, states, actions)
             broken |= recorder.running & ~is_sound(outcome)
             recorder.running &= ~broken  # which leaves it at the state where the fault arose

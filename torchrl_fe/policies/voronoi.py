@@ -11,7 +11,7 @@ from torchrl_fe.geometry.sites import Sites
 from torchrl_fe.geometry.voronoi import Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.reference import q_values
-from torchrl_fe.policies.base import Layer, Policy
+from torchrl_fe.policies.base import Policy, Time
 from torchrl_fe.policies.trajectories import Recorder, Trajectories
 
 _SITE = "site_"
@@ -59,6 +59,10 @@ class VoronoiPolicy(Policy):
             )
         return sites
 
+    @property
+    def steps(self) -> int:
+        return len(self.values)
+
     def nearest_rows(self, x: Any) -> Tensor:
         """`[..., m]`: for each action, the row of the log whose Voronoi cell holds (x, action)."""
         states, batch = as_states("x", x, self.dimension, self.device)
@@ -81,13 +85,13 @@ class VoronoiPolicy(Policy):
         sites, cells = self.sites, getattr(self, "cells", None)
         recorder, site = Recorder(states, self.actions, steps), None
         for step in range(steps):
-            layer = 0 if self.horizon is None else self.steps - 1 - step
+            t = step * (self.horizon or 0) / self.steps
             if cells is None or site is None:
-                choices = [self._choose(*part) for part in self._parts(recorder.current, layer)]
+                choices = [self._choose(*part) for part in self._parts(recorder.current, t)]
                 column, site = (torch.cat(field) for field in zip(*choices, strict=True))
             else:
                 options = cells[sites.successors[site]]
-                following = sites.discounts[options] * self.values[layer][sites.successors[options]]
+                following = sites.discounts[options] * self.values[self._layer(t)][sites.successors[options]]
                 column = (sites.rewards[options] + following).argmax(1)
                 site = options.gather(1, column[:, None])[:, 0]
             arrivals = (
@@ -97,17 +101,25 @@ class VoronoiPolicy(Policy):
             recorder.add(self.actions[column], arrivals, rewards, rewards, discounts, discounts == 0)
         return recorder.finish(batch)
 
-    def _choose(self, states: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+    def _layer(self, t: Time) -> int | Tensor:
+        """How many steps are left after one taken at `t`."""
+        if self.horizon is None:
+            return 0
+        done = t * (self.steps / self.horizon) + 0.5  # the nearest step, since clocks jitter
+        last = self.steps - 1
+        return last - (done.long().clamp(max=last) if isinstance(done, Tensor) else min(int(done), last))
+
+    def _choose(self, states: Tensor, t: Time) -> tuple[Tensor, Tensor]:
         """The best action's column, and its nearest site."""
         found, separations = self.sites.search(states)
-        column = self._read(states, found, separations, layer).argmax(1)
+        column = self._read(states, found, separations, t).argmax(1)
         return column, found[..., 0].gather(1, column[:, None])[:, 0]
 
-    def _q_values(self, states: Tensor, layer: Layer) -> Tensor:
-        return self._read(states, *self.sites.search(states), layer)
+    def _q_values(self, states: Tensor, t: Time) -> Tensor:
+        return self._read(states, *self.sites.search(states), t)
 
-    def _read(self, states: Tensor, found: Tensor, separations: Tensor, layer: Layer) -> Tensor:
-        rows, values = self.sites.rows(states, found, separations), self.values
+    def _read(self, states: Tensor, found: Tensor, separations: Tensor, t: Time) -> Tensor:
+        rows, values, layer = self.sites.rows(states, found, separations), self.values, self._layer(t)
         if isinstance(layer, int):
             return q_values(rows, values[layer])
         return q_values(

@@ -1,5 +1,16 @@
-"""Built-in systems. Each is a function that makes one."""
+"""Built-in systems. Each is a function that makes a `ControlProblem`, or a `System` if it moves in steps."""
 
-from torchrl_fe.systems.hill import car_on_the_hill
+from torchrl_fe.systems.dubins import dubins_car
+from torchrl_fe.systems.hill import car_on_the_hill, continuous_car_on_the_hill
+from torchrl_fe.systems.simple import double_integrator, line
+from torchrl_fe.systems.swing_up import cart_pole, pendulum
 
-__all__ = ["car_on_the_hill"]
+__all__ = [
+    "car_on_the_hill",
+    "cart_pole",
+    "continuous_car_on_the_hill",
+    "double_integrator",
+    "dubins_car",
+    "line",
+    "pendulum",
+]

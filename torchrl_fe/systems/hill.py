@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchrl_fe.equations.problem import ControlProblem
 from torchrl_fe.inputs.box import Box
 from torchrl_fe.inputs.system import System
 
@@ -50,3 +51,25 @@ def car_on_the_hill() -> System:
     """Forces of -4 or 4, held for 0.1 s. Passing position 1 pays 1; leaving the box otherwise pays -1."""
     domain = Box([-1, -3], [1, 3], boundary="exit")
     return System(_step, _FORCES, domain, _GAMMA_PER_HOLD, starts=_starts(), state_names=_NAMES)
+
+
+def _rates(states: Tensor, forces: Tensor) -> Tensor:
+    position, speed = states.unbind(1)
+    slope, bend = (
+        _slope(position),
+        torch.where(position < 0, 2, -15 * position * (1 + 5 * position**2) ** -2.5),
+    )
+    return torch.stack([speed, (forces - _GRAVITY * slope - speed**2 * slope * bend) / (1 + slope**2)], 1)
+
+
+def continuous_car_on_the_hill() -> ControlProblem:
+    """The same car in seconds, free to switch force at any time, and judged the moment it leaves the box."""
+    return ControlProblem(
+        dynamics=_rates,
+        actions=_FORCES,
+        domain=Box([-1, -3], [1, 3], boundary="exit"),
+        gamma=_GAMMA_PER_HOLD ** (1 / _HOLD),
+        terminal_reward=lambda x: 2 * (x[:, 0] >= 1).to(x.dtype) - 1,
+        starts=_starts(),
+        state_names=_NAMES,
+    )

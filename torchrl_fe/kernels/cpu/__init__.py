@@ -1,9 +1,10 @@
 """Numba kernels, run on as many threads as torch uses."""
 
 from torchrl_fe.kernels.cpu.backups import backup, relax
+from torchrl_fe.kernels.cpu.location import locate
 from torchrl_fe.kernels.cpu.neighbours import Index
 from torchrl_fe.kernels.cpu.ordering import spatial_order
 
 DEVICES = ("cpu",)
 
-__all__ = ["DEVICES", "Index", "backup", "relax", "spatial_order"]
+__all__ = ["DEVICES", "Index", "backup", "locate", "relax", "spatial_order"]

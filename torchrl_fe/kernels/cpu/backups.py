@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchrl_fe.kernels.cpu.runtime import inlined, kernel, run_all, spans
-from torchrl_fe.kernels.rows import Rows
+from torchrl_fe.kernels.rows import MOVE_BITS, Rows, code_unit
 
-_ENTRIES_PER_TASK = 1 << 17
+_READS_PER_TASK = 1 << 19  # below this, passing values between cores costs more than it saves
 
 
 @inlined
@@ -21,7 +21,14 @@ def _read(node: int, values: NDArray, fresh: NDArray | None, start: int, stop: i
 
 @kernel
 def _sweep(
-    rows: tuple, values: NDArray, out: NDArray, fresh: NDArray | None, start: int, stop: int, backwards: bool
+    rows: tuple,
+    simplices: tuple | None,
+    values: NDArray,
+    out: NDArray,
+    fresh: NDArray | None,
+    start: int,
+    stop: int,
+    backwards: bool,
 ) -> None:
     """Back up `start:stop` into `out`. Passing `out` as `fresh` too makes it Gauss-Seidel in that span."""
     rewards, nodes, weights, actions, entries = rows
@@ -32,23 +39,40 @@ def _sweep(
             row = node * len(actions) + action
             total = rewards[np.uint64(row)]
             for number in range(len(entries)):
-                entry = np.uint64(row * len(entries) + number)
-                total += weights[entry] * _read(nodes[entry], values, fresh, start, stop)
+                entry = row * len(entries) + number
+                corner = nodes[np.uint64(entry)]
+                value = _read(corner, values, fresh, start, stop)
+                if simplices is not None:
+                    codes, moves, per_unit, axes = simplices
+                    before, change = value, 0.0
+                    for axis in range(len(axes)):
+                        code = codes[np.uint64(entry * len(axes) + axis)]
+                        corner += moves[np.uint64(code & (1 << MOVE_BITS) - 1)]
+                        after = _read(corner, values, fresh, start, stop)
+                        before, change = after, change + (code >> MOVE_BITS) * (after - before)
+                    value += change * per_unit
+                total += weights[np.uint64(entry)] * value
             best = total if total > best else best
         out[np.uint64(node)] = best
 
 
-def _arrays(rows: Rows) -> tuple:
+def _arrays(rows: Rows) -> tuple[tuple, tuple | None]:
     """Flat arrays, and tuples whose lengths tell the compiler how far to unroll."""
-    return *(field.numpy().reshape(-1) for field in rows), *((0,) * size for size in rows.nodes.shape[1:])
+    flat = (field.numpy().reshape(-1) for field in rows[:3])
+    entries = *flat, *((0,) * size for size in rows.nodes.shape[1:])
+    if rows.codes is None or rows.moves is None:
+        return entries, None
+    per_unit = 1 / code_unit(rows.codes.dtype)
+    return entries, (rows.codes.numpy().reshape(-1), rows.moves.numpy(), per_unit, (0,) * rows.codes.shape[3])
 
 
 def _spans(rows: Rows, per_thread: int) -> list[tuple[int, int]]:
-    return spans(len(rows.rewards), _ENTRIES_PER_TASK // rows.nodes[0].numel(), per_thread)
+    reads = rows.nodes.numel() + (0 if rows.codes is None else rows.codes.numel())
+    return spans(len(rows.rewards), _READS_PER_TASK * len(rows.rewards) // reads, per_thread)
 
 
 def backup(rows: Rows, values: Tensor, out: Tensor) -> None:
-    arrays = _arrays(rows), values.numpy(), out.numpy()
+    arrays = *_arrays(rows), values.numpy(), out.numpy()
     run_all(lambda span: _sweep(*arrays, None, *span, False), _spans(rows, per_thread=2))
 
 
@@ -60,13 +84,13 @@ def relax(rows: Rows, values: Tensor, spare: Tensor, pairs: int) -> None:
     arrays, buffers, parts = _arrays(rows), (values.numpy(), spare.numpy()), _spans(rows, per_thread=1)
     if len(parts) == 1:
         for sweep in range(2 * pairs):
-            _sweep(arrays, buffers[0], buffers[0], None, *parts[0], sweep % 2 == 1)
+            _sweep(*arrays, buffers[0], buffers[0], None, *parts[0], sweep % 2 == 1)
         return
 
     def work(backwards: bool, span: tuple[int, int]) -> None:
         before, after = buffers[backwards], buffers[not backwards]
         after[slice(*span)] = before[slice(*span)]
-        _sweep(arrays, before, after, after, *span, backwards)
+        _sweep(*arrays, before, after, after, *span, backwards)
 
     buffers[1][len(rows.rewards) :] = buffers[0][len(rows.rewards) :]
     for sweep in range(2 * pairs):

@@ -3,9 +3,10 @@
 import os
 
 from torchrl_fe.kernels.cuda.backups import backup
+from torchrl_fe.kernels.cuda.location import locate
 from torchrl_fe.kernels.cuda.neighbours import Index
 from torchrl_fe.kernels.cuda.tree import spatial_order
 
 DEVICES = ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
 
-__all__ = ["DEVICES", "Index", "backup", "spatial_order"]
+__all__ = ["DEVICES", "Index", "backup", "locate", "spatial_order"]

@@ -5,39 +5,63 @@ import triton.language as tl
 from torch import Tensor
 
 from torchrl_fe.kernels.cuda.launch import launch
-from torchrl_fe.kernels.rows import Rows
+from torchrl_fe.kernels.rows import MOVE_BITS, Rows, code_unit
 
-_ENTRIES_PER_PROGRAM = 1024
+_ENTRIES_PER_PROGRAM = 512
 
 
 @triton.jit(do_not_specialize=["count"])
-def explicit_kernel(
+def backup_kernel(
     values: tl.tensor,
     out: tl.tensor,
     rewards: tl.tensor,
     nodes: tl.tensor,
     weights: tl.tensor,
+    codes: tl.tensor,
+    moves: tl.tensor,
     count: tl.tensor,
     M: tl.constexpr,
     K: tl.constexpr,
+    D: tl.constexpr,
+    PER_UNIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+    ACTIONS: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """A program reads one contiguous stretch of the table. D is 0 for explicit rows."""
     node = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)  # offsets pass 2**31
-    slot = tl.arange(0, SLOTS)[None, :]
-    live = node < count
-    real = live[:, None] & (slot < K)
-    best = tl.full([BLOCK], -float("inf"), tl.float64)
-    for action in range(M):
-        row = node * M + action
-        entry = row[:, None] * K + slot
-        terms = tl.load(weights + entry, real, 0) * tl.load(values + tl.load(nodes + entry, real, 0), real, 0)
-        best = tl.maximum(best, tl.load(rewards + row, live, 0) + tl.sum(terms, 1))
-    tl.store(out + node, best, live)
+    action, slot = tl.arange(0, ACTIONS)[None, :], tl.arange(0, SLOTS)[None, None, :]
+    row, real_row = node[:, None] * M + action, (node < count)[:, None] & (action < M)
+    entry, real = row[:, :, None] * K + slot, real_row[:, :, None] & (slot < K)
+    corner = tl.load(nodes + entry, real, 0).to(tl.int64)
+    value = tl.load(values + corner, real, 0)
+    before = value
+    for axis in tl.static_range(D):
+        code = tl.load(codes + entry * D + axis, real, 0)
+        corner += tl.load(moves + (code & (1 << SHIFT) - 1))
+        after = tl.load(values + corner, real, 0)
+        value += (code >> SHIFT).to(tl.float64) * PER_UNIT * (after - before)
+        before = after
+    following = tl.sum(tl.load(weights + entry, real, 0) * value, 2)
+    tl.store(out + node, tl.max(tl.load(rewards + row, real_row, -float("inf")) + following, 1), node < count)
 
 
 def backup(rows: Rows, values: Tensor, out: Tensor) -> None:
-    count, actions, k = rows.nodes.shape
-    slots = triton.next_power_of_2(k)
-    block = max(1, _ENTRIES_PER_PROGRAM // slots)
-    launch(explicit_kernel, count, values, out, *rows, M=actions, K=k, SLOTS=slots, BLOCK=block, warps=4)
+    count, m, k = rows.nodes.shape
+    actions, slots = triton.next_power_of_2(m), triton.next_power_of_2(k)
+    codes = rows.nodes if rows.codes is None else rows.codes
+    launch(
+        backup_kernel,
+        count,
+        *(values, out, *rows[:3], codes, rows.nodes if rows.moves is None else rows.moves),
+        M=m,
+        K=k,
+        D=0 if rows.codes is None else codes.shape[3],
+        PER_UNIT=1 / code_unit(codes.dtype),
+        SHIFT=MOVE_BITS,
+        ACTIONS=actions,
+        SLOTS=slots,
+        BLOCK=max(1, _ENTRIES_PER_PROGRAM // (actions * slots)),
+        warps=4,
+    )

@@ -11,7 +11,7 @@ from torchrl_fe.bellman import Table, solve_backwards, solve_fixed_point
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
 from torchrl_fe.checks import Device, as_count, as_number, require_choice
 from torchrl_fe.geometry.voronoi import Averaging, choose_metric
-from torchrl_fe.inputs.actions import as_action_set, index_actions
+from torchrl_fe.inputs.actions import as_action_set, holds_words, index_actions, place_of_word
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.memory import require_memory
 from torchrl_fe.methods.vrl.model import build_model, build_rows
@@ -91,7 +91,7 @@ def fit_vrl(
     max_sweeps = None if max_sweeps is None else as_count("max_sweeps", max_sweeps)
     data = data if device is None else data.to(device)
     backend = kernels.resolve_backend(backend, data.device)
-    gamma, dt, steps = _timing(data, gamma, horizon)
+    gamma, horizon, steps = _timing(data, gamma, horizon)
     action_set, columns = _action_columns(data, actions)
     counts = columns.bincount().tolist()
     k = min(as_count("neighbours", options["neighbours"]), max(counts))
@@ -138,8 +138,7 @@ def fit_vrl(
         action_set,
         report,
         gamma=gamma,
-        horizon=None if horizon is None else float(horizon),
-        dt=dt,
+        horizon=horizon,
         state_names=data.state_names,
         action_names=data.action_names,
     )
@@ -147,31 +146,37 @@ def fit_vrl(
     return policy
 
 
-def _timing(data: Transitions, gamma: float | None, horizon: float | None) -> tuple[float, float, int | None]:
-    """The discount, the length of a typical step, and the number of steps in the horizon."""
+def _timing(data: Transitions, gamma: float | None, horizon: float | None) -> tuple[float, float | None, int]:
+    """The discount, the horizon rounded to whole steps, and their number (0 without a horizon)."""
     if gamma is None:
         gamma = DEFAULT_GAMMA if horizon is None else 1.0
     gamma = as_number("gamma", gamma, high=1, ends="(]")
     if gamma == 1 and horizon is None:
         raise ValueError("gamma = 1 needs a horizon; give horizon=, or a gamma below 1")
-    if data.durations is None or data.terminated.all():
-        return gamma, 1.0, None if horizon is None else as_count("horizon", horizon)
-    dt = float(data.durations[~data.terminated].median())
-    durations = data.durations.where(~data.terminated, dt)  # a last step may end early
+    if data.durations is None:
+        steps = 0 if horizon is None else as_count("horizon", horizon)
+        return gamma, steps or None, steps
+    whole = data.durations[~data.terminated]  # a last step may end early
+    dt = float(whole.median()) if len(whole) else float(data.durations.max()) or 1.0
+    durations = data.durations.where(~data.terminated, dt)
     if durations.min() == 0:
         raise ValueError(f"row {int(durations.argmin())} takes no time and ends nothing; drop such rows")
     if horizon is None:
-        return gamma, dt, None
+        return gamma, None, 0
     row = int((durations - dt).abs().argmax())
     if abs(durations[row] - dt) > _CLOCK_JITTER * dt:
         raise ValueError(
             f"a horizon needs evenly sampled steps, but row {row} lasts {float(durations[row]):g} where most "
             f"last {dt:g}; use gamma alone, or resample the log"
         )
-    return gamma, dt, max(1, round(as_number("horizon", horizon) / dt))
+    horizon = as_number("horizon", horizon)
+    steps = max(1, round(horizon / dt))
+    return gamma, horizon if math.isclose(horizon, steps * dt, rel_tol=1e-6) else steps * dt, steps
 
 
 def _action_columns(data: Transitions, actions: Any) -> tuple[Tensor, Tensor]:
+    if actions is not None and data.action_names is not None and holds_words(actions):
+        actions = [place_of_word(word, data.action_names, "the log's actions") for word in actions]
     actions, columns = index_actions(
         data.actions, None if actions is None else as_action_set(actions, data.device)
     )

@@ -1,6 +1,7 @@
 """From the rows of a log to sites, nodes and a Bellman table."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torchrl_fe.geometry.sites import Sites
 from torchrl_fe.geometry.voronoi import Averaging
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.kernels.rows import ExplicitRows
+from torchrl_fe.kernels.rows import Rows
 from torchrl_fe.progress import chunks
 
 _ENTRIES_PER_CHUNK = {"cpu": 1 << 19}
@@ -130,14 +131,14 @@ def _merge(logged: Sites, node_states: Tensor, first_rows: Tensor) -> Model:
     return Model(sites, node_states, Mixtures(offsets, (keys % node_count)[entries], weights[entries]))
 
 
-def build_rows(model: Model, action_count: int) -> tuple[ExplicitRows, Tensor]:
+def build_rows(model: Model, action_count: int) -> tuple[Rows, Tensor]:
     """The table's rows, and each node's nearest site `[N, m]`: the matrix V of Algorithm 1.
 
     This also measures the spacing of the data, and stores it in the sites' averaging.
     """
     sites, states = model.sites, model.node_states
     shape = (len(states), action_count, sites.averaging.neighbours)
-    rows = ExplicitRows(
+    rows = Rows(
         states.new_empty(shape[:2], dtype=torch.float64),
         states.new_empty(shape, dtype=torch.int32),
         states.new_empty(shape, dtype=torch.float64),
@@ -149,12 +150,14 @@ def build_rows(model: Model, action_count: int) -> tuple[ExplicitRows, Tensor]:
     distance = pairs = states.new_zeros((), dtype=torch.float64)
     for part in chunks("Finding neighbours", len(states), size):
         found[part], separations[part] = sites.search(states[part], ordered=True)
-        present = found[part] >= 0
-        distance = distance + sites.distances(separations[part]).where(present, 0).sum()
+        present, distances = found[part] >= 0, sites.distances(separations[part])
+        if sites.averaging.support < math.inf:  # or one rare action would inflate the spacing for all
+            present &= sites.averaging.supported(distances, present)[..., None]
+        distance = distance + distances.where(present, 0).sum()
         pairs = pairs + present.sum()
     sites.averaging = dataclasses.replace(sites.averaging, spacing=float(distance / pairs) or 1.0)
     cells = found[..., 0].clone()
     for part in chunks("Weighing neighbours", len(states), size):
-        for field, filled in zip(rows, sites.rows(states[part], found[part], separations[part]), strict=True):
-            field[part] = filled
+        filled = sites.rows(states[part], found[part], separations[part])
+        rows.rewards[part], rows.nodes[part], rows.weights[part] = filled[:3]
     return rows, cells

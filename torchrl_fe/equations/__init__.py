@@ -1,0 +1,1 @@
+"""Control problems in continuous time, and their integration."""

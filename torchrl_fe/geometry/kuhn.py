@@ -1,0 +1,89 @@
+"""The Kuhn triangulation of a box. A cell is d! simplices, one per order of the axes; none is stored."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe import kernels
+from torchrl_fe.checks import as_count
+from torchrl_fe.inputs.box import Box
+from torchrl_fe.kernels import reference
+from torchrl_fe.kernels.rows import MOST_AXES, Grid
+
+MOST_VERTICES = 2**31 - 1
+
+
+def as_cells(cells: Any, domain: Box) -> list[int]:
+    """One count for all axes, or one for each."""
+    counts = (
+        list(cells)
+        if hasattr(cells, "__len__") and getattr(cells, "shape", None) != ()
+        else [cells] * domain.dimension
+    )
+    if len(counts) != domain.dimension:
+        raise ValueError(
+            f"cells must be one number, or one for each of the {domain.dimension} axes; got {cells}"
+        )
+    return [as_count("cells", count) for count in counts]
+
+
+def vertex_shape(domain: Box, cells: list[int]) -> list[int]:
+    return [count + (not wraps) for count, wraps in zip(cells, domain.periodic, strict=True)]
+
+
+class KuhnMesh:
+    """Vertices are numbered with the last axis fastest. A periodic axis has none on its high face."""
+
+    def __init__(
+        self, domain: Box, cells: Any, device: torch.device | str = "cpu", backend: str = "auto"
+    ) -> None:
+        self.domain, self.cells, self.device = domain, as_cells(cells, domain), torch.device(device)
+        self.shape = vertex_shape(domain, self.cells)
+        self.size, self.dimension = math.prod(self.shape), domain.dimension
+        if self.size > MOST_VERTICES or self.dimension > MOST_AXES:
+            raise ValueError(
+                f"a mesh has at most {MOST_AXES} axes and {MOST_VERTICES:,} vertices; lower cells"
+            )
+        self.backend = kernels.resolve_backend(backend, self.device)
+        self.strides = [math.prod(self.shape[axis + 1 :]) for axis in range(self.dimension)]
+        counts = torch.tensor([self.cells, self.shape, self.strides])
+        widths = (domain.high - domain.low) / counts[0]
+        self.widths = widths.to(device)
+        self.moves = torch.cat([counts[2], counts[2] * (1 - counts[1])]).to(device)
+        self.grid = Grid(torch.stack([domain.low, 1 / widths]).to(device), counts.to(device))
+        ends = zip(domain.low.tolist(), domain.high.tolist(), self.cells, strict=True)
+        self._ticks = [
+            torch.linspace(low, high, n + 1, dtype=torch.float64, device=device) for low, high, n in ends
+        ]
+
+    def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
+        """Where vertices `[...]` are: `[..., d]`."""
+        if isinstance(vertices, slice):
+            vertices = torch.arange(*vertices.indices(self.size), device=self.device)
+        axes = zip(self._ticks, self.strides, self.shape, strict=True)
+        return torch.stack([ticks.take(vertices // stride % count) for ticks, stride, count in axes], -1)
+
+    def locate(self, points: Tensor, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
+        """The compact form of points `[B, d]` that lie in the box: see `Rows`."""
+        return kernels.select(self.backend, self.device).locate(self.grid, points, dtype)
+
+    def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The vertices of each point's simplex and its barycentric coordinates, both `[B, d + 1]`.
+
+        A point outside the box counts as the nearest one inside.
+        """
+        if any(self.domain.periodic):
+            points = self.domain.confine_(points.to(torch.float64, copy=True))
+        return reference.corners(*self.locate(points), self.moves)
+
+    def interpolate(self, values: Tensor, points: Tensor) -> Tensor:
+        """`values` `[vertices, ...]` at each point, linear inside each simplex."""
+        vertices, weights = self.corners(points)
+        return (values[vertices] * weights.view(*weights.shape, *[1] * (values.ndim - 1))).sum(1)
+
+    def crossing_time(self, velocities: Tensor) -> Tensor:
+        """tau of Munos (1996), equation 3: the time from a vertex to the opposite face of a simplex."""
+        rates = velocities / self.widths
+        return 1 / (rates.amax(-1).clamp(min=0) - rates.amin(-1).clamp(max=0)).abs()

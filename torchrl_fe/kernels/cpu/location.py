@@ -1,0 +1,50 @@
+"""Locates points in a Kuhn mesh on the CPU."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchrl_fe.kernels.cpu.runtime import inlined, kernel, run_all, spans
+from torchrl_fe.kernels.rows import MOVE_BITS, Grid, code_unit
+
+
+@inlined
+def _split(coordinate: float, ends: NDArray, counts: NDArray, axis: int) -> tuple[int, float]:
+    position = (coordinate - ends[0, axis]) * ends[1, axis]
+    position = position if position > 0 else 0.0
+    position = position if position < counts[0, axis] else float(counts[0, axis])
+    cell = min(int(position), counts[0, axis] - 1)
+    return cell, position - cell
+
+
+@kernel
+def _locate(
+    points: NDArray, ends: NDArray, counts: NDArray, unit: int, axes: tuple, first: NDArray, codes: NDArray
+) -> None:
+    for point in range(len(points)):
+        vertex = 0
+        for axis in range(len(axes)):
+            cell, fraction = _split(points[point, axis], ends, counts, axis)
+            vertex += cell * counts[2, axis]
+            rank = 0  # counting sorts a few numbers without a branch
+            for other in range(len(axes)):
+                rival = _split(points[point, other], ends, counts, other)[1]
+                rank += rival >= fraction if other < axis else rival > fraction
+            move = axis + len(axes) * (cell + 1 == counts[1, axis])
+            codes[point, np.uint64(rank)] = int(fraction * unit + 0.5) << MOVE_BITS | move
+        first[point] = vertex
+
+
+def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    coordinates = points.double().contiguous().numpy()
+    first = np.empty(len(coordinates), np.int32)
+    codes = np.empty(coordinates.shape, np.int32 if dtype == torch.int32 else np.int64)
+    fixed = grid.ends.numpy(), grid.counts.numpy(), code_unit(dtype), (0,) * coordinates.shape[1]
+
+    def work(span: tuple[int, int]) -> None:
+        part = slice(*span)
+        _locate(coordinates[part], *fixed, first[part], codes[part])
+
+    run_all(work, spans(len(coordinates), least=1 << 14, per_thread=1))
+    return torch.from_numpy(first), torch.from_numpy(codes)

@@ -1,0 +1,65 @@
+"""The policy that the finite-element methods give: Q-values on the vertices of a mesh."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.inputs.box import Box
+from torchrl_fe.policies.base import Policy, Time
+
+
+class MeshPolicy(Policy):
+    """`q_values` interpolates Q and `value` interpolates V = max Q, linearly in each simplex and in time.
+
+    A state outside the box counts as the nearest one inside, after periodic axes are wrapped.
+
+    Attributes:
+        values: Q, `[layers, vertices, m]`. With a horizon, layer s has s steps to go; otherwise there is one.
+    """
+
+    kind = "mesh"
+
+    @classmethod
+    def from_mesh(
+        cls, mesh: KuhnMesh, q: Tensor, actions: Tensor, report: dict[str, Any], **settings: Any
+    ) -> Self:
+        low, high = mesh.domain.low, mesh.domain.high
+        bounds = torch.stack([low, (low + high) / 2, high]).to(mesh.device)
+        tensors = {"actions": actions.to(mesh.device, copy=True), "bounds": bounds, "values": q}
+        geometry = {"cells": mesh.cells, "boundary": [list(faces) for faces in mesh.domain.faces]}
+        policy = cls(tensors, {"action_names": None, **geometry, **settings}, report)
+        policy.backend, policy._derived["mesh"] = mesh.backend, mesh
+        return policy
+
+    @property
+    def mesh(self) -> KuhnMesh:
+        mesh = self._derived.get("mesh")
+        if mesh is None or self.backend not in ("auto", mesh.backend):
+            domain = Box(self.bounds[0], self.bounds[2], self.settings["boundary"])
+            mesh = self._derived["mesh"] = KuhnMesh(domain, self.settings["cells"], self.device, self.backend)
+        return mesh
+
+    @property
+    def steps(self) -> int:
+        return len(self.values) - 1
+
+    def _q_values(self, states: Tensor, t: Time) -> Tensor:
+        return self._interpolate(states, t, lambda q: q)
+
+    def _value(self, states: Tensor, t: Time) -> Tensor:
+        return self._interpolate(states, t, lambda q: q.amax(-1, keepdim=True))[:, 0]
+
+    def _interpolate(self, states: Tensor, t: Time, read: Callable[[Tensor], Tensor]) -> Tensor:
+        vertices, weights = self.mesh.corners(states)
+        if self.horizon is None:
+            at_corners = read(self.values[0, vertices])
+        else:
+            times = torch.as_tensor(t, dtype=torch.float64, device=self.device).reshape(-1, 1)
+            to_go = (self.steps * (1 - times / self.horizon)).clamp(0, self.steps)
+            layer = to_go.long().clamp(max=self.steps - 1)
+            fewer, more = (read(self.values[layer + extra, vertices]) for extra in (0, 1))
+            at_corners = torch.lerp(fewer, more, (to_go - layer)[..., None])
+        return (at_corners * weights.unsqueeze(2)).sum(1)
