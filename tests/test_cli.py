@@ -107,3 +107,16 @@ def test_a_config_may_name_the_users_own_problem(command, tmp_path):
     record = command("run walk.toml --json")
     assert record["results"]["mean_return"] == pytest.approx(2 * 0.5**0.5)
     assert matplotlib.image.imread("runs/walk/trajectories.png").std() > 0.05
+
+
+def test_ferl_from_a_log_and_from_a_config(command, tmp_path):
+    assert command("fit log.csv -o p --algorithm ferl --cells 2 --json")["policy"]["kind"] == "mesh"
+    assert command("act p 1 --json")["actions"] == ["=right"]
+    assert "--horizon does not apply" in command("fit log.csv -o p --algorithm ferl --horizon 3", status=1)
+    (tmp_path / "c.toml").write_text(
+        'algorithm = "ferl"\nsource = {system = "line", total_steps = 5000}\noptions.cells = 16\n'
+        "evaluation.starts = [[0.5]]"
+    )
+    assert command("run c.toml --json")["results"]["mean_return"] == pytest.approx(2 * 0.3**0.5)
+    for name in ("coverage", "learning"):
+        assert matplotlib.image.imread(f"runs/c/{name}.png").std() > 0.05

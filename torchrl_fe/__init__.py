@@ -10,9 +10,10 @@ from torchrl_fe.inputs.steps import Step
 from torchrl_fe.inputs.system import System
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.logs import read_log
+from torchrl_fe.methods.ferl import FERL, learn_ferl
 from torchrl_fe.methods.hjb import solve_hjb
 from torchrl_fe.methods.vrl import fit_vrl
-from torchrl_fe.plots import plot_policy, plot_trajectories
+from torchrl_fe.plots import plot_coverage, plot_learning, plot_policy, plot_trajectories
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.loading import load
 from torchrl_fe.policies.lookahead import lookahead
@@ -24,6 +25,7 @@ from torchrl_fe.progress import show_progress
 from torchrl_fe.version import __version__
 
 __all__ = [
+    "FERL",
     "Box",
     "ControlProblem",
     "KuhnMesh",
@@ -40,8 +42,11 @@ __all__ = [
     "collect",
     "evaluate",
     "fit_vrl",
+    "learn_ferl",
     "load",
     "lookahead",
+    "plot_coverage",
+    "plot_learning",
     "plot_policy",
     "plot_trajectories",
     "read_log",

@@ -77,3 +77,22 @@ def test_the_two_cars_on_the_hill_move_alike():
     data = fe.systems.car_on_the_hill().sample(300)
     step = fe.systems.continuous_car_on_the_hill().simulator(0.1)(data.states, data.actions)
     assert (step.next_states - data.next_states)[~step.terminated].abs().max() < 0.01
+
+
+@pytest.mark.parametrize(("cells", "half_width"), [(20, 0.03), (20, 0.1), (64, 0.03)])
+def test_the_policy_alone_steers_round_a_wall(cells, half_width):
+    def in_target(x):
+        return (x - x.new_tensor([0.6, -0.5])).norm(dim=1) < 0.15
+
+    problem = fe.ControlProblem(
+        lambda x, u: u,
+        [[math.cos(turn * math.pi / 4), math.sin(turn * math.pi / 4)] for turn in range(8)],
+        fe.Box([-1, -1], [1, 1], "wall"),
+        0.5,
+        terminal_reward=in_target,
+        is_terminal=lambda x: in_target(x) | ((x[:, 0] - 0.05).abs() < half_width) & (x[:, 1] < 0.5),
+    )
+    starts = problems.uniform([-1, -1], [-0.1, 1], 200)
+    assert (
+        fe.rollout(fe.solve_hjb(problem, cells), problem.simulator(0.05), starts, 120).returns.mean() >= 0.99
+    )

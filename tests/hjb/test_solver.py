@@ -65,7 +65,7 @@ def test_a_discount_near_1_takes_few_sweeps(method):
 
 def test_a_start_from_a_coarser_mesh_gives_the_same_values(monkeypatch):
     started = fe.solve_hjb(fe.systems.pendulum(), 200, tol=1e-8)
-    monkeypatch.setattr("torchrl_fe.methods.hjb._WORTH_A_COARSE_START", math.inf)
+    monkeypatch.setattr("torchrl_fe.methods.hjb.solver._WORTH_A_COARSE_START", math.inf)
     cold = fe.solve_hjb(fe.systems.pendulum(), 200, tol=1e-8)
     assert (started.values - cold.values).abs().max() <= 2e-8
     assert started.report["sweeps"] < cold.report["sweeps"]
@@ -96,6 +96,24 @@ def test_a_target_that_the_mesh_cannot_see_is_an_error(method, with_obstacle, ra
     )
     with pytest.raises(ValueError, match=r"cannot see.*raise cells"):
         fe.solve_hjb(problem, 8, method=method)
+
+
+def test_a_narrow_prize_on_an_exit_is_a_target_too():
+    problem = problems.leaving_a_cube()[0].replace(terminal_reward=lambda x: (x[:, 0] - 0.44).abs() < 0.02)
+    with pytest.raises(ValueError, match=r"cannot see the target near \[0.4"):
+        fe.solve_hjb(problem, 8)
+
+
+def test_regulation_to_a_point_is_not_overshot():
+    problem = at_rest(
+        dynamics=lambda x, u: u[:, None],
+        actions=[-1, 0, 1],
+        domain=fe.Box([-1], [1], "wall"),
+        running_reward=lambda x, u: -x[:, 0].abs(),
+    )
+    x, rate = problems.uniform([0], [1]), math.log(1 / 0.9)
+    exact = (1 - 0.9 ** x[:, 0]) / rate**2 - x[:, 0] / rate
+    assert (fe.solve_hjb(problem, 100).value(x) - exact).abs().max() < 0.06  # one long hold is off by 0.86
 
 
 def test_a_mesh_that_cannot_fit_is_refused_before_any_work():

@@ -39,5 +39,8 @@ for k in (1, 10):
     cuda.backup(rows, values, values.clone())
 grid = Grid(torch.ones(2, 4).double(), torch.ones(3, 4).long())
 for dtype in (torch.int32, torch.int64):
-    codes = cuda.locate(grid, torch.zeros(150, 4), dtype)[1].view(5, 3, 10, 4)
+    first, codes = cuda.locate(grid, torch.zeros(150, 4), dtype)
+    amounts, sums = torch.zeros(6, 150).double(), torch.zeros(5, 3, 6).double()
+    cuda.accumulate(first, codes, torch.zeros(8).long(), first.long(), amounts, sums)
+    codes = codes.view(5, 3, 10, 4)
     cuda.backup(rows._replace(codes=codes, moves=torch.zeros(8).long()), values, values.clone())

@@ -49,3 +49,16 @@ def test_interpolation_crosses_a_seam_and_reaches_the_upper_face():
     values = mesh.states() @ torch.tensor([1, 10.0], dtype=torch.float64)
     points = torch.tensor([[3.5, 0], [-0.5, 0], [4, 1], [2, 1], [2, 7]])
     assert mesh.interpolate(values, points).tolist() == [1.5, 1.5, 10, 12, 12]
+
+
+@pytest.mark.parametrize("dimension", [1, 3])
+def test_tuned_accumulation_equals_the_reference_and_loses_nothing(tuned, dimension):
+    points, columns = uniform([-1] * dimension, [2] * dimension, 333), torch.arange(333) % 2
+    amounts = torch.stack([points[:, 0] * 1e9, points[:, 0] * 0, points[:, -1].exp()])
+    results = []
+    for mesh in (make_mesh(dimension, **tuned), make_mesh(dimension, backend="torch")):
+        sums = mesh.widths.new_ones(mesh.size, 2, 3)
+        mesh.credit(sums, *(field.to(mesh.device) for field in (points, columns, amounts)))
+        results.append(sums.cpu() - 1)
+    torch.testing.assert_close(*results, rtol=1e-11, atol=1e-12)
+    torch.testing.assert_close(results[0].sum(0)[1], amounts[:, 1::2].sum(1))

@@ -17,12 +17,14 @@ from torchrl_fe.environments import collect, evaluate
 from torchrl_fe.equations.problem import ControlProblem
 from torchrl_fe.equations.simulator import Simulator
 from torchrl_fe.equations.survey import time_to_cross_a_cell
+from torchrl_fe.inputs.box import Box
 from torchrl_fe.inputs.system import System
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.logs import read_log
+from torchrl_fe.methods.ferl import learn_ferl
 from torchrl_fe.methods.hjb import solve_hjb
 from torchrl_fe.methods.vrl import fit_vrl
-from torchrl_fe.plots import plot_policy, plot_trajectories, save_figure
+from torchrl_fe.plots import plot_coverage, plot_learning, plot_policy, plot_trajectories, save_figure
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.files import replacing
 from torchrl_fe.policies.lookahead import lookahead
@@ -47,6 +49,9 @@ def run_config(path: Path, out: Path, device: torch.device) -> dict[str, Any]:
     figures = {"policy.png": plot_policy(policy, trajectories, **config.plot.model_dump())}
     if trajectories is not None:
         figures["trajectories.png"] = plot_trajectories(trajectories, policy.state_names)
+    if config.algorithm == "ferl":
+        figures["coverage.png"] = plot_coverage(policy, **config.plot.model_dump())
+        figures["learning.png"] = plot_learning(policy)
     for name, figure in figures.items():
         save_figure(figure, out / name)
     files += [out / name for name in (*figures, "record.json")]
@@ -111,6 +116,17 @@ def _learn(
         if not isinstance(model, ControlProblem):
             raise ValueError('algorithm "hjb" needs an equation; name a fe.ControlProblem as source.system')
         return call_with(solve_hjb, "options", options, problem=model, device=device)
+    if config.algorithm == "ferl":
+        source = config.source
+        if source.env is not None and source.options:
+            raise ValueError(
+                'source.options does not apply when "ferl" explores an environment; use [options]'
+            )
+        given = model or source.env or _data(config, None, folder, device)
+        fixed = {"source": given, "total_steps": source.total_steps, "seed": config.seed, "device": device}
+        if "domain" in options:
+            options = options | {"domain": call_with(Box, "options.domain", options["domain"])}
+        return call_with(learn_ferl, "options", options, **fixed)
     options = ({} if system is None else {"gamma": system.gamma}) | options
     return call_with(fit_vrl, "options", options, data=_data(config, system, folder, device), device=device)
 

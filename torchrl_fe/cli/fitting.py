@@ -1,15 +1,20 @@
 """`torchrl-fe fit`."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from torchrl_fe.checks import require_choice
 from torchrl_fe.cli.options import DeviceName, Json, choose_device, numbers, reads_logs, require_separate
 from torchrl_fe.cli.output import show
 from torchrl_fe.cli.summaries import describe_log, describe_policy
 from torchrl_fe.logs import read_log
+from torchrl_fe.methods.ferl import learn_ferl
 from torchrl_fe.methods.vrl import fit_vrl
+from torchrl_fe.policies.base import Policy
 from torchrl_fe.progress import show_progress
 
 
@@ -17,9 +22,12 @@ from torchrl_fe.progress import show_progress
 def fit(
     log: Annotated[Path, Argument(metavar="LOG", help="A log file.")],
     output: Annotated[Path, Option("--output", "-o", metavar="POLICY", help="Where to save the policy.")],
+    algorithm: Annotated[str, Option(help="vrl, or ferl to learn on a mesh.")] = "vrl",
     gamma: Annotated[float | None, Option(help="The discount; 0.99, or 1 with a horizon.")] = None,
     horizon: Annotated[float | None, Option(help="How long the task lasts.")] = None,
-    method: Annotated[str | None, Option(help="'paper' for the published algorithm.")] = None,
+    method: Annotated[
+        str | None, Option(help="'paper' for the published algorithm; ferl also has 'online'.")
+    ] = None,
     neighbours: Annotated[int | None, Option(help="Logged transitions to average for each action.")] = None,
     penalty: Annotated[float | None, Option(help="The cost of straying from the data.")] = None,
     support: Annotated[
@@ -30,6 +38,9 @@ def fit(
     periods: Annotated[str | None, Option(help="Each axis's period, or inf, as in 6.2832,inf.")] = None,
     norm: Annotated[float | None, Option(help="1, 2 or inf.")] = None,
     tol: Annotated[float | None, Option(help="A bound on the error of the values.")] = None,
+    cells: Annotated[
+        str | None, Option(help="For ferl: cells on every axis, or on each, as in 64,32.")
+    ] = None,
     device: DeviceName = None,
     json: Json = False,
     *,
@@ -37,7 +48,7 @@ def fit(
 ) -> None:
     """Learn a policy from a log."""
     require_separate(output, log)
-    scales = numbers("--scale", scale)
+    require_choice("--algorithm", algorithm, ("vrl", "ferl"))
     options: dict[str, Any] = {
         "gamma": gamma,
         "horizon": horizon,
@@ -46,13 +57,23 @@ def fit(
         "penalty": penalty,
         "support": support,
         "displacement": displacement,
-        "scale": scales[0] if scales and len(scales) == 1 else scales,
+        "scale": _one_or_each("--scale", scale),
+        "cells": _one_or_each("--cells", cells),
         "periods": numbers("--periods", periods),
         "norm": norm,
         "tol": tol,
     }
+    options = {name: value for name, value in options.items() if value is not None}
+    learn: Callable[..., Policy] = fit_vrl if algorithm == "vrl" else learn_ferl
+    if foreign := [name for name in options if name not in inspect.signature(learn).parameters]:
+        raise ValueError(f"--{foreign[0]} does not apply to --algorithm {algorithm}; leave it out")
     with show_progress():
         data = read_log(log, **reading, device=choose_device(device))
-        policy = fit_vrl(data, **{name: value for name, value in options.items() if value is not None})
+        policy = learn(data, **options)
     policy.save(output)
     show({"log": describe_log(data), "policy": describe_policy(policy), "saved": str(output)}, json)
+
+
+def _one_or_each(name: str, text: str | None) -> float | list[float] | None:
+    given = numbers(name, text)
+    return given[0] if given and len(given) == 1 else given

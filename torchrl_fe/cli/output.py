@@ -29,6 +29,8 @@ def _lines(result: dict[str, Any], indent: str = "") -> Iterator[str]:
     for key, value in result.items():
         if value is None or value in ([], {}):
             continue
+        if isinstance(value, list) and isinstance(value[0], dict):
+            value = {name: [entry[name] for entry in value] for name in value[0]}
         if isinstance(value, dict):
             yield f"{indent}{key}:"
             yield from _lines(value, indent + "  ")

@@ -19,7 +19,7 @@ from torchrl_fe.cli.options import (
 from torchrl_fe.cli.output import as_json, show
 from torchrl_fe.cli.summaries import describe_log, describe_policy, describe_returns, spelled
 from torchrl_fe.logs import read_log, read_states
-from torchrl_fe.plots import plot_policy, save_figure
+from torchrl_fe.plots import plot_coverage, plot_policy, save_figure
 from torchrl_fe.policies.files import looks_like_archive
 from torchrl_fe.policies.loading import load
 from torchrl_fe.progress import show_progress
@@ -93,6 +93,7 @@ def plot(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .png, .svg or .pdf file.")],
     axes: Annotated[str | None, Option(help="The state variables to draw over, as in 0,2.")] = None,
     at: Annotated[str | None, Option(help="A state whose other variables are held, as in 0,0,0.1,0.")] = None,
+    coverage: Annotated[bool, Option("--coverage", help="Draw where there was data instead.")] = False,
     t: Time = 0,
     device: DeviceName = None,
     json: Json = False,
@@ -101,5 +102,6 @@ def plot(
     require_separate(output, policy_file)
     chosen: Any = numbers("--axes", axes)
     policy = load(policy_file, choose_device(device))
-    save_figure(plot_policy(policy, axes=chosen, at=numbers("--at", at), t=t), output)
+    view: dict[str, Any] = {"axes": chosen, "at": numbers("--at", at)}
+    save_figure(plot_coverage(policy, **view) if coverage else plot_policy(policy, **view, t=t), output)
     show({"saved": str(output)}, json)

@@ -1,7 +1,7 @@
 """Turns a problem into the rows of a Bellman table on a mesh: where each vertex goes under each action."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from torchrl_fe.progress import chunks
 _ROWS_PER_CHUNK = {"cpu": 1 << 17}
 _ROWS_PER_DEVICE_CHUNK = 1 << 22
 _STRIDE = 1.6  # the longer step, in sqrt(cells) cells at top speed
-_FORGOTTEN = 40  # gamma**tau is then below rounding, so capping tau there changes nothing
+TWO_HOLDS = (1, 1 / 5)  # a short one too, since hitting or missing can hang on when the action switches
+FORGOTTEN = 40  # gamma**tau is then below rounding, so capping tau there changes nothing
 
 
 class Hold(NamedTuple):
@@ -52,21 +53,19 @@ def choose_scheme(
 ) -> Scheme:
     rate = -math.log(problem.gamma)
     if frozen and horizon is None:
-        return Scheme(True, (Hold(dt or _FORGOTTEN / rate, 1 if problem.is_terminal is None else 2),))
+        return Scheme(
+            True, (Hold(dt or FORGOTTEN / rate, 1 if problem.is_terminal is None else 2 * mesh.dimension),)
+        )
     found, cells = survey(problem, mesh.cells, mesh.device), torch.tensor(mesh.cells)
     cells_per_time = found.speeds * cells
     if frozen:  # no vertex may pass its simplex
         crossings = float(cells_per_time.topk(min(2, len(cells))).values.sum())
         durations = [1 / max(crossings, 1 / (dt or math.inf), 1e-300)]
     elif dt is None:
-        # Holding an action costs about dt, and interpolating about width^2 / dt for each unit of time.
-        pace = max(found.variation / 4, rate, 1 / (horizon or math.inf)) * math.sqrt(min(mesh.cells))
-        durations = [1 / max(float((found.speeds * cells.sqrt()).max()) / _STRIDE, pace)]
-        if problem.can_end:  # hitting or missing hangs on when the action switches, so offer a short hold too
-            durations = [durations[0] / 3] if horizon else [durations[0], durations[0] / 5]
-        # Whole cells, so that a flow at constant speed lands on vertices and is not smeared.
-        fastest = float(cells_per_time.max())
-        durations = [round(time * fastest) / fastest if time * fastest >= 1 else time for time in durations]
+        pace = max(found.variation / 4, rate, 1 / (horizon or math.inf))
+        durations = hold_times(
+            found.speeds, found.steady, mesh.cells, pace, (1 / 3,) if horizon else TWO_HOLDS
+        )
     else:
         durations = [dt]
     steps = 0
@@ -74,9 +73,25 @@ def choose_scheme(
         steps = max(1, math.ceil(horizon / durations[0] - 1e-9))
         durations = [horizon / steps]
     # Half a cell at a time, or a thin obstacle would be jumped.
-    reach = 0.5 if problem.is_terminal is not None else max(0.5, found.smooth_cells)
-    per_time = max(float(cells_per_time.max()) / reach, 0 if frozen else 4 * found.variation)
+    per_time = 2 * float(cells_per_time.norm())
+    if problem.is_terminal is None:
+        per_time = float(cells_per_time.max()) / max(0.5, found.smooth_cells)
+    per_time = max(per_time, 0 if frozen else 4 * found.variation)
     return Scheme(frozen, tuple(Hold(time, max(1, math.ceil(time * per_time))) for time in durations), steps)
+
+
+def hold_times(
+    speeds: Tensor, steady: Tensor, cells: list[int], pace: float, shares: tuple[float, ...]
+) -> list[float]:
+    """Shares of the longer step, given top speeds in box widths and the `pace` at which anything else changes.
+
+    Holding an action costs about dt, and interpolating about width^2 / dt for each unit of time.
+    """
+    counts = torch.tensor(cells, dtype=torch.float64)
+    dt = 1 / max(float((speeds * counts.sqrt()).max()) / _STRIDE, pace * math.sqrt(min(cells)))
+    # Whole cells, so that a flow at constant speed lands on vertices and is not smeared.
+    pitch = float((speeds * counts * steady).max())
+    return [round(share * dt * pitch) / pitch if share * dt * pitch >= 1 else share * dt for share in shares]
 
 
 def table_bytes(vertices: int, dimension: int, actions: int, scheme: Scheme) -> int:
@@ -93,25 +108,37 @@ def build_rows(problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme) -> tuple
     seen = rewards.new_tensor([math.inf, -math.inf])
     size = _ROWS_PER_CHUNK.get(device.type, _ROWS_PER_DEVICE_CHUNK) // m + 1
     for part in chunks("Following the flow", mesh.size, size):
-        vertices = mesh.states(part)
-        states, held = vertices.T.repeat(1, m).T, actions.repeat_interleave(len(vertices), 0)
+        states, held = every_action(mesh.states(part), actions)
         for number, hold in enumerate(scheme.holds):
             if scheme.frozen:
                 arrival = _cross_simplex(problem, mesh, scheme, states, held)
             else:
                 arrival = advance(problem, states, held, *hold, MIDPOINT, problem.gamma)
-            decay = torch.exp(math.log(problem.gamma) * arrival.durations)
-            first, located = mesh.locate(arrival.states, scheme.code_type)
             if problem.is_terminal is not None:
-                located = _hide_corners_behind_obstacles(problem, mesh, arrival.states, first, located)
                 met = arrival.prizes[arrival.ended][problem.in_terminal_set(arrival.states[arrival.ended])]
                 seen = torch.stack([torch.cat([seen[:1], met]).min(), torch.cat([seen[1:], met]).max()])
-            worth = torch.addcmul(arrival.rewards, decay, arrival.prizes)
-            filled = worth, first, decay.masked_fill_(arrival.ended, 0), located
-            for field, column in zip((rewards, nodes, weights, codes), filled, strict=True):
+            filled = arrival_rows(problem, mesh, arrival, scheme.code_type)
+            for field, column in zip((rewards, nodes, weights, codes), cast(tuple, filled), strict=False):
                 target = field[part, number * m : (number + 1) * m].transpose(0, 1)
                 target.copy_(column.view(target.shape))
     return Rows(rewards, nodes, weights, codes, mesh.moves), seen
+
+
+def every_action(states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    """All the states under the first action, then all under the second, and so on."""
+    return states.T.repeat(1, len(actions)).T, actions.to(states.device).repeat_interleave(len(states), 0)
+
+
+def arrival_rows(problem: ControlProblem, mesh: KuhnMesh, arrival: Arrival, code_type: torch.dtype) -> Rows:
+    """One row `[B, 1]` for each arrival."""
+    decay = torch.exp(math.log(problem.gamma) * arrival.durations)
+    first, codes = mesh.locate(arrival.states, code_type)
+    if problem.is_terminal is not None:
+        codes = _hide_corners_behind_obstacles(problem, mesh, arrival.states, first, codes)
+    worth = torch.addcmul(arrival.rewards, decay, arrival.prizes)
+    return Rows(
+        worth, first[:, None], decay.masked_fill_(arrival.ended, 0)[:, None], codes[:, None], mesh.moves
+    )
 
 
 def best_hold(q: Tensor, actions: int) -> Tensor:
@@ -128,23 +155,12 @@ def _cross_simplex(
     frozen = states.new_zeros(len(states), mesh.dimension + 1)
     frozen[free, :-1] = problem.velocities(states[free], held[free])
     frozen[free, -1] = problem.reward_rates(states[free], held[free])
-    velocities = stop_at_walls(problem, states, frozen[:, :-1])
+    velocities = frozen[:, :-1].masked_fill_(problem.domain.pushes_on("wall", states, frozen[:, :-1]), 0)
     dt, substeps = scheme.holds[0]
     tau = dt if scheme.steps else mesh.crossing_time(velocities).clamp(max=dt)
     # The frozen values ride along as the "action" of a problem with the same ends.
     straight = problem.replace(dynamics=lambda _, u: u[:, :-1], running_reward=lambda _, u: u[:, -1])
     return advance(straight, states, frozen, tau, substeps, MIDPOINT, problem.gamma)
-
-
-def stop_at_walls(problem: ControlProblem, states: Tensor, velocities: Tensor) -> Tensor:
-    """Remove, in place, the part of each velocity that pushes into a wall."""
-    domain = problem.domain
-    for axis, faces in enumerate(domain.faces):
-        for face, end, outwards in zip(faces, (domain.low, domain.high), (-1, 1), strict=True):
-            if face == "wall":
-                column = velocities[:, axis]
-                column.masked_fill_((states[:, axis] == float(end[axis])) & (outwards * column > 0), 0)
-    return velocities
 
 
 def _hide_corners_behind_obstacles(
@@ -153,10 +169,14 @@ def _hide_corners_behind_obstacles(
     """Take the weight off corners beyond an obstacle thinner than a cell, or values would leak through."""
     vertices, weights = reference.corners(first, codes, mesh.moves)
     ends = mesh.states(vertices)
-    halfway = problem.domain.confine_(
-        points[:, None] + problem.domain.displacement(points[:, None], ends) / 2
+    ways, hidden = (
+        problem.domain.displacement(points[:, None], ends),
+        torch.zeros_like(weights, dtype=torch.bool),
     )
-    hidden = problem.in_terminal_set(halfway.flatten(0, 1)).view(weights.shape).clone()
+    stops = math.ceil(2 * math.sqrt(mesh.dimension))
+    for stop in range(1, stops):
+        between = problem.domain.confine_(torch.add(points[:, None], ways, alpha=stop / stops))
+        hidden |= problem.in_terminal_set(between.flatten(0, 1)).view(weights.shape)
     hidden[hidden.clone()] = ~problem.in_terminal_set(ends[hidden])
     weights = weights.masked_fill(hidden, 0)
     changed = hidden.any(1) & (weights.sum(1) > 0)

@@ -13,6 +13,7 @@ _FEWEST_POINTS, _MOST_POINTS = 1 << 9, 1 << 16  # along the lines of each axis
 
 class Survey(NamedTuple):
     speeds: Tensor  # [d]: the top speed along each axis, in widths of the box per unit of time
+    steady: Tensor  # [d]: whether much of the flow has just that speed
     variation: float  # how much those speeds typically change across the box
     smooth_cells: float  # over how many cells the velocities and the reward rate are nearly linear
 
@@ -36,7 +37,12 @@ def survey(problem: ControlProblem, cells: list[int], device: torch.device) -> S
     speeds = problem.velocities(x, u) / (domain.high - domain.low).to(device)
     sampled = torch.cat([speeds.T, problem.reward_rates(x, u)[None]]).view(dimension + 1, len(actions), -1)
     if not len(x):
-        return Survey(torch.zeros(dimension, dtype=torch.float64), 0.0, math.inf)
+        return Survey(
+            torch.zeros(dimension, dtype=torch.float64),
+            torch.zeros(dimension, dtype=torch.bool),
+            0.0,
+            math.inf,
+        )
     fields = sampled.new_full((dimension + 1, len(actions), len(states)), math.nan)
     fields[..., free] = sampled
     top = sampled[:-1].abs().amax((1, 2))
@@ -50,7 +56,16 @@ def survey(problem: ControlProblem, cells: list[int], device: torch.device) -> S
             bends = slopes.diff().abs_().nan_to_num_().amax((1, 2, 3)) / sizes
             roughness = max(roughness, count * float(bends.nan_to_num(posinf=0).max()))
     # The midpoint rule over c cells is off by c^2 / 24 of a second difference. Allow size / (4 cells).
-    return Survey(top.cpu(), variation, math.sqrt(6 / roughness) if roughness else math.inf)
+    return Survey(
+        top.cpu(),
+        is_steady(speeds.abs(), top),
+        variation,
+        math.sqrt(6 / roughness) if roughness else math.inf,
+    )
+
+
+def is_steady(speeds: Tensor, top: Tensor) -> Tensor:
+    return ((speeds - top).abs() <= 1e-6 * top).double().mean(0).cpu() > 0.1
 
 
 def time_to_cross_a_cell(problem: ControlProblem, cells: list[int], device: torch.device) -> float:

@@ -10,7 +10,7 @@ from torchrl_fe import kernels
 from torchrl_fe.checks import as_count
 from torchrl_fe.inputs.box import Box
 from torchrl_fe.kernels import reference
-from torchrl_fe.kernels.rows import MOST_AXES, Grid
+from torchrl_fe.kernels.rows import MOST_AXES, MOVE_BITS, Grid
 
 MOST_VERTICES = 2**31 - 1
 
@@ -82,6 +82,18 @@ class KuhnMesh:
         """`values` `[vertices, ...]` at each point, linear inside each simplex."""
         vertices, weights = self.corners(points)
         return (values[vertices] * weights.view(*weights.shape, *[1] * (values.ndim - 1))).sum(1)
+
+    def credit(self, sums: Tensor, points: Tensor, columns: Tensor, amounts: Tensor) -> None:
+        """Share `amounts` `[F, B]` among the corners of points in the box, into `sums` `[vertices, columns, F]`."""
+        accumulate = kernels.select(self.backend, self.device).accumulate
+        accumulate(*self.locate(points), self.moves, columns, amounts.contiguous(), sums)
+
+    def simplex_along(self, points: Tensor, moves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`corners`, and how much the coordinates in that simplex would change over each move."""
+        first, codes = self.locate(self.domain.confine_(points.clone()))
+        axes = (codes & (1 << MOVE_BITS) - 1) % self.dimension
+        changes = -torch.nn.functional.pad((moves / self.widths).gather(1, axes), (1, 1)).diff()
+        return *reference.corners(first, codes, self.moves), changes
 
     def crossing_time(self, velocities: Tensor) -> Tensor:
         """tau of Munos (1996), equation 3: the time from a vertex to the opposite face of a simplex."""

@@ -19,7 +19,7 @@ def choose_metric(states: Tensor, scale: Any, periods: Any, norm: Any) -> Metric
     norm = math.inf if norm == "inf" else norm
     require_choice("norm", norm, (1, 2, math.inf))
     dimension = states.shape[1]
-    unscaled = Metric((1.0,) * dimension, _periods(periods, dimension), float(norm))
+    unscaled = Metric((1.0,) * dimension, as_periods(periods, dimension), float(norm))
     if isinstance(scale, str):
         require_choice("scale", scale, ("std",))
         scales = _spreads(states, unscaled)
@@ -30,7 +30,7 @@ def choose_metric(states: Tensor, scale: Any, periods: Any, norm: Any) -> Metric
     return Metric(tuple((1 / scales).tolist()), unscaled.periods, unscaled.norm)
 
 
-def _periods(periods: Any, dimension: int) -> tuple[float, ...]:
+def as_periods(periods: Any, dimension: int) -> tuple[float, ...]:
     if periods is None:
         periods = {}
     if isinstance(periods, Mapping):

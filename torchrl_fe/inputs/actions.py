@@ -36,31 +36,34 @@ def distinct_actions(taken: Tensor) -> tuple[Tensor, Tensor]:
     return actions, places
 
 
-def index_actions(taken: Tensor, actions: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The action set, inferred if it is not given, and the place in it of each action taken."""
+def infer_actions(taken: Tensor) -> tuple[Tensor, Tensor]:
+    """`distinct_actions`, unless they look like samples of a continuous action."""
     seen, places = distinct_actions(taken)
-    if actions is None:
-        fractional = taken.is_floating_point() and bool((seen != seen.round()).any())
-        if len(seen) > (min(MOST_INFERRED, max(_FEW, len(taken) // 10)) if fractional else MOST_INFERRED):
-            raise ValueError(
-                f"actions looks continuous, with {len(seen):,} distinct values in {len(taken):,} steps; "
-                "round it to a few levels, or list the set with actions= if it really is that large"
-            )
-        return seen, places
-    if seen[0].numel() != actions[0].numel():
+    fractional = taken.is_floating_point() and bool((seen != seen.round()).any())
+    if len(seen) > (min(MOST_INFERRED, max(_FEW, len(taken) // 10)) if fractional else MOST_INFERRED):
         raise ValueError(
-            f"each action has {actions[0].numel()} number(s), but the log's have {seen[0].numel()}"
+            f"actions looks continuous, with {len(seen):,} distinct values in {len(taken):,} steps; "
+            "round it to a few levels, or list the set with actions= if it really is that large"
         )
-    known, logged = actions.reshape(1, len(actions), -1), seen.reshape(len(seen), 1, -1)
+    return seen, places
+
+
+def places_in(actions: Tensor, taken: Tensor) -> Tensor:
+    """The place in a known set of each action taken."""
+    known, logged = actions.reshape(len(actions), -1), taken.reshape(len(taken), -1)
+    if known.shape[1] != logged.shape[1]:
+        raise ValueError(f"each action has {known.shape[1]} number(s), but the log's have {logged.shape[1]}")
     if torch.float32 in (known.dtype, logged.dtype):  # 0.1 in a float32 log is the 0.1 of a list
         known, logged = known.float(), logged.float()
-    matches = (logged == known).all(2)
-    if not matches.any(1).all():
-        row = int((~matches.any(1))[places].nonzero()[0])
+    places = logged.new_zeros(len(logged), dtype=torch.int16 if len(known) < 2**15 else torch.int32)
+    for place, action in enumerate(known, 1):
+        places.add_(logged[:, 0] == action if len(action) == 1 else (logged == action).all(1), alpha=place)
+    if places.min() == 0:
+        row = int(places.argmin())
         raise ValueError(
             f"row {row} takes the action {taken[row].tolist()}, which is not in {actions.tolist()}"
         )
-    return actions, matches.int().argmax(1)[places]
+    return places.long().sub_(1)
 
 
 def holds_words(value: Any) -> bool:

@@ -66,6 +66,26 @@ class Box:
                 left |= column > high + slack
         return left
 
+    def pushes_on(self, kind: str, states: Tensor, velocities: Tensor) -> Tensor:
+        """`[B, d]`: the axes on which a state is at or past a face of this kind, and heading outwards."""
+        pushing = torch.zeros_like(states, dtype=torch.bool)
+        for axis, ((low, high), faces) in enumerate(zip(self._ends, self.faces, strict=True)):
+            if faces[0] == kind:
+                pushing[:, axis] |= (states[:, axis] <= low) & (velocities[:, axis] < 0)
+            if faces[1] == kind:
+                pushing[:, axis] |= (states[:, axis] >= high) & (velocities[:, axis] > 0)
+        return pushing
+
+    def holds(self, states: Tensor, margin: Tensor) -> Tensor:
+        """Whether each state is in the box or within `margin` `[d]` of it. A periodic axis holds everything."""
+        inside = states.new_ones(len(states), dtype=torch.bool)
+        for column, (low, high), wraps, extra in zip(
+            states.T, self._ends, self.periodic, margin.tolist(), strict=True
+        ):
+            if not wraps:
+                inside &= column.clamp(low - extra, high + extra) == column
+        return inside
+
     def displacement(self, start: Tensor, end: Tensor) -> Tensor:
         """`end - start`, the shorter way round on periodic axes."""
         moves = end - start

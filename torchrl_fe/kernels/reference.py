@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.kernels.rows import MOVE_BITS, Grid, Rows, code_unit
+from torchrl_fe.kernels.rows import LEAST_WEIGHT, MOVE_BITS, Grid, Rows, code_unit
 
 _PAIRS_PER_CHUNK = 1 << 22
 
@@ -77,6 +77,16 @@ def corners(first: Tensor, codes: Tensor, moves: Tensor) -> tuple[Tensor, Tensor
     fractions = torch.nn.functional.pad(codes >> MOVE_BITS, (1, 1))
     fractions[..., 0] = unit
     return vertices, fractions.diff().double().div_(-unit)
+
+
+def accumulate(
+    first: Tensor, codes: Tensor, moves: Tensor, columns: Tensor, amounts: Tensor, sums: Tensor
+) -> None:
+    """Share `amounts` `[F, B]` among the corners of located points, into `sums` `[vertices, columns, F]`."""
+    vertices, weights = corners(first, codes, moves)
+    shares = weights.where(weights > LEAST_WEIGHT, 0)[..., None] * amounts.T[:, None]
+    # On CUDA this sorts before it adds, so unlike `index_add_` it repeats to the bit.
+    sums.index_put_((vertices, columns[:, None]), shares, accumulate=True)
 
 
 def q_values(rows: Rows, values: Tensor) -> Tensor:

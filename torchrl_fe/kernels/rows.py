@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 MOVE_BITS = 5  # of a code; the bits above them hold a fraction
+LEAST_WEIGHT = 1e-9  # a smaller barycentric coordinate is rounding, and earns its vertex no credit
 MOST_AXES = 1 << (MOVE_BITS - 1)
 
 

@@ -15,6 +15,8 @@ def load(path: str | os.PathLike[str], device: Device = None) -> Policy:
     """Read a policy that `policy.save` wrote, onto the CPU unless told otherwise. No code is run."""
     kind, tensors, contents = read_archive(path)
     if kind not in _KINDS:
-        raise ValueError(f"{path} holds a {kind!r}, which this torchrl_fe does not know as a policy")
+        raise ValueError(
+            f"{path} holds a {kind!r}, which does not open as a policy; a learner opens with fe.FERL.load"
+        )
     policy = _KINDS[kind](tensors, contents["settings"], contents["report"])
     return policy if device is None else policy.to(as_device(device))

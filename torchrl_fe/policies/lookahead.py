@@ -25,6 +25,7 @@ class Lookahead(Policy):
         raise ValueError("a look-ahead holds your code, so it cannot be saved; save the policy inside it")
 
     def _q_values(self, states: Tensor, t: Time) -> Tensor:
+        states = self.simulator.problem.domain.confine_(states.to(torch.float64, copy=True))
         count, m = len(states), len(self.actions)
         times = torch.as_tensor(t, dtype=torch.float64, device=self.device).expand(count).repeat_interleave(m)
         held = self.actions.repeat(count, *[1] * (self.actions.ndim - 1))

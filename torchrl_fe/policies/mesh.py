@@ -18,18 +18,27 @@ class MeshPolicy(Policy):
 
     Attributes:
         values: Q, `[layers, vertices, m]`. With a horizon, layer s has s steps to go; otherwise there is one.
+        visited: `[vertices, m]`, the pairs that were seen, if it was learned from trajectories.
     """
 
     kind = "mesh"
 
     @classmethod
     def from_mesh(
-        cls, mesh: KuhnMesh, q: Tensor, actions: Tensor, report: dict[str, Any], **settings: Any
+        cls,
+        mesh: KuhnMesh,
+        q: Tensor,
+        actions: Tensor,
+        report: dict[str, Any],
+        visited: Tensor | None = None,
+        **settings: Any,
     ) -> Self:
         low, high = mesh.domain.low, mesh.domain.high
         bounds = torch.stack([low, (low + high) / 2, high]).to(mesh.device)
         tensors = {"actions": actions.to(mesh.device, copy=True), "bounds": bounds, "values": q}
         geometry = {"cells": mesh.cells, "boundary": [list(faces) for faces in mesh.domain.faces]}
+        if visited is not None:
+            tensors["visited"] = visited
         policy = cls(tensors, {"action_names": None, **geometry, **settings}, report)
         policy.backend, policy._derived["mesh"] = mesh.backend, mesh
         return policy

@@ -1,5 +1,6 @@
 """Numba kernels, run on as many threads as torch uses."""
 
+from torchrl_fe.kernels.cpu.accumulation import accumulate
 from torchrl_fe.kernels.cpu.backups import backup, relax
 from torchrl_fe.kernels.cpu.location import locate
 from torchrl_fe.kernels.cpu.neighbours import Index
@@ -7,4 +8,4 @@ from torchrl_fe.kernels.cpu.ordering import spatial_order
 
 DEVICES = ("cpu",)
 
-__all__ = ["DEVICES", "Index", "backup", "locate", "relax", "spatial_order"]
+__all__ = ["DEVICES", "Index", "accumulate", "backup", "locate", "relax", "spatial_order"]

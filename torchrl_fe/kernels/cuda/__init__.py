@@ -2,6 +2,7 @@
 
 import os
 
+from torchrl_fe.kernels.cuda.accumulation import accumulate
 from torchrl_fe.kernels.cuda.backups import backup
 from torchrl_fe.kernels.cuda.location import locate
 from torchrl_fe.kernels.cuda.neighbours import Index
@@ -9,4 +10,4 @@ from torchrl_fe.kernels.cuda.tree import spatial_order
 
 DEVICES = ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
 
-__all__ = ["DEVICES", "Index", "backup", "locate", "spatial_order"]
+__all__ = ["DEVICES", "Index", "accumulate", "backup", "locate", "spatial_order"]

@@ -11,7 +11,7 @@ from torchrl_fe.bellman import Table, solve_backwards, solve_fixed_point
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
 from torchrl_fe.checks import Device, as_count, as_number, require_choice
 from torchrl_fe.geometry.voronoi import Averaging, choose_metric
-from torchrl_fe.inputs.actions import as_action_set, holds_words, index_actions, place_of_word
+from torchrl_fe.inputs.actions import as_action_set, holds_words, infer_actions, place_of_word, places_in
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.memory import require_memory
 from torchrl_fe.methods.vrl.model import build_model, build_rows
@@ -175,11 +175,12 @@ def _timing(data: Transitions, gamma: float | None, horizon: float | None) -> tu
 
 
 def _action_columns(data: Transitions, actions: Any) -> tuple[Tensor, Tensor]:
-    if actions is not None and data.action_names is not None and holds_words(actions):
+    if actions is None:
+        return infer_actions(data.actions)
+    if data.action_names is not None and holds_words(actions):
         actions = [place_of_word(word, data.action_names, "the log's actions") for word in actions]
-    actions, columns = index_actions(
-        data.actions, None if actions is None else as_action_set(actions, data.device)
-    )
+    actions = as_action_set(actions, data.device)
+    columns = places_in(actions, data.actions)
     untried = columns.bincount(minlength=len(actions)) == 0
     if untried.any():  # equation 14
         raise ValueError(

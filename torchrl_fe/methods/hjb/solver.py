@@ -1,4 +1,4 @@
-"""Solves the Hamilton-Jacobi-Bellman equation by finite elements (Munos 1996, section 4)."""
+"""`solve_hjb`: its options, and the order of the work."""
 
 import math
 import time
@@ -14,13 +14,15 @@ from torchrl_fe.checks import Device, as_count, as_device, as_number, require_ch
 from torchrl_fe.equations.problem import ControlProblem, checked_call
 from torchrl_fe.equations.schemes import Hold, Scheme, best_hold, build_rows, choose_scheme, table_bytes
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
+from torchrl_fe.kernels.rows import Rows
 from torchrl_fe.memory import require_memory
+from torchrl_fe.methods.hjb.trials import keep_clear_of_obstacles, shorter_hold_pays
+from torchrl_fe.methods.hjb.visibility import require_visible_targets
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.progress import chunks
 
 _COARSENING = 4
 _WORTH_A_COARSE_START = 1 << 15  # vertices
-_PROBES = 1 << 18
 
 
 def solve_hjb(
@@ -67,24 +69,10 @@ def solve_hjb(
     )  # the least, before any work
     mesh = KuhnMesh(problem.domain, cells, device, backend)
     scheme = choose_scheme(problem, mesh, method == "paper", dt, horizon)
-    _require_room(problem, cells, scheme, device)
-
-    rows, seen = build_rows(problem, mesh, scheme)
-    _require_visible_ends(problem, mesh, seen, pays=bool(rows.rewards.any()) or final_reward is not None)
-    table = Table(rows, backend=backend)
     if scheme.steps:
-        final = checked_call(
-            "final_reward", final_reward, torch.Size([mesh.size]), problem.dtype, mesh.states()
-        )
-        solution = solve_backwards(table, scheme.steps + 1, final)
-        q = final.new_empty(scheme.steps + 1, *rows.rewards.shape)
-        q[0] = final[:, None]
-        for layer in range(scheme.steps):
-            table.q_values(solution.values[layer], q[layer + 1])
+        q, solution = _solve_over_time(problem, mesh, scheme, final_reward)
     else:
-        solution = solve_fixed_point(table, tol, max_sweeps, _coarse_start(problem, mesh, scheme.frozen))
-        table.q_values(solution.values[0], rows.rewards)
-        q = best_hold(rows.rewards[None], len(problem.actions))
+        q, solution, scheme = _solve_for_ever(problem, mesh, scheme, tol, max_sweeps)
 
     report = {
         "algorithm": "hjb",
@@ -92,6 +80,7 @@ def solve_hjb(
         "cells": cells,
         "vertices": mesh.size,
         "dt": None if scheme.frozen and not scheme.steps else scheme.holds[0].dt,
+        "holds": len(scheme.holds),
         "substeps": scheme.holds[0].substeps,
         "coverage": 1.0,
         "sweeps": solution.sweeps,
@@ -100,22 +89,72 @@ def solve_hjb(
         "device": str(device),
         "seconds": time.perf_counter() - started,
     }
-    settings = {"gamma": problem.gamma, "horizon": horizon, "state_names": problem.state_names}
+    settings: dict[str, Any] = {
+        "gamma": problem.gamma,
+        "horizon": horizon,
+        "state_names": problem.state_names,
+    }
     return MeshPolicy.from_mesh(mesh, q, problem.actions, report, **settings)
+
+
+def _build_table(problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme, pays: bool = False) -> Table:
+    _require_room(problem, mesh.cells, scheme, mesh.device)
+    rows, seen = build_rows(problem, mesh, scheme)
+    require_visible_targets(problem, mesh, scheme, seen, pays or bool(rows.rewards.any()))
+    return Table(rows, backend=mesh.backend)
+
+
+def _solve_over_time(
+    problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme, final_reward: Callable[[Tensor], Tensor] | None
+) -> tuple[Tensor, Solution]:
+    table, states = _build_table(problem, mesh, scheme, pays=final_reward is not None), mesh.states()
+    final = checked_call("final_reward", final_reward, states.shape[:1], problem.dtype, states).clone()
+    ended = problem.in_terminal_set(states)
+    final[ended] = problem.prizes(states[ended])
+    solution = solve_backwards(table, scheme.steps + 1, final)
+    q = final.new_empty(scheme.steps + 1, *table.rows.rewards.shape)
+    q[0] = final[:, None]
+    for layer in range(scheme.steps):
+        table.q_values(solution.values[layer], q[layer + 1])
+    return q, solution
+
+
+def _solve_for_ever(
+    problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme, tol: float | None, max_sweeps: int | None
+) -> tuple[Tensor, Solution, Scheme]:
+    """Also gives the scheme that was used: the short hold doubles the table, so it must earn its place."""
+    used = scheme if problem.can_end else scheme._replace(holds=scheme.holds[:1])
+    table = _build_table(problem, mesh, used)
+    solution = solve_fixed_point(
+        table, tol, max_sweeps, _coarse_start(problem, mesh, used.frozen, len(used.holds))
+    )
+    if used != scheme and shorter_hold_pays(problem, mesh, scheme.holds[1], solution.values[0]):
+        del table
+        used, table = scheme, _build_table(problem, mesh, scheme)
+        solution = solve_fixed_point(table, tol, max_sweeps, solution.values[0])
+    rows, m = table.rows, len(problem.actions)
+    among_obstacles = problem.is_terminal is not None and len(used.holds) > 1
+    short = [field[:, m:].clone() for field in rows[:4] if field is not None and among_obstacles]
+    table.q_values(solution.values[0], rows.rewards)
+    q = best_hold(rows.rewards, m)
+    if short:
+        q = keep_clear_of_obstacles(problem, mesh, used.holds[1], Rows(*short, mesh.moves), q)  # type: ignore
+    return q[None], solution, used
 
 
 def _require_room(problem: ControlProblem, cells: list[int], scheme: Scheme, device: torch.device) -> None:
     vertices, actions = math.prod(vertex_shape(problem.domain, cells)), len(problem.actions)
     vectors = (scheme.steps + 1) * (actions + 1) if scheme.steps else WORKING_VECTORS
     require_memory(
-        table_bytes(vertices, len(cells), actions, scheme) + 8 * vertices * vectors,
+        table_bytes(vertices, len(cells), actions, scheme) * (1.5 if problem.is_terminal else 1)
+        + 8 * vertices * vectors,
         device,
         f"a mesh of {vertices:,} vertices" + (f" over {scheme.steps:,} steps" if scheme.steps else ""),
         "lower cells" + (", shorten the horizon or raise dt" if scheme.steps else ""),
     )
 
 
-def _coarse_start(problem: ControlProblem, mesh: KuhnMesh, frozen: bool) -> Tensor | None:
+def _coarse_start(problem: ControlProblem, mesh: KuhnMesh, frozen: bool, holds: int) -> Tensor | None:
     """A first guess from a coarser mesh (Remark 3). A poor one costs sweeps but cannot change the answer."""
     if mesh.size < _WORTH_A_COARSE_START:
         return None
@@ -124,34 +163,10 @@ def _coarse_start(problem: ControlProblem, mesh: KuhnMesh, frozen: bool) -> Tens
     if cells == mesh.cells:
         return None
     coarse = KuhnMesh(problem.domain, cells, mesh.device, mesh.backend)
-    rows = build_rows(problem, coarse, choose_scheme(problem, coarse, frozen))[0]
+    scheme = choose_scheme(problem, coarse, frozen)
+    rows = build_rows(problem, coarse, scheme._replace(holds=scheme.holds[:holds]))[0]
     solution: Solution = solve_fixed_point(
-        Table(rows, backend=mesh.backend), start=_coarse_start(problem, coarse, frozen)
+        Table(rows, backend=mesh.backend), start=_coarse_start(problem, coarse, frozen, holds)
     )
     parts = chunks("Refining the values", mesh.size, 1 << 18)
     return torch.cat([coarse.interpolate(solution.values[0], mesh.states(part)) for part in parts])
-
-
-def _require_visible_ends(problem: ControlProblem, mesh: KuhnMesh, seen: Tensor, pays: bool) -> None:
-    """Refuse a terminal set, or a best prize in it, that no vertex lies in and no step runs into."""
-    if problem.is_terminal is None:
-        return
-    lowest, highest = seen.tolist()
-    remedy = f"raise cells above {mesh.cells}, or make it at least a cell wide"
-    probes = problem.domain.sample(_PROBES, torch.Generator().manual_seed(0)).to(mesh.device)
-    probes = probes[problem.in_terminal_set(probes)]
-    prizes = problem.prizes(probes)
-    if lowest > highest:
-        raise ValueError(
-            f"the mesh cannot see the target: is_terminal is false on every vertex and step; {remedy}"
-        )
-    # Half of all the rewards' range, so that an R that merely varies between vertices does not count.
-    if len(probes) and (best := float(prizes.max())) - highest > (max(best, 0) - min(lowest, 0)) / 2:
-        place = [float(f"{coordinate:.4g}") for coordinate in probes[prizes.argmax()].tolist()]
-        raise ValueError(
-            f"the mesh cannot see the target near {place}, where is_terminal pays {best:g}; {remedy}"
-        )
-    if not pays and problem.terminal_reward is not None:
-        raise ValueError(
-            f"the mesh cannot see a target: every end in is_terminal that it finds pays 0; {remedy}"
-        )

@@ -1,0 +1,174 @@
+import math
+
+import gymnasium
+import problems
+import pytest
+import torch
+
+import torchrl_fe as fe
+
+every_method = pytest.mark.parametrize("method", ["replay", "online", "paper"])
+
+
+def errors(case, method, meshes, per_vertex, device="cpu"):
+    problem, x, exact = case
+    budgets = [per_vertex * (cells + 1) ** x.shape[1] for cells in meshes]
+    policies = [
+        fe.learn_ferl(problem, *size, method=method, device=device)
+        for size in zip(meshes, budgets, strict=True)
+    ]
+    return [(policy.value(x).cpu() - exact).abs().mean() for policy in policies], policies[-1].report[
+        "coverage"
+    ]
+
+
+def slanted_square():
+    """Four actions that each cross the mesh's edges, as Hypothesis 6 needs."""
+    problem, x, _ = problems.leaving_a_cube()
+    actions = [[1, 0.5], [-1, -0.5], [-0.5, 1], [0.5, -1]]
+    return problem.replace(actions=actions), x, 0.3 ** x.minimum(1 - x).amin(1)
+
+
+def test_theorem_4():
+    found, coverage = errors(slanted_square(), "paper", (4, 8, 16), 300)
+    assert coverage > 0.95
+    assert problems.fitted_order((4, 8, 16), found) > 0.9
+    assert found[-1] < 0.005
+
+
+@pytest.mark.parametrize("method", ["replay", "online"])
+@pytest.mark.parametrize(
+    ("make", "dimension", "meshes", "error"),
+    [
+        (problems.converging_flow, 2, (6, 12, 24), 0.02),
+        (problems.converging_flow, 3, (4, 8, 12), 0.07),
+        (problems.converging_flow, 4, (3, 6), 0.2),
+        (problems.leaving_a_cube, 2, (6, 12, 24), 0.001),
+        (problems.leaving_a_cube, 3, (4, 8, 12), 0.005),
+        (problems.leaving_a_cube, 4, (3, 6), 0.015),
+    ],
+)
+def test_the_other_methods_converge(device, method, make, dimension, meshes, error):
+    found, _ = errors(make(dimension), method, meshes, 150, device)
+    assert problems.fitted_order(meshes, found) > 0.75
+    assert found[-1] < error
+
+
+def test_replay_without_the_longer_step_approaches_scheme_3_and_with_it_does_better():
+    problem, x = fe.systems.pendulum(), problems.uniform([-math.pi, -2.5], [math.pi, 2.5])
+    learner = fe.FERL(problem.domain, problem.actions, problem.gamma, 32)
+    longer = fe.learn_ferl(problem, total_steps=16_000, learner=learner).value(x)
+    scheme, exact = fe.solve_hjb(problem, 32, method="paper").value(x), fe.solve_hjb(problem, 256).value(x)
+    assert (learner.policy(longer_step=False).value(x) - scheme).abs().mean() < 0.1
+    assert (longer - exact).abs().mean() < 0.6 * (scheme - exact).abs().mean()
+
+
+@every_method
+def test_the_line(method):
+    policy = fe.learn_ferl(fe.systems.line(1, gamma=0.9), 16, 6000, method=method)
+    assert policy.act([[0.25], [0.75]]).tolist() == [-1, 1]
+    assert policy.value([0.5]).item() == pytest.approx(0.948683, abs=1e-4)
+
+
+@pytest.mark.parametrize("method", ["replay", "online"])
+@pytest.mark.parametrize(
+    ("more", "expected"), [({}, 10), ({"terminated": [True]}, 1), ({"durations": 1}, 9.49122)]
+)
+def test_a_step_pays_a_lump_unless_it_has_a_duration(method, more, expected):
+    learner = fe.FERL(fe.Box([0], [1], "wall"), [0], 0.9, 4, method=method)
+    learner.observe(fe.Transitions([0.5], [0], [1], [0.5], **more))
+    assert learner.policy().value([0.5]).item() == pytest.approx(expected, abs=1e-4)
+
+
+def corridor(x, u):
+    """A goal inside the box, which only the flag reveals."""
+    y = (x + 0.01 * u[:, None]).clamp(0, 1)
+    return y, -1, y[:, 0] > 0.81
+
+
+@every_method
+@pytest.mark.parametrize("starts", [None, [[0.1]]])
+def test_the_terminal_set_is_learned_from_flags(method, starts):
+    box = fe.Box([0], [1], "wall")
+    policy = fe.learn_ferl(
+        corridor, 40, 40_000, method=method, domain=box, actions=[-1, 1], gamma=0.98, starts=starts
+    )
+    x = torch.linspace(0.05, 0.79, 38)[:, None]
+    assert (policy.act(x) == 1).all()
+    exact = -(1 - 0.98 ** (81.5 - 100 * x[:, 0])) / 0.02
+    assert (policy.value(x) - exact).abs().max() < 5  # the steps in two cells
+
+
+@every_method
+@pytest.mark.parametrize("reward", [-1, 0, 1])
+def test_an_unvisited_action_never_attracts(method, reward):
+    x = torch.linspace(0, 0.99, 100, dtype=torch.float64)
+    data = fe.Transitions(x, [1] * 100, [reward] * 100, x + 0.01)
+    policy = fe.learn_ferl(
+        data, 10, method=method, actions=[0, 1], domain=fe.Box([0], [1], "periodic"), gamma=0.9
+    )
+    assert (policy.act(x[:, None]) == 1).all()
+    assert policy.report["coverage"] == 0.5
+
+
+@pytest.mark.parametrize("method", ["replay", "online"])
+def test_a_log_with_uneven_sampling_times(method):
+    problem, x, exact = problems.converging_flow()
+    starts = problems.uniform([0, 0], [1, 1], 20_000)
+    actions = 2.0 * (torch.arange(20_000) % 2) - 1
+    step = problem.simulator(0.15)(starts, actions, 0.15 * (torch.arange(20_000) % 17) / 16)
+    policy = fe.learn_ferl(fe.Transitions(starts, actions, **step._asdict()), 24, gamma=0.3, method=method)
+    assert (policy.value(x) - exact).abs().mean() < 0.04
+
+
+@every_method
+def test_a_saved_learner_resumes_to_the_bit_and_a_refined_one_keeps_its_values(device, method, tmp_path):
+    problem, x, exact = slanted_square()
+    learner = fe.FERL(problem.domain, problem.actions, 0.3, 6, method=method, device=device)
+    fe.learn_ferl(problem, total_steps=8000, learner=learner)
+    learner.save(tmp_path / "learner")
+    resumed = fe.FERL.load(tmp_path / "learner", device)
+    first, second = (fe.learn_ferl(problem, total_steps=1001, learner=each) for each in (learner, resumed))
+    assert torch.equal(first.values, second.values)
+    assert first.report["segments"] == 9001
+    before, after = (
+        (policy.value(x).cpu() - exact).abs().mean() for policy in (first, learner.refine().policy())
+    )
+    assert learner.cells == [12, 12]
+    assert after < before + 0.002 < 0.03
+
+
+def test_the_learner_never_calls_the_problem():
+    problem = fe.systems.pendulum()
+    data = fe.System(problem.simulator(0.1), problem.actions, problem.domain, 0.8).sample(3000)
+    learner = fe.FERL(problem.domain, [-1, 0, 1], 0.8, 12)
+    learner.observe(data[:1000])
+    learner.observe(data[1000:])
+    whole = fe.learn_ferl(data, 12, gamma=0.8, domain=problem.domain)
+    torch.testing.assert_close(learner.policy().values, whole.values)
+    assert whole.value([0, 0]) > 3 > 0 > whole.value([math.pi, 0])
+
+
+def test_mountain_car_is_explored_from_its_own_starts():
+    env = gymnasium.make_vec("MountainCar-v0", 64)
+    policy = fe.learn_ferl(env, 64, 300_000, gamma=0.99, score=lambda policy: policy.value([-0.5, 0]))
+    assert fe.evaluate(policy, "MountainCar-v0").mean > -115
+    curve = policy.report["curve"]
+    assert curve[-1]["segments"] == 300_000
+    assert curve[-1]["score"] > curve[0]["score"]
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("CartPole-v1", {}, "pass domain="),
+        (corridor, {}, "needs domain= and actions="),
+        ("MountainCar-v0", {"dt": 0.1}, "dt only applies"),
+        ("MountainCar-v0", {"method": "paper", "cells": 512}, "finer than a cell"),
+        (fe.systems.pendulum(4), {"cells": 50}, "GB of memory"),
+        (fe.systems.line(), {"gamma": 1}, "gamma must be"),
+    ],
+)
+def test_bad_requests_are_named(source, options, message):
+    with pytest.raises(ValueError, match=message):
+        fe.learn_ferl(source, **{"cells": 8, "total_steps": 100} | options)
