@@ -172,3 +172,21 @@ def test_mountain_car_is_explored_from_its_own_starts():
 def test_bad_requests_are_named(source, options, message):
     with pytest.raises(ValueError, match=message):
         fe.learn_ferl(source, **{"cells": 8, "total_steps": 100} | options)
+
+
+@pytest.mark.parametrize("durations", [None, 0.02])
+def test_a_reward_on_the_last_row_is_collected_only_once(durations):
+    x, u = problems.uniform([0], [0.8])[:, 0], 2.0 * (torch.arange(4000) % 2) - 1
+    y = (x + 0.02 * u).clamp(min=0)
+    policy = fe.learn_ferl(fe.Transitions(x, u, y >= 0.8, y, y >= 0.8, durations=durations), 20, gamma=0.9)
+    assert (policy.act(x[:, None]) == 1).all()
+    assert policy.value([0.5]).item() == pytest.approx(0.9 ** (14.5 * (durations or 1)), abs=0.03)
+
+
+def test_one_row_of_almost_no_duration_spoils_nothing():
+    x, durations = problems.uniform([0], [0.8])[:, 0], torch.full((4000,), 0.02)
+    durations[0] = 1e-9
+    data = fe.Transitions(x, [0] * 4000, durations.where(durations > 1e-8, -1e-3), x, durations=durations)
+    policy = fe.learn_ferl(data, 20, gamma=0.9, domain=fe.Box([0], [1], "wall"))
+    assert policy.value([0.4]).item() == pytest.approx(9.49122, abs=0.01)
+    assert policy.value([1]) > 9

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from torchrl_fe.bellman import NotConverged
-from torchrl_fe.cli import fitting, running, using
+from torchrl_fe.cli import exporting, fitting, running, using
 from torchrl_fe.text import printable
 
 app = typer.Typer(
@@ -16,7 +16,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fitting.fit, using.act, using.evaluate, using.inspect, running.run, using.plot):
+for command in (
+    fitting.fit,
+    using.act,
+    using.evaluate,
+    using.inspect,
+    running.run,
+    using.plot,
+    exporting.export,
+):
     # A state such as -0.5,0 looks like an option.
     app.command(context_settings={"ignore_unknown_options": command is using.act})(command)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl_fe.checks import as_count, as_number
 from torchrl_fe.environments.fleet import open_fleet
 from torchrl_fe.inputs.actions import place_of_word
+from torchrl_fe.policies.adapters import time_of_step
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.progress import stage
 
@@ -68,7 +69,7 @@ def evaluate(
             running = first + np.arange(fleet.size) < episodes
             returns, lengths = np.zeros(fleet.size), np.zeros(fleet.size, np.int64)
             for step in range(max_steps):
-                t = 0 if policy.horizon is None else step * policy.horizon / policy.steps
+                t = time_of_step(policy, step)
                 outcome = fleet.step(fleet.cast(translate(policy.act(fleet.states, t))), running)
                 returns[running] += gamma**step * outcome.rewards[running]
                 lengths += running

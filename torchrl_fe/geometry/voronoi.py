@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl_fe.checks import as_count, as_number, per_axis, require_choice
 from torchrl_fe.kernels.metric import Metric
 
-_SOFTENING = 1e-3  # of the spacing, added to distances before they are inverted
+SOFTENING = 1e-3  # of the spacing, added to distances before they are inverted
 
 
 def choose_metric(states: Tensor, scale: Any, periods: Any, norm: Any) -> Metric:
@@ -82,7 +82,7 @@ class Averaging:
         else:
             # A state logged under every action needs nothing from its neighbours: tabular logs stay exact.
             exact = distances == 0
-            inverse = (distances + _SOFTENING * self.spacing).reciprocal_().mul_(present)
+            inverse = (distances + SOFTENING * self.spacing).reciprocal_().mul_(present)
             weights = torch.where(exact[..., :1].all(1, keepdim=True), exact, inverse)
         return weights.div_(weights.sum(-1, keepdim=True))
 

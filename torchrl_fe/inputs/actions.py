@@ -43,7 +43,7 @@ def infer_actions(taken: Tensor) -> tuple[Tensor, Tensor]:
     if len(seen) > (min(MOST_INFERRED, max(_FEW, len(taken) // 10)) if fractional else MOST_INFERRED):
         raise ValueError(
             f"actions looks continuous, with {len(seen):,} distinct values in {len(taken):,} steps; "
-            "round it to a few levels, or list the set with actions= if it really is that large"
+            "reduce it to a few with action_levels= (--action-levels), or list the set with actions="
         )
     return seen, places
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.checks import as_floats, as_states
+from torchrl_fe.policies import adapters
 from torchrl_fe.policies.files import write_archive
 
 Time = float | Tensor  # since the start: one for all states, or one for each
@@ -30,6 +31,7 @@ class Policy(torch.nn.Module):
     """
 
     kind: ClassVar[str]  # its name in a file
+    action_space: Any = None  # a Gymnasium space, for `predict`
     actions: Tensor
     bounds: Tensor
     values: Tensor
@@ -73,6 +75,30 @@ class Policy(torch.nn.Module):
         """Write a safetensors file that `fe.load` reads. An existing file is replaced whole or not at all."""
         write_archive(
             path, self.kind, dict(self.named_buffers()), {"settings": self.settings, "report": self.report}
+        )
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX file that takes float32 `state` `[B, d]` and gives `action`, `value` and `q_values`."""
+        from torchrl_fe.export import export_onnx
+
+        export_onnx(self, path)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[Any, Any]:
+        """`act` in NumPy, shaped for Gymnasium, as Stable-Baselines3 calls it. `state` counts a horizon's steps.
+
+        Unless `action_space` is set, whole numbers from 0 up count as discrete and all others as continuous.
+        """
+        return adapters.predict(self, observation, state, episode_start)
+
+    def as_tensordict_module(self, env: Any) -> torch.nn.Module:
+        """An actor for a TorchRL `env`, in its action encoding. A horizon needs the `StepCounter` transform."""
+        from tensordict.nn import TensorDictModule
+
+        keys = ["observation"] if self.horizon is None else ["observation", "step_count"]
+        return TensorDictModule(
+            adapters.SpecActor(self, env.action_spec_unbatched), keys, ["action"], strict=True
         )
 
     def decide(self, states: Tensor, t: Time) -> Tensor:

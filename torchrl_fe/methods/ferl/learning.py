@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchrl_fe.bellman import NotConverged
 from torchrl_fe.checks import Device, as_count, as_number, as_states
 from torchrl_fe.environments.fleet import Fleet, open_fleet
 from torchrl_fe.equations.problem import ControlProblem
@@ -28,7 +29,8 @@ DEFAULT_GAMMA = 0.99
 _PLANS = 64  # how often optimism looks again at what is still unseen
 _CURVE_POINTS = 12
 _SEGMENTS_PER_PAIR = 4  # that a log's default mesh aims for
-_MOST_PASSES = 200
+_MOST_PASSES = 2000
+_SETTLED = 1e-6  # the change over a pass, as a share of the largest value
 
 
 def learn_ferl(
@@ -90,6 +92,10 @@ def learn_ferl(
         if not (callable(source) or isinstance(source, ControlProblem | System | Transitions)):
             copies = size or min(max((total_steps or 0) // 4096, 1), 4096)
             source = stack.enter_context(open_fleet(source, copies))
+        if learner and isinstance(source, ControlProblem | System) and source.gamma != learner.gamma:
+            raise ValueError(
+                f"the learner's gamma is {learner.gamma:g}, but the problem's is {source.gamma:g}"
+            )
         learner = learner or _new_learner(source, given)
         # A learner that goes on must not draw the same samples again.
         mixed = np.random.SeedSequence([seed, learner.segments]).generate_state(1)[0]
@@ -191,7 +197,7 @@ def _driver(
         length = 16 if paper else 2
         suited = min(learner.segments_per_update, max(16, total_steps // _updates(learner)))
     else:
-        starts = as_states("starts", starts, mesh.dimension, mesh.device)[0].double()
+        starts = as_states("starts", starts, mesh.dimension, mesh.device)[0]
         length = 8 * max(mesh.cells)
         suited = min(max(1, total_steps // (16 * length)), learner.segments_per_update)
     length = length if episode_steps is None else as_count("episode_steps", episode_steps)
@@ -241,5 +247,14 @@ def _read_log(
         learner.observe(data if count == len(data) else data[:count])
         done += count
         yield done / budget
-        if direct and total_steps is None and (direct.q - before).abs().max() <= 1e-4 * direct.q.abs().max():
+        if (
+            direct
+            and total_steps is None
+            and (direct.q - before).abs().max() <= _SETTLED * direct.q.abs().max()
+        ):
             return
+    if direct and total_steps is None:
+        raise NotConverged(
+            f"the values still move after {_MOST_PASSES} passes over the log; use method='replay', "
+            "or give total_steps to take them as they are"
+        )

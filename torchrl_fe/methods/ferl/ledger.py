@@ -30,16 +30,14 @@ class Ledger:
         flow: `[N, m, d + 2]` time, reward and displacement, credited at midpoints.
         ends: `[N, m + 1, 4]` ends inside the box and their prizes, then exits and theirs, credited on arrival.
             The last column counts states that were already terminal, whatever the action.
-        least: the lowest reward rate and the lowest prize.
     """
 
-    TENSORS = ("flow", "ends", "least")
+    TENSORS = ("flow", "ends")
 
     def __init__(self, mesh: KuhnMesh, actions: int, gamma: float) -> None:
         self.mesh, self.gamma = mesh, gamma
         self.flow = mesh.widths.new_zeros(mesh.size, actions, mesh.dimension + 2)
         self.ends = mesh.widths.new_zeros(mesh.size, actions + 1, 4)
-        self.least = mesh.widths.new_full((2,), math.inf)
 
     def add(self, segments: Segments) -> None:
         mesh, endings = self.mesh, segments.terminated.nonzero()[:, 0]
@@ -51,7 +49,6 @@ class Ledger:
         if len(segments.durations):
             amounts = torch.stack([segments.durations, segments.rewards, *segments.moves.T])
             mesh.credit(self.flow, mesh.domain.confine_(segments.middles), segments.columns, amounts)
-            self.least[0] = self.least[0].minimum((segments.rewards / segments.durations).min())
 
     def _add_ends(self, last: Segments) -> None:
         mesh, moved, exits = self.mesh, last.durations > 0, left_the_box(self.mesh, last)
@@ -61,7 +58,6 @@ class Ledger:
         mesh.credit(
             self.ends, mesh.domain.confine_(last.middles), columns, counts * _TRACE * (moved & ~exits)
         )
-        self.least[1] = self.least[1].minimum(last.prizes.min())
 
     @property
     def times(self) -> Tensor:
@@ -84,10 +80,17 @@ class Ledger:
         return (self.times > 0) | (endings.hazards > 0) | endings.exits
 
     def lowest_return(self) -> Tensor:
-        """Every return is an average of prizes and of rates held for ever, so none is below this."""
-        worst = torch.minimum(self.least[0] / -math.log(self.gamma), self.least[1]).nan_to_num(posinf=0)
-        size = torch.maximum(worst.abs(), self.least[1].nan_to_num(posinf=0).abs())
-        return worst - _MARGIN * size.where(size > 0, _MARGIN)
+        """Every return is an average of prizes and of rates held for ever, so none is below this.
+
+        It is taken from the means, since one row of almost no duration can have any rate at all.
+        """
+        amounts = torch.cat(
+            [self.flow[..., 1] / -math.log(self.gamma), self.ends[..., 1], self.ends[..., 3]], 1
+        )
+        weights = torch.cat([self.times, self.ends[..., 0], self.ends[..., 2]], 1)
+        returns = _ratio(amounts, weights)
+        size = returns.abs().max()
+        return returns.where(weights > 0, size).min() - _MARGIN * size.where(size > 0, _MARGIN)
 
     def refined(self, mesh: KuhnMesh) -> "Ledger":
         """The same sums spread over another mesh, which keeps their ratios."""
@@ -100,7 +103,6 @@ class Ledger:
             mesh.domain.pushes_on("exit", states, torch.full_like(states, way)) for way in (-1, 1)
         )
         ledger.ends[..., 2:] *= on_a_face.any(1)[:, None, None]  # type: ignore[union-attr]
-        ledger.least = self.least
         return ledger
 
 

@@ -86,6 +86,8 @@ class DirectValues:
         offsets = mesh.domain.displacement(arrivals[:, None], mesh.states(vertices)) / mesh.widths
         nearest = offsets.square().sum(2).where(outside, math.inf).argmin(1, keepdim=True)
         vertex = vertices.gather(1, nearest)[:, 0]
+        # The prize is reached a step after its start, which may itself be that vertex.
+        last = last._replace(prizes=last.prizes * self.gamma ** (last.durations * ~last.moves.any(1)))
         # A state that began inside the terminal set speaks only for a vertex that nothing else has reached.
         wanted = (last.durations > 0) | ~self.updated[vertex].any(1)
         vertex, columns, prizes = vertex[wanted], last.columns[wanted], last.prizes[wanted]

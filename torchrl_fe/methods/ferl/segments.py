@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchrl_fe.discounting import step_worth
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.inputs.transitions import Transitions
 
@@ -34,13 +35,18 @@ def read_segments(data: Transitions, columns: Tensor, rows: slice, mesh: KuhnMes
     prizes = (
         torch.zeros_like(rewards) if data.terminal_rewards is None else data.terminal_rewards[rows].double()
     )
-    if data.durations is None:
-        # A lump becomes the rate that is worth as much. The last one becomes a prize, or a path that only
-        # skirted the end could collect it too.
-        durations, prizes = torch.ones_like(rewards), torch.add(prizes, rewards, alpha=1 / gamma)
-        rewards = (rewards * (math.log(gamma) / (gamma - 1))).masked_fill_(ended, 0)
+    if data.durations is None:  # a lump becomes the rate that is worth as much
+        durations, rewards = torch.ones_like(rewards), rewards * (math.log(gamma) / (gamma - 1))
     else:
         durations = data.durations[rows].double()
+    if data.terminal_rewards is None or data.durations is None:
+        # A last reward may then be a prize in disguise. As a rate, paths that skirt the end would collect it.
+        last = ended.nonzero()[:, 0]
+        worth = step_worth(rewards[last], ended[last], durations[last], None, gamma)[0]
+        rewards, prizes = (
+            rewards.index_fill(0, last, 0),
+            prizes.index_add(0, last, worth / gamma ** durations[last]),
+        )
     segments = Segments(starts, moves, columns[rows], durations, rewards, ended, prizes)
     usable = mesh.domain.holds(starts, mesh.widths / 2) & ((durations > 0) | ended)
     return segments if usable.all() else segments.select(usable)

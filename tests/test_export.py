@@ -1,0 +1,70 @@
+import math
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+import torchrl_fe as fe
+
+
+def log(dtype, ties):
+    random = np.random.default_rng(0)
+    states, next_states = random.integers(-4, 5, (2, 400, 2)) / 2 if ties else random.normal(size=(2, 400, 2))
+    actions = np.where(np.arange(400) < 3, 7, random.choice([-4, 4], 400))  # one is rare
+    ended = random.random(400) < 0.1
+    return fe.Transitions(
+        states.astype(dtype), actions, random.normal(size=400), next_states.astype(dtype), ended
+    )
+
+
+POLICIES = {
+    "default": lambda: fe.fit_vrl(log(np.float32, False), gamma=0.9),
+    "repeats": lambda: fe.fit_vrl(log(np.float64, True), gamma=0.9, periods={0: 4.5}),
+    "paper": lambda: fe.fit_vrl(log(np.float32, True), horizon=3, method="paper", norm=1),
+    "uniform": lambda: fe.fit_vrl(log(np.float32, True), horizon=3, weighting="uniform", norm=math.inf),
+    "displacement": lambda: fe.fit_vrl(log(np.float32, False), gamma=0.9, displacement=True),
+    "mesh": lambda: fe.solve_hjb(fe.systems.pendulum(), [15, 12]),
+    "vector actions": lambda: fe.solve_hjb(fe.systems.pendulum(2), 5),
+    "mesh with a horizon": lambda: fe.solve_hjb(fe.systems.line(), 10, horizon=3),
+    "learned mesh": lambda: fe.learn_ferl(fe.systems.double_integrator(), 10, 3000),
+}
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_onnx_runtime_gives_the_same_answers(name, tmp_path):
+    policy, path, random = POLICIES[name](), tmp_path / "controller.onnx", np.random.default_rng(1)
+    policy.export(path)
+    onnx.checker.check_model(path, full_check=True)
+    session = onnxruntime.InferenceSession(path)
+    for count in (1, 500):
+        x = (2.5 * random.normal(size=(count, policy.dimension))).astype(np.float32)
+        x[::2] = np.round(4 * x[::2]) / 4
+        t = random.integers(12, size=count).astype(np.float32) / 4
+        actions, values, q = session.run(None, {"state": x} | ({} if policy.horizon is None else {"t": t}))
+        np.testing.assert_allclose(q, policy.q_values(x, t), rtol=0, atol=1e-12)
+        np.testing.assert_allclose(values, policy.value(x, t), rtol=0, atol=1e-12)
+        clear = np.diff(np.sort(q)[:, -2:].clip(-1e9))[:, 0]
+        clear = (clear > 1e-12) | (np.ptp(q.clip(-1e9), axis=1) == 0)
+        np.testing.assert_array_equal(actions[clear], policy.act(x, t)[clear])
+        assert actions.dtype == policy.actions.numpy().dtype
+
+
+@pytest.mark.parametrize(("state", "t"), [(math.nan, 0), (math.inf, 0), (0.5, 3)])
+def test_a_bad_query_is_an_error_there_too(state, t, tmp_path):
+    POLICIES["mesh with a horizon"]().export(tmp_path / "c.onnx")
+    with pytest.raises(InvalidArgument):
+        onnxruntime.InferenceSession(tmp_path / "c.onnx").run(None, {"state": [[state]], "t": [t]})
+
+
+def test_the_file_needs_no_torch(tmp_path):
+    fe.solve_hjb(fe.systems.line(1), 8).export(tmp_path / "c.onnx")
+    code = (
+        "import sys; sys.modules['torch'] = None; import onnxruntime as rt;"
+        "print(rt.InferenceSession('c.onnx').run(None, {'state': [[0.25], [0.75]]})[0].tolist())"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.strip() == "[-1.0, 1.0]", done.stderr

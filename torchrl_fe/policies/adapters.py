@@ -1,0 +1,64 @@
+"""Policies in the forms that Gymnasium, Stable-Baselines3 and TorchRL expect. None of them is needed to import."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torchrl_fe.policies.base import Policy
+
+
+def time_of_step(policy: "Policy", steps: Any) -> Any:
+    return 0 if policy.horizon is None else steps * (policy.horizon / policy.steps)
+
+
+def _require_numbers(policy: "Policy") -> None:
+    if policy.action_names is not None:
+        raise ValueError(
+            f"the policy's actions are the words {policy.action_names}, whose numbers in the environment are "
+            "unknown; use act, which gives places in that list, and translate them"
+        )
+
+
+def predict(policy: "Policy", observation: Any, state: Any, episode_start: Any) -> tuple[NDArray, Any]:
+    _require_numbers(policy)
+    observation = np.asarray(observation)
+    if policy.dimension == 1 and observation.dtype.kind in "iu" and observation.ndim == 1:
+        observation = observation[:, None]  # a batch from a Discrete space
+    steps = np.zeros(observation.shape[:-1]) if state is None else state[0]
+    steps = steps if episode_start is None else np.where(episode_start, 0, steps)
+    actions = policy.act(observation, time_of_step(policy, steps)).cpu().numpy()
+    space, known = policy.action_space, policy.actions.cpu().numpy()
+    if space is not None:
+        actions = actions.reshape(*observation.shape[:-1], *space.shape).astype(space.dtype)
+    elif (known >= 0).all() and (known % 1 == 0).all():
+        actions = actions.astype(np.int64)
+    else:
+        actions = actions.reshape(*observation.shape[:-1], -1).astype(np.float32)
+    return actions, None if policy.horizon is None else (steps + 1,)
+
+
+class SpecActor(torch.nn.Module):
+    """Acts in the encoding of a TorchRL action spec: one-hot, an index, or a vector."""
+
+    def __init__(self, policy: "Policy", spec: Any) -> None:
+        from torchrl.data import OneHot
+
+        _require_numbers(policy)
+        super().__init__()
+        self.policy, self.dtype, self.shape, self.one_hot = (
+            policy,
+            spec.dtype,
+            spec.shape,
+            isinstance(spec, OneHot),
+        )
+
+    def forward(self, observation: Tensor, step_count: Tensor | None = None) -> Tensor:
+        t = 0 if step_count is None else time_of_step(self.policy, step_count[..., 0].double())
+        actions = self.policy.act(observation, t)
+        if self.one_hot:
+            actions = torch.nn.functional.one_hot(actions.long(), self.shape[-1])
+        return actions.reshape((*observation.shape[:-1], *self.shape)).to(observation.device, self.dtype)
