@@ -20,7 +20,7 @@ from torchrl_fe.progress import show_progress
 
 @reads_logs
 def fit(
-    log: Annotated[Path, Argument(metavar="LOG", help="A log file.")],
+    logs: Annotated[list[Path], Argument(metavar="LOG...", help="Log files, or Minari folders.")],
     output: Annotated[Path, Option("--output", "-o", metavar="POLICY", help="Where to save the policy.")],
     algorithm: Annotated[str, Option(help="vrl, or ferl to learn on a mesh.")] = "vrl",
     gamma: Annotated[float | None, Option(help="The discount; 0.99, or 1 with a horizon.")] = None,
@@ -47,7 +47,7 @@ def fit(
     reading: dict[str, Any],
 ) -> None:
     """Learn a policy from a log."""
-    require_separate(output, log)
+    require_separate(output, *logs)
     require_choice("--algorithm", algorithm, ("vrl", "ferl"))
     options: dict[str, Any] = {
         "gamma": gamma,
@@ -68,7 +68,7 @@ def fit(
     if foreign := [name for name in options if name not in inspect.signature(learn).parameters]:
         raise ValueError(f"--{foreign[0]} does not apply to --algorithm {algorithm}; leave it out")
     with show_progress():
-        data = read_log(log, **reading, device=choose_device(device))
+        data = read_log(logs, **reading, device=choose_device(device))
         policy = learn(data, **options)
     policy.save(output)
     show({"log": describe_log(data), "policy": describe_policy(policy), "saved": str(output)}, json)

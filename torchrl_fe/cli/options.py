@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,22 +11,40 @@ import torch
 import typer
 
 from torchrl_fe.checks import as_device
+from torchrl_fe.cli.user_code import with_functions
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 DeviceName = Annotated[str | None, typer.Option("--device", help="cpu or cuda; CUDA if there is one.")]
 PolicyFile = Annotated[Path, typer.Argument(metavar="POLICY", help="A saved policy.")]
 Time = Annotated[float, typer.Option("--t", help="The time since the start, for a policy with a horizon.")]
 
-_COLUMNS = {
-    "state": "State columns: names with commas between them, or a pattern such as 'obs_*'.",
+
+def _option(kind: Any, metavar: str, text: str) -> Any:
+    return Annotated[kind | None, typer.Option(help=text, metavar=metavar)]
+
+
+_COLUMN_LISTS = {
+    "state": "State columns: names with commas between them, a prefix, or a pattern such as 'obs_*'.",
     "action": "Action column(s).",
-    "reward": "Reward column.",
     "next_state": "Next-state columns; otherwise the next row of the episode.",
-    "terminated": "Column that is true where nothing follows.",
-    "truncated": "Column that is true where an episode was cut off.",
-    "episode": "Column that names each row's episode.",
-    "step": "Column that orders the rows of an episode.",
+    "episode": "Column(s) that name each row's episode.",
 }
+_READING = {name: _option(list[str], "COLUMNS", text) for name, text in _COLUMN_LISTS.items()} | {
+    "reward": _option(str, "COLUMN|FILE.py:NAME", "Reward column, or a function of (x, u, next_x)."),
+    "terminated": _option(str, "COLUMN|FILE.py:NAME", "What is true where nothing follows."),
+    "truncated": _option(str, "COLUMN", "Column that is true where an episode was cut off."),
+    "step": _option(str, "COLUMN", "Column that orders the rows of an episode."),
+    "time": _option(str, "COLUMN", "A clock. Gamma and a reward function are then per unit of its time."),
+    "duration": _option(str, "COLUMN", "How long each step took, in place of --time."),
+    "max_gap": _option(float, "TIME", "A longer wait between rows is a pause; 10 usual steps."),
+    "time_limit": _option(int, "STEPS", "Where episodes were cut off, if the log does not say."),
+    "action_levels": _option(
+        list[str],
+        "N|LEVELS",
+        "Reduce actions to N levels, or to levels such as -2,0,2. Repeat for each column.",
+    ),
+}
+_COMMA = re.compile(r",(?![^(\[]*[)\]])")  # not within a unit, as in "Flow (l/min, raw)"
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -44,30 +63,31 @@ def require_separate(output: Path, *inputs: Path) -> None:
         raise ValueError(f"writing to {output} would overwrite the input; choose another name")
 
 
+def _reading(given: dict[str, Any]) -> dict[str, Any]:
+    for name in _COLUMN_LISTS.keys() & given.keys():
+        given[name] = [part for text in given[name] for part in _COMMA.split(text) if part]
+    if "action_levels" in given:
+        lists = [numbers("--action-levels", text) or [] for text in given["action_levels"]]
+        # Whole levels stay integers, as they do in a log.
+        levels = [[int(level) if level.is_integer() else level for level in each] for each in lists]
+        given["action_levels"] = levels if len(levels) > 1 else levels[0]
+    return with_functions(given, Path())
+
+
 def reads_logs(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options of `read_log`, which it receives together as `reading`."""
 
     @functools.wraps(command)
     def with_options(**arguments: Any) -> None:
-        given = {name: arguments.pop(name) for name in _COLUMNS}
-        reading = {
-            name: [part for text in texts for part in text.split(",") if part]
-            for name, texts in given.items()
-            if texts
-        }
-        command(**arguments, reading=reading)
+        given = {name: value for name in _READING if (value := arguments.pop(name)) not in (None, [])}
+        command(**arguments, reading=_reading(given))
 
     own = [
         parameter for name, parameter in inspect.signature(command).parameters.items() if name != "reading"
     ]
     added = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[list[str] | None, typer.Option(help=text, metavar="COLUMNS")],
-        )
-        for name, text in _COLUMNS.items()
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _READING.items()
     ]
     with_options.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
     with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}

@@ -2,6 +2,7 @@
 
 import inspect
 import runpy
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,10 +17,29 @@ def find_object(reference: str, folder: Path) -> Any:
         raise ValueError(f"{reference!r} must have the form file.py:name")
     if not (folder / file).is_file():
         raise FileNotFoundError(f"there is no file {folder / file}")
-    defined = runpy.run_path(str(folder / file))
+    try:
+        defined = runpy.run_path(str(folder / file))
+    except Exception as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(folder / file)
+        ]
+        place = f", line {lines[-1]}," if lines else ""
+        raise ValueError(f"{folder / file}{place} raised {type(error).__name__}: {error}") from error
     if name not in defined:
         raise ValueError(f"{folder / file} does not define {name!r}")
     return defined[name]
+
+
+def with_functions(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The options of `read_log`, with the function in place of a `reward` or `terminated` that names one."""
+    found = {}
+    for role in ("reward", "terminated"):
+        reference = options.get(role)
+        if isinstance(reference, str) and (".py:" in reference or reference.endswith(".py")):
+            found[role] = find_object(reference, folder)
+            if not callable(found[role]):
+                raise ValueError(f"{reference} must be a function of (x, u, next_x)")
+    return options | found
 
 
 def call_with(

@@ -76,16 +76,18 @@ def evaluate(
 
 @reads_logs
 def inspect(
-    file: Annotated[Path, Argument(metavar="LOG|POLICY", help="A log or a saved policy.")],
+    files: Annotated[list[Path], Argument(metavar="LOG...|POLICY", help="Logs, or a saved policy.")],
     json: Json = False,
     *,
     reading: dict[str, Any],
 ) -> None:
     """Show how a log is read, or how a policy was made."""
-    show(
-        describe_policy(load(file)) if looks_like_archive(file) else describe_log(read_log(file, **reading)),
-        json,
-    )
+    if not any(map(looks_like_archive, files)):
+        show(describe_log(read_log(files, **reading)), json)
+    elif len(files) == 1:
+        show(describe_policy(load(files[0])), json)
+    else:
+        raise ValueError("inspect takes logs or one policy; give the policy by itself")
 
 
 def plot(

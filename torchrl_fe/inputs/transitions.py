@@ -75,6 +75,27 @@ class Transitions:
             raise ValueError(f"state_names needs {self.dimension} name(s), got {self.state_names}")
         self.source = dict(source or {})
 
+    @staticmethod
+    def from_dataframe(frame: Any, **options: Any) -> "Transitions":
+        """From a pandas DataFrame with a row for each step. The options are those of `read_log`."""
+        from torchrl_fe.logs import read_log
+
+        return read_log(frame, **options)
+
+    @staticmethod
+    def from_tensordict(steps: Any, **options: Any) -> "Transitions":
+        """From a TorchRL rollout or batch. One-hot actions become indices. Options as for `read_log`."""
+        from torchrl_fe.logs import read_log
+
+        return read_log(steps, **options)
+
+    @staticmethod
+    def from_minari(dataset: Any, **options: Any) -> "Transitions":
+        """From a `MinariDataset` or its folder. The options are those of `read_log`."""
+        from torchrl_fe.logs import read_log
+
+        return read_log(dataset, **options)
+
     @property
     def dimension(self) -> int:
         return self.states.shape[1]
@@ -100,6 +121,17 @@ class Transitions:
 
     def to(self, device: torch.device | str) -> "Transitions":
         return self if as_device(device) == self.device else self.replace(device=device)
+
+    def with_action_levels(self, levels: Any) -> "Transitions":
+        """A copy in which each action is replaced by the nearest of a few levels, column by column.
+
+        Args:
+            levels: a count, for evenly spaced levels over the logged range without its outer 1%; or a
+                list of levels; or a list with one entry for each column, as in `[[3], [0, 50, 100]]`.
+        """
+        from torchrl_fe.logs.action_levels import with_action_levels
+
+        return with_action_levels(self, levels)
 
     def total_rewards(self) -> Tensor:
         """All that each step paid, its terminal reward included."""

@@ -1,5 +1,6 @@
 """Turns columns into numbers, flags or labels, and names the cell that is none of these."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
@@ -12,6 +13,7 @@ from torchrl_fe.logs.text_layout import is_number
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
 _MISSING_NUMBER = _MISSING | {"none", "-"}  # among words, these may name an action
 _TRUTH = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0}
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
@@ -49,6 +51,26 @@ def labels(table: Table, name: str, key: Callable[[str], str] = str) -> tuple[np
     index = {each: position for position, each in enumerate(keys)}
     values = np.array([index.get(key(text), np.nan) for text in texts], float)
     return values[codes], [spellings[each] for each in keys]
+
+
+def times(table: Table, name: str, needed: np.ndarray) -> np.ndarray:
+    """`[n]` numbers, in seconds if the column holds dates or times of day."""
+    import pandas as pd
+
+    cells = single(table, name, _matrix(table, name))
+    first = str(cells[needed.argmax()])
+    if ":" not in first and not _DATE.search(first):
+        values = numbers(table, [name])
+        require_finite(table, [name], values, needed)
+        if values.dtype.kind in "iu":  # nanoseconds since 1970 have more digits than a float
+            values = values - values.min()
+        return values[:, 0].astype(float)
+    texts = pd.Series(cells, dtype=str).str.strip().str.replace(",", ".")
+    texts = texts if _DATE.search(first) else "2000-01-01 " + texts
+    moments = pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce")
+    remedy = "a time must be a number, or written as 2024-01-31 12:00:00.5 or 12:00:00.5"
+    refuse(table, name, moments.isna().to_numpy() & needed, remedy)
+    return (moments - moments.min()).dt.total_seconds().to_numpy()
 
 
 def loose_spelling(word: str) -> str:

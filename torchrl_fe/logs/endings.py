@@ -1,55 +1,79 @@
 """Tells termination from time limits."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from torchrl_fe.logs.episodes import Episodes
-from torchrl_fe.logs.roles import Roles
-from torchrl_fe.logs.rows import Rows
-from torchrl_fe.logs.table import Table, option
+from torchrl_fe.logs.parts import Part
+from torchrl_fe.logs.table import option
+
+# Where nothing follows, in order of time, and a sentence on how that was decided.
+Ending = tuple[np.ndarray, str]
 
 
-def find_terminations(table: Table, roles: Roles, rows: Rows, episodes: Episodes) -> tuple[np.ndarray, str]:
-    """Where nothing follows, in order of time, and a sentence on how that was decided."""
-    closing = rows.closing[episodes.order]
+def find_terminations(parts: Sequence[Part]) -> list[Ending]:
+    stated = [_stated(part) for part in parts]
+    judged = iter(_lone_done([part for part, ending in zip(parts, stated, strict=True) if ending is None]))
+    return [ending or next(judged) for ending in stated]
 
-    def flag(role: str) -> np.ndarray:
-        # A flag on the final observation belongs to the step that led there.
-        flags = rows.flag(role)[episodes.order]
-        inherited = np.append((flags & closing & ~episodes.opens & ~episodes.after_gap)[1:], False)
-        return (flags | inherited) & ~closing
 
+def _flag(part: Part, role: str) -> np.ndarray:
+    """A flag on the final observation belongs to the step that led there."""
+    episodes = part.episodes
+    flags, closing = part.rows.flag(role)[episodes.order], part.rows.closing[episodes.order]
+    inherited = np.append((flags & closing & ~episodes.opens & ~episodes.after_gap)[1:], False)
+    return (flags | inherited) & ~closing
+
+
+def _stated(part: Part) -> Ending | None:
+    """None if the file has only a `done`, which may mean either kind of end."""
+    roles, limit = part.roles, part.episodes.time_limit
     if "terminated" in roles:
-        return flag("terminated"), f"{roles['terminated'][0]!r} marks termination; other ends are cut-offs"
+        how = f"{roles['terminated'][0]!r} marks termination; other ends are cut-offs"
+        if limit is None and roles.keys().isdisjoint(["truncated", "done", "episode", "start", "next_state"]):
+            how += f"; no column marks time limits, so pass {option('time_limit')} if there was one"
+        return _flag(part, "terminated"), how
     if "done" not in roles:
-        return np.zeros(len(rows), bool), "no column marks termination, so every end is a cut-off"
-    name = roles["done"][0]
+        return np.zeros(len(part.rows), bool), "no column marks termination, so every end is a cut-off"
+    name, done = roles["done"][0], _flag(part, "done")
     if "truncated" in roles:
         how = f"{name!r} marks termination, except where {roles['truncated'][0]!r} marks a time limit"
-        return flag("done") & ~flag("truncated"), how
-    return _lone_done(table, name, flag("done"), rows, episodes)
+        return done & ~_flag(part, "truncated"), how
+    if limit is not None:
+        return done & (part.episodes.elapsed < limit), f"{name!r} marks termination before step {limit}"
+    if part.table.done_terminates:
+        return done, f"{name!r} marks termination, as {part.table.kind} defines it"
+    return None
 
 
-def _lone_done(
-    table: Table, name: str, done: np.ndarray, rows: Rows, episodes: Episodes
-) -> tuple[np.ndarray, str]:
-    """A time limit shows as several episodes that end at the same length, which none exceeds."""
-    if not done.any():
-        return done, f"{name!r} is never set, so every end is a cut-off"
-    longest = int(episodes.elapsed[~rows.closing[episodes.order]].max())
-    at_longest = done & (episodes.elapsed == longest)
-    if not episodes.in_sequence or at_longest.sum() == done.sum() == 1:
-        cause = "it ends only one episode" if episodes.in_sequence else "the rows are not in order of time"
-        raise table.error(
-            f"cannot tell whether {name!r} marks termination or a time limit, because {cause}; "
-            f"pass {option('terminated', name)} or {option('truncated', name)}"
-        )
-    if at_longest.sum() < 2:
-        return done, f"{name!r} marks termination, since the longest episodes have no common length"
-    cut = at_longest
-    if rows.steps is None:  # an episode that lacks rows may have reached the limit too
-        cut = cut | (done & np.isin(episodes.index, episodes.index[episodes.after_gap]))
+def _lone_done(parts: Sequence[Part]) -> list[Ending]:
+    """A time limit shows as several episodes that end at the same length, which none exceeds in any file."""
+    if not parts:
+        return []
+    name, dones = parts[0].roles["done"][0], [_flag(part, "done") for part in parts]
+    ended = sum(int(done.sum()) for done in dones)
+    if not ended:
+        return [(done, f"{name!r} is never set, so every end is a cut-off") for done in dones]
+    longest = int(max(p.episodes.elapsed[~p.rows.closing[p.episodes.order]].max(initial=0) for p in parts))
+    cuts = [done & (part.episodes.elapsed == longest) for part, done in zip(parts, dones, strict=True)]
+    at_longest = sum(int(cut.sum()) for cut in cuts)
+    for part, done in zip(parts, dones, strict=True):
+        in_sequence = part.episodes.in_sequence
+        if done.any() and (not in_sequence or at_longest == ended == 1):
+            cause = "it ends only one episode" if in_sequence else "the rows are not in order of time"
+            raise part.table.error(
+                f"cannot tell whether {name!r} marks termination or a time limit, because {cause}; "
+                f"pass {option('terminated', name)} or {option('truncated', name)}"
+            )
+    if at_longest < 2:
+        how = f"{name!r} marks termination, since the longest episodes have no common length"
+        return [(done, how) for done in dones]
+    for part, done, cut in zip(parts, dones, cuts, strict=True):
+        if part.rows.steps is None:  # an episode that lacks rows may have reached the limit too
+            cut |= done & np.isin(part.episodes.index, part.episodes.index[part.episodes.after_gap])
+    limited = sum(int(cut.sum()) for cut in cuts)
     how = (
-        f"{name!r} is a time limit of {longest} steps in {cut.sum()} episodes and termination in "
-        f"{(done & ~cut).sum()}; pass {option('terminated', name)} if it always means termination"
+        f"{name!r} is a time limit of {longest} steps in {limited} episodes and termination in "
+        f"{ended - limited}; pass {option('terminated', name)} if it always means termination"
     )
-    return done & ~cut, how
+    return [(done & ~cut, how) for done, cut in zip(dones, cuts, strict=True)]

@@ -27,6 +27,8 @@ class Episodes:
     resorted: bool
     # False if the rows are out of order and nothing restores it, which given next states allow.
     in_sequence: bool
+    # The number of steps at which episodes were cut off, if the user gave it.
+    time_limit: int | None
 
     @property
     def closes(self) -> np.ndarray:
@@ -37,9 +39,11 @@ class Episodes:
         return np.cumsum(self.opens) - 1
 
 
-def find_episodes(table: Table, roles: Roles, rows: Rows) -> Episodes:
+def find_episodes(table: Table, roles: Roles, rows: Rows, time_limit: int | None) -> Episodes:
     ids = np.zeros(len(rows), np.int64) if rows.ids is None else rows.ids
-    order, resorted = _order(ids, rows.steps)
+    # A clock that was merely reset must not sort the rows, or it would interleave separate runs.
+    mixed_times = rows.steps is None and rows.times is not None and _is_shuffled(ids, rows.times)
+    order, resorted = _order(ids, rows.times if mixed_times else rows.steps)
     closing, ended = rows.closing[order], rows.flag(*END_FLAGS)[order]
     new_id = _changes(ids[order])
     chained = _chained(rows, order)
@@ -52,12 +56,16 @@ def find_episodes(table: Table, roles: Roles, rows: Rows) -> Episodes:
         opens |= (advance <= 0) | (_previous(closing) & (steps == np.nanmin(steps, initial=np.inf)))
         after_gap = advance > 1.5 * stride
         in_sequence = _counts_in_sequence(steps, advance)
+    elif mixed_times:
+        in_sequence = resorted
     else:
         resumed = ~new_id & (np.diff(order, prepend=0) != 1)
         interleaved = 2 * resumed.sum() > (~new_id).sum()
         if not interleaved:  # an id that returns after other episodes has been reused
             opens |= resumed if chained is None else resumed & ~chained
         in_sequence = not (interleaved and _ends_are_scattered(order, new_id, ended | closing))
+    if rows.times is not None:
+        opens |= np.diff(rows.times[order], prepend=np.nan) < 0
     _refuse_missing_actions(table, roles, rows, order, opens, ended)
     # The final observation comes after the row that carries the end flag.
     opens |= _previous(closing) | (_previous(ended) & ~closing)
@@ -71,14 +79,28 @@ def find_episodes(table: Table, roles: Roles, rows: Rows) -> Episodes:
             "the rows are shuffled or mix several episodes, and the file has no next states; name the "
             f"columns that identify a row with {option('episode')} and {option('step')}"
         )
-    first = np.maximum.accumulate(np.where(opens, np.arange(len(rows)), 0))
+    if time_limit is not None and in_sequence:
+        opens |= ((np.arange(len(rows)) - _first_rows(opens)) % time_limit == 0) & ~closing
+    first = _first_rows(opens)
     elapsed = np.arange(len(rows)) - first + 1.0
     if rows.steps is not None:
         # A counter that restarts also counts the rows that an episode lacks at its start.
         restarts = len(np.unique(steps, equal_nan=False)) < len(steps)
         origin = np.nanmin(steps, initial=np.inf) if restarts else steps[first]
         elapsed = ((steps - origin) / stride).round() + 1
-    return Episodes(order, opens, after_gap & ~opens, elapsed, resorted, bool(in_sequence))
+    return Episodes(order, opens, after_gap & ~opens, elapsed, resorted, bool(in_sequence), time_limit)
+
+
+def _first_rows(opens: np.ndarray) -> np.ndarray:
+    return np.maximum.accumulate(np.where(opens, np.arange(len(opens)), 0))
+
+
+def _is_shuffled(ids: np.ndarray, times: np.ndarray) -> bool:
+    """A reset takes the clock back once in a run, and shuffling on every other row."""
+    order = np.argsort(ids, kind="stable")
+    times, continues = times[order], ~_changes(ids[order])
+    falls_back = continues & (times < np.roll(times, 1)) & (times > np.nanmin(times, initial=np.inf))
+    return bool(3 * falls_back.sum() > continues.sum())
 
 
 def _order(ids: np.ndarray, steps: np.ndarray | None) -> tuple[np.ndarray, bool]:

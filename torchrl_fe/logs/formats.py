@@ -1,38 +1,83 @@
-"""Picks the reader for a file by its suffix."""
+"""Picks the reader for a file by its suffix, and for an object by what it offers."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torchrl_fe.logs.array_files import read_npy, read_npz
+from torchrl_fe.logs.arrow_files import read_parquet
+from torchrl_fe.logs.compression import COMPRESSIONS
+from torchrl_fe.logs.frames import frame_table
+from torchrl_fe.logs.hdf5_files import read_hdf5
+from torchrl_fe.logs.json_lines import read_json_lines
+from torchrl_fe.logs.minari_datasets import minari_table, read_minari_folder
 from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.tensordicts import tensordict_table
 from torchrl_fe.logs.text_files import read_text
 
 FilePath = str | os.PathLike[str]
+Reader = Callable[[Path], Table]
 
-_READERS: dict[str, Callable[[Path], Table]] = {
+_TEXT_READERS: dict[str, Reader] = {
     ".csv": read_text,
     ".tsv": read_text,
     ".txt": read_text,
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+}
+_READERS: dict[str, Reader] = _TEXT_READERS | {
+    ".parquet": read_parquet,
+    ".pq": read_parquet,
     ".npz": read_npz,
     ".npy": read_npy,
+    ".hdf5": read_hdf5,
+    ".h5": read_hdf5,
 }
 
 
-def read_table(path: FilePath) -> Table:
-    if not isinstance(path, str | os.PathLike):
-        raise ValueError(f"path must be the name of a file, got {type(path).__name__}")
-    path = Path(os.path.expanduser(path))
-    kinds = ", ".join(_READERS)
+def open_table(source: Any) -> Table:
+    """The caller closes it."""
+    import pandas as pd
+
+    if isinstance(source, str | os.PathLike):
+        return _open_path(Path(os.path.expanduser(source)))
+    if isinstance(source, pd.DataFrame):
+        return frame_table(source)
+    # By their methods, so that neither library has to be installed.
+    if hasattr(source, "flatten_keys"):
+        return tensordict_table(source)
+    if hasattr(source, "iterate_episodes"):
+        return minari_table(source)
+    raise ValueError(
+        "path must be the name of a file, a DataFrame, a TensorDict or a Minari dataset, "
+        f"got {type(source).__name__}"
+    )
+
+
+def _open_path(path: Path) -> Table:
     try:
         if not path.exists():
             raise FileNotFoundError(f"{path}: no such file")
+        if path.is_dir():
+            return read_minari_folder(path)
         if not path.is_file():
-            raise ValueError(f"{path}: not a file; give one that ends in {kinds}")
-        if path.suffix.lower() not in _READERS:
-            raise ValueError(f"{path}: unknown kind of file; the name must end in {kinds}")
+            raise ValueError(f"{path}: not a file; save the log to one first")
+        read = _reader(path)
         if path.stat().st_size == 0:
             raise ValueError(f"{path}: the file is empty")
-        return _READERS[path.suffix.lower()](path)
+        return read(path)
     except PermissionError:
         raise ValueError(f"{path}: no permission to read the file") from None
+
+
+def _reader(path: Path) -> Reader:
+    suffix = path.suffix.lower()
+    if suffix in COMPRESSIONS:
+        inner = Path(path.stem).suffix.lower()
+        if inner == ".tar" or (inner in _READERS and inner not in _TEXT_READERS):
+            raise ValueError(f"{path}: only a single text file is read compressed; unpack this one first")
+        return _TEXT_READERS.get(inner, read_text)
+    if suffix not in _READERS:
+        raise ValueError(f"{path}: unknown kind of file; the name must end in {', '.join(_READERS)}")
+    return _READERS[suffix]

@@ -1,48 +1,71 @@
-"""A log file to `Transitions`."""
+"""`read_log`: its options, and the order of the work."""
+
+from typing import Any
 
 import numpy as np
 
-from torchrl_fe.checks import Device
+from torchrl_fe.checks import Device, as_count, as_number
 from torchrl_fe.inputs.transitions import Transitions
-from torchrl_fe.logs import cells
 from torchrl_fe.logs.endings import find_terminations
-from torchrl_fe.logs.episodes import END_FLAGS, Episodes, find_episodes
-from torchrl_fe.logs.formats import FilePath, read_table
-from torchrl_fe.logs.roles import Columns, Roles, assign_roles, unused_columns
-from torchrl_fe.logs.rows import Rows, read_rows
-from torchrl_fe.logs.table import Table, option
+from torchrl_fe.logs.functions import StepFunction, with_rewards, with_terminations
+from torchrl_fe.logs.merging import merge
+from torchrl_fe.logs.parts import make_transitions, read_part
+from torchrl_fe.logs.roles import Columns
+from torchrl_fe.logs.table import option
 
 
 def read_log(
-    path: FilePath,
+    path: Any,
     *,
     state: Columns = None,
     action: Columns = None,
-    reward: Columns = None,
+    reward: Columns | StepFunction = None,
     next_state: Columns = None,
-    terminated: Columns = None,
+    terminated: Columns | StepFunction = None,
     truncated: Columns = None,
     episode: Columns = None,
     step: Columns = None,
+    time: Columns = None,
+    duration: Columns = None,
+    max_gap: float | None = None,
+    time_limit: int | None = None,
+    action_levels: Any = None,
     device: Device = None,
 ) -> Transitions:
-    """Reads a CSV, TSV or NPZ log. The result's `source` says how the file was understood.
+    """Reads a log. The result's `source` says how it was understood.
 
-    Columns with usual names need no options. Each option takes a name, a glob (`"joint_*"`), a prefix or
-    a list of these; an empty list says that no column has that role.
+    Columns with usual names need no options. Each column option takes a name, a glob (`"joint_*"`), a
+    prefix or a list of these; an empty list says that no column has that role.
 
     Args:
+        path: a CSV, TSV, JSON Lines, Parquet, NPZ or HDF5 (Minari, d3rlpy, D4RL) file, a Minari folder,
+            a DataFrame, a TensorDict, a Minari dataset, or a list of these.
         state: the state before the action.
         action: numbers or words. A row with an empty action holds an episode's final observation.
-        reward: what the step paid.
+        reward: what the step paid, or a function of the batched tensors `(x, u, next x)`. With `time` or
+            `duration`, the function gives a rate per unit of time.
         next_state: the state after the action; without it, the state in the episode's next row.
-        terminated: true where nothing follows. A column named here is believed, whatever it is called.
+        terminated: true where nothing follows, or a function as for `reward`. A column named here is
+            believed, whatever it is called.
         truncated: true where an episode was cut off, as by a time limit.
         episode: the column or columns that identify an episode.
         step: a counter, which orders the rows and shows restarts and missing rows.
-        device: where to keep the log; the CPU by default.
+        time: a clock, whose differences are the durations. `gamma` is then per unit of that time.
+        duration: how long each step took, in place of `time`.
+        max_gap: a longer wait between two rows is a pause, not a step; by default 10 usual steps.
+        time_limit: the number of steps at which episodes were cut off, for a log that does not say.
+        action_levels: reduces continuous actions; see `Transitions.with_action_levels`.
+        device: where to keep the log; by default the CPU, or where a TensorDict lives.
     """
-    table = read_table(path)
+    sources = list(path) if isinstance(path, list | tuple) else [path]
+    if not sources:
+        raise ValueError("path is an empty list; give at least one log")
+    if time and duration:
+        raise ValueError(f"give {option('time')} or {option('duration')}, not both")
+    if max_gap is not None and not time:
+        raise ValueError(f"{option('max_gap')} applies only with {option('time')}")
+    max_gap = None if max_gap is None else as_number("max_gap", max_gap, ends="(]")
+    time_limit = None if time_limit is None else as_count("time_limit", time_limit)
     options = {
         "state": state,
         "action": action,
@@ -52,86 +75,24 @@ def read_log(
         "truncated": truncated,
         "episode": episode,
         "step": step,
+        "time": time,
+        "duration": duration,
     }
-    return _transitions(table, assign_roles(table, options), device)
-
-
-def _transitions(table: Table, roles: Roles, device: Device) -> Transitions:
-    rows = read_rows(table, roles)
-    episodes = find_episodes(table, roles, rows)
-    terminated, ends = find_terminations(table, roles, rows, episodes)
-    arrivals, known = _arrivals(table, roles, rows, episodes)
-    closing = rows.closing[episodes.order]
-    lost = ~closing & ~known & ~terminated
-    counts = {
-        "final observation of an episode": closing.sum(),
-        "last step of a cut-off episode, with no next state": (lost & episodes.closes).sum(),
-        "step before missing rows, with no next state": (lost & ~episodes.closes).sum(),
-    }
-    dropped = {reason: int(count) for reason, count in counts.items() if count}
-    kept = np.flatnonzero(~closing & ~lost)
-    if len(kept) == 0:
-        reasons = "; ".join(f"{reason}: {count}" for reason, count in dropped.items())
-        raise table.error(
-            f"no row makes a transition ({reasons}); an episode needs two rows, or {option('next_state')}"
+    parts = [read_part(source, options, time_limit) for source in sources]
+    if callable(terminated):
+        endings = [(np.zeros(len(part.rows), bool), "a function marks termination") for part in parts]
+    else:
+        endings = find_terminations(parts)
+    logs = [
+        make_transitions(part, *ending, max_gap, is_alone=len(parts) == 1)
+        for part, ending in zip(parts, endings, strict=True)
+    ]
+    data = merge(parts, logs).to(parts[0].table.device if device is None else device)
+    if callable(terminated):
+        data = with_terminations(data, terminated)
+    if callable(reward):
+        data = with_rewards(data, reward)
+        data.source["rewards"] = (
+            f"from a function, per {'step' if data.durations is None else 'unit of time'}"
         )
-    if not episodes.resorted:
-        kept = kept[np.argsort(episodes.order[kept], kind="stable")]
-    file_rows = episodes.order[kept]
-    marks_episodes = not roles.keys().isdisjoint([*END_FLAGS, "episode", "stream", "start", "step"])
-    has_episodes = episodes.in_sequence and (marks_episodes or closing.any())
-    return Transitions(
-        rows.states[file_rows],
-        rows.actions[file_rows],
-        rows.rewards[file_rows],
-        arrivals[kept],
-        terminated[kept],
-        episodes=_numbered_by_appearance(episodes.index[kept]) if has_episodes else None,
-        state_names=_state_names(table, roles["state"]),
-        action_names=rows.action_names,
-        source={
-            "file": table.label,
-            "rows": len(rows),
-            "columns": roles,
-            "ignored": unused_columns(table, roles),
-            "order": "sorted by episode and step" if episodes.resorted else "as in the file",
-            "next_states": "given" if "next_state" in roles else "from the next row of each episode",
-            "ends": ends,
-            "dropped": dropped,
-        },
-        device=device,
-    )
-
-
-def _arrivals(table: Table, roles: Roles, rows: Rows, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
-    """The next state of each row in order of time, and whether it is known.
-
-    Where it is not, the row's own state stands in: nothing is ever looked up after a termination.
-    """
-    order = episodes.order
-    known = ~episodes.closes & ~np.append(episodes.after_gap[1:], False)
-    if rows.next_states is not None:
-        given = rows.next_states[order]
-        known = ~np.isnan(given[:, 0])
-        holes = order[~known & ~episodes.closes & ~np.roll(rows.closing[order], -1)]
-        if len(holes):
-            remedy = "only an episode's last step may lack its next state"
-            raise table.cell_error(roles["next_state"][0], int(holes.min()), remedy)
-        return np.where(known[:, None], given, rows.states[order]), known
-    successors = np.where(known, np.roll(order, -1), order)
-    # After an end flag in a run of several episodes, one more observation is the next episode's first.
-    was_reset = rows.flag(*END_FLAGS)[-1] and episodes.opens.sum() > 1
-    if len(rows.states) > len(rows) and not was_reset and not episodes.resorted:
-        last = order == len(rows) - 1
-        successors[last], known[last] = len(rows), True
-    return rows.states[successors], known
-
-
-def _numbered_by_appearance(episodes: np.ndarray) -> np.ndarray:
-    _, first, index = np.unique(episodes, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[index]
-
-
-def _state_names(table: Table, columns: list[str]) -> list[str]:
-    widths = {name: cells.width(table, name) for name in columns}
-    return [name if widths[name] == 1 else f"{name}_{i}" for name in columns for i in range(widths[name])]
+    return data if action_levels is None else data.with_action_levels(action_levels)

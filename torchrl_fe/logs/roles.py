@@ -1,6 +1,7 @@
 """Decides which columns of a table serve which role."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,14 +36,19 @@ _USUAL_NAMES = {
 # These may mean something else (T a temperature, timestep a duration), so their values must agree.
 _POSSIBLE_COUNTERS = ("steps", "timestep", "timesteps", "t", "time")
 _ACTION_STEMS = ("action", "actions", "act", "acts")
-_SINGLE_COLUMN = ("reward", "terminated", "truncated", "step")
+_SINGLE_COLUMN = ("reward", "terminated", "truncated", "step", "time", "duration")
+_MAY_BE_FUNCTIONS = ("reward", "terminated")
 
 
-def assign_roles(table: Table, options: Mapping[str, Columns]) -> Roles:
+def assign_roles(table: Table, options: Mapping[str, Any]) -> Roles:
     """The columns of each role that the table has. Options come first, then the usual names."""
     if not table.has_header:
         raise table.error("the columns have no names; a log needs a header row, or named arrays in an NPZ")
-    roles = {role: _chosen(table, role, given) for role, given in options.items() if given is not None}
+    computed = [role for role in _MAY_BE_FUNCTIONS if callable(options[role])]
+    named = {role: given for role, given in options.items() if given is not None and role not in computed}
+    roles = {role: _chosen(table, role, given) for role, given in named.items()}
+    if "reward" in computed:  # a usual column of terminations is still needed, since it ends episodes
+        roles["reward"] = []
     _refuse_shared_columns(table, roles)
     if "action" not in roles:
         roles["action"] = _usual_actions(table, unused_columns(table, roles))
@@ -51,9 +57,14 @@ def assign_roles(table: Table, options: Mapping[str, Columns]) -> Roles:
             roles[role] = _usual(table, role, unused_columns(table, roles))
     if "state" not in roles:
         roles["state"] = find_states(table, unused_columns(table, roles))
-    missing = [role for role in ("state", "action", "reward") if not roles[role]]
+    missing = [role for role in ("state", "action", "reward") if not roles[role] and role not in computed]
     if missing:
         remedy = ", ".join(option(role) for role in missing)
+        if "reward" in missing:
+            remedy += (
+                ". If no reward was recorded, write a function of the batched tensors (x, u, next_x) and pass "
+                "reward=function (--reward file.py:function)"
+            )
         raise table.column_error(f"found no {' or '.join(missing)} column; pass {remedy}")
     if "next_state" not in roles:
         whole_state = options["state"] is None
@@ -98,7 +109,7 @@ def _refuse_shared_columns(table: Table, roles: Roles) -> None:
     owners: dict[str, str] = {}
     for role, names in roles.items():
         # The step may also be a state variable, and a variable that never changes is its own next state.
-        for name in () if role in ("step", "next_state") else names:
+        for name in () if role in ("step", "time", "next_state") else names:
             if name in owners:
                 raise table.error(f"{name!r} is given twice, as {option(owners[name])} and {option(role)}")
             owners[name] = role

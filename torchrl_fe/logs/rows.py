@@ -7,6 +7,10 @@ import numpy as np
 from torchrl_fe.logs import cells
 from torchrl_fe.logs.roles import Roles
 from torchrl_fe.logs.table import Table, listing, option
+from torchrl_fe.memory import require_memory
+
+_MEMORY_PER_ROW = 200
+_MEMORY_PER_VARIABLE = 48
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Rows:
     states: np.ndarray
     actions: np.ndarray
     action_names: list[str] | None
+    # NaN where the file has none.
     rewards: np.ndarray
     next_states: np.ndarray | None
     # Rows without an action, which only supply an episode's final observation.
@@ -23,6 +28,8 @@ class Rows:
     flags: dict[str, np.ndarray]
     ids: np.ndarray | None
     steps: np.ndarray | None
+    times: np.ndarray | None
+    durations: np.ndarray | None
 
     def __len__(self) -> int:
         return len(self.closing)
@@ -35,6 +42,9 @@ class Rows:
 
 def read_rows(table: Table, roles: Roles) -> Rows:
     _require_equal_lengths(table, roles)
+    width = sum(cells.width(table, name) for name in roles["state"] + roles["action"])
+    needed = len(table.cells(roles["action"][0])) * (_MEMORY_PER_ROW + _MEMORY_PER_VARIABLE * width)
+    require_memory(needed, "cpu", table.label, "use a part of the log")
     actions, action_names = _actions(table, roles["action"])
     closing = np.isnan(actions).all(axis=1)
     cells.require_finite(table, roles["action"], actions, ~closing)
@@ -57,12 +67,16 @@ def read_rows(table: Table, roles: Roles) -> Rows:
         states=states,
         actions=_as_given(actions, closing, untyped=table.lines is not None or action_names is not None),
         action_names=action_names,
-        rewards=_scalars(table, roles["reward"], ~closing),
+        rewards=_scalars(table, roles["reward"], ~closing)
+        if "reward" in roles
+        else np.full(len(closing), np.nan),
         next_states=next_states,
         closing=closing,
         flags={role: cells.flags(table, roles[role][0], ~closing) for role in flag_roles},
         ids=cells.identifiers(table, id_columns) if id_columns else None,
         steps=_scalars(table, roles["step"], ~closing).astype(float) if "step" in roles else None,
+        times=cells.times(table, roles["time"][0], ~closing) if "time" in roles else None,
+        durations=_durations(table, roles["duration"], ~closing) if "duration" in roles else None,
     )
 
 
@@ -85,7 +99,7 @@ def _actions(table: Table, names: list[str]) -> tuple[np.ndarray, list[str] | No
     if len(names) > 1:
         return cells.numbers(table, names), None
     actions, words = cells.labels(table, names[0], cells.loose_spelling)
-    if words and (actions.shape[1] > 1 or any(word[0] in "[(" for word in words)):
+    if words and (actions.shape[1] > 1 or any(word[0] in "[({" for word in words)):
         raise table.error(
             f"{names[0]!r} holds lists such as {listing(words[:1])}; give each number a column of its own"
         )
@@ -101,6 +115,12 @@ def _as_given(actions: np.ndarray, closing: np.ndarray, untyped: bool) -> np.nda
     elif actions.dtype.kind == "b":
         actions = actions.astype(np.int64)
     return actions[:, 0] if actions.shape[1] == 1 else actions
+
+
+def _durations(table: Table, names: list[str], needed: np.ndarray) -> np.ndarray:
+    durations = _scalars(table, names, needed)
+    cells.refuse(table, names[0], durations < 0, "a duration cannot be negative")
+    return durations
 
 
 def _scalars(table: Table, names: list[str], needed: np.ndarray) -> np.ndarray:

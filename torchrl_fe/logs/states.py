@@ -1,13 +1,14 @@
 """A file of states to act on."""
 
 from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 from torch import Tensor
 
 from torchrl_fe.checks import as_floats
 from torchrl_fe.logs import cells
-from torchrl_fe.logs.formats import FilePath, read_table
+from torchrl_fe.logs.formats import FilePath, open_table
 from torchrl_fe.logs.names import same_name
 from torchrl_fe.logs.state_columns import usual_states
 from torchrl_fe.logs.table import Table, listing
@@ -16,15 +17,15 @@ from torchrl_fe.logs.text_layout import is_number
 
 
 def read_states(path: FilePath, dimension: int, names: Sequence[str] | None = None) -> Tensor:
-    """`[B, dimension]` from a CSV (with or without a header), NPY or NPZ file.
+    """`[B, dimension]` from an NPY file or any table that a log may be. Text needs no header.
 
     Columns are found by `names` if they are all there, else by the usual names of states, else the file
     must have exactly `dimension` columns of numbers.
     """
-    table = read_table(path)
-    columns = _state_columns(table, dimension, list(names or []))
-    if len({len(table.cells(name)) for name in columns}) > 1:
-        raise table.error(f"{listing(columns)} differ in length; each needs one row per state")
+    with closing(open_table(path)) as table:
+        columns = _state_columns(table, dimension, list(names or []))
+        if len({len(table.cells(name)) for name in columns}) > 1:
+            raise table.error(f"{listing(columns)} differ in length; each needs one row per state")
     states = cells.numbers(table, columns)
     cells.require_finite(table, columns, states, np.ones(len(states), bool))
     if table.lines is None and len(columns) == 1 and table.cells(columns[0]).shape == (dimension,):

@@ -1,9 +1,13 @@
 """What every file format is read into: named columns that can say where a bad cell is."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+
+from torchrl_fe.text import printable
 
 _NAMES_SHOWN = 40
 
@@ -11,6 +15,7 @@ _NAMES_SHOWN = 40
 @dataclass(frozen=True)
 class Table:
     label: str
+    kind: str
     names: list[str]
     # `[n]`, or `[n, k]` where the format has vectors. Called only for the columns in use.
     load: Callable[[str], np.ndarray]
@@ -19,6 +24,13 @@ class Table:
     has_header: bool = True
     # For numbers in columns that one odd cell has left as text.
     decimal: str = "."
+    # How many rows were left out because they only fill a batch.
+    padding: int = 0
+    # Whether the format defines a lone `done` as termination.
+    done_terminates: bool = False
+    device: torch.device | str = "cpu"
+    # Releases the file. Columns that were already loaded stay available.
+    close: Callable[[], None] = lambda: None
 
     def cells(self, name: str) -> np.ndarray:
         if self.names.count(name) > 1:
@@ -36,7 +48,7 @@ class Table:
 
     def cell_error(self, name: str, row: int, remedy: str) -> ValueError:
         value = self.cells(name)[row : row + 1].tolist()[0]
-        found = "is empty or NaN" if value != value else f"holds {value!r:.80}"
+        found = "is empty or NaN" if value != value or value == "" else f"holds {value!r:.80}"
         return self.error(f"{self.place(row)}, column {name!r} {found}; {remedy}")
 
 
@@ -48,8 +60,10 @@ def listing(names: Sequence[str]) -> str:
 def option(role: str, value: str | None = None) -> str:
     """How to give an option, both in Python and on the command line."""
     flag = "--" + role.replace("_", "-")
-    return f"{role}= ({flag})" if value is None else f"{role}={value!r} ({flag} {value})"
+    if value is None:
+        return f"{role}= ({flag})"
+    return f"{role}={value!r} ({flag} {shlex.quote(printable(value))})"
 
 
 def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:200]
+    return printable(" ".join(str(error).split())[:200])

@@ -1,12 +1,14 @@
 """CSV, TSV and other delimited text, parsed by pandas."""
 
 import csv
+import io
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from torchrl_fe.logs.compression import read_bytes
 from torchrl_fe.logs.table import Table, one_line
 from torchrl_fe.logs.text_layout import Layout, find_layout
 from torchrl_fe.memory import require_memory
@@ -16,11 +18,11 @@ if TYPE_CHECKING:
 
 UNNAMED = "Unnamed: "  # as pandas calls a column without a name
 _SAMPLE_LINES = 500
-_MEMORY_PER_BYTE = 4
+_MEMORY_PER_BYTE = 5
+_MEMORY_PER_CELL = 24
 
 
 def read_text(path: Path) -> Table:
-    require_memory(_MEMORY_PER_BYTE * path.stat().st_size, "cpu", str(path), "split the file")
     layout, frame = _parse(path)
     frame = frame.dropna(how="all")
     if frame.empty:
@@ -44,7 +46,7 @@ def read_text(path: Path) -> Table:
     def load(name: str) -> np.ndarray:
         return frame[positions[name]].to_numpy()
 
-    return Table(str(path), names, load, lines, layout.header is not None, layout.decimal)
+    return Table(str(path), "delimited text", names, load, lines, layout.header is not None, layout.decimal)
 
 
 def _parse(path: Path) -> tuple[Layout, "pd.DataFrame"]:
@@ -53,12 +55,16 @@ def _parse(path: Path) -> tuple[Layout, "pd.DataFrame"]:
     # From pandas 3.1 floats are always read exactly, and asking for it is deprecated.
     is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
     exact: dict[str, Any] = {} if is_exact else {"float_precision": "round_trip"}
+    content = read_bytes(path, _MEMORY_PER_BYTE)
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig") as file:
             sample = list(islice(file, _SAMPLE_LINES))
             if any("\0" in line for line in sample):
                 raise UnicodeError
             layout = find_layout(sample)
+            # Short rows are filled up to the widest, so the table can be far larger than the file.
+            cell_count = layout.width * max(content.count(b"\n"), content.count(b"\r"))
+            require_memory(_MEMORY_PER_CELL * cell_count, "cpu", str(path), "use a part of the file")
             file.seek(0)
             return layout, pd.read_csv(
                 file,

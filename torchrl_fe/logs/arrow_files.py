@@ -1,0 +1,85 @@
+"""Parquet and Arrow files, whose columns may hold lists and structs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchrl_fe.logs.frames import as_cells
+from torchrl_fe.logs.stored import Arrays, Refusal, Stored, reading, stored_table
+from torchrl_fe.logs.table import Table
+
+
+def read_parquet(path: Path) -> Table:
+    return stored_table(str(path), "Parquet", parquet_arrays(path))
+
+
+def parquet_arrays(path: Path) -> Arrays:
+    import pyarrow.parquet as pq
+
+    with reading(f"{path}: the Parquet file"), path.open("rb") as file:
+        parquet = pq.ParquetFile(file)
+        metadata, schema = parquet.metadata, parquet.schema_arrow
+        leaves = [parquet.schema.column(i) for i in range(metadata.num_columns)]
+        # Words stay indices, since one long word on every row would otherwise be written out each time.
+        words = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
+        sizes: dict[str, int] = {}
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            for i, leaf in enumerate(leaves):
+                chunk = group.column(i)
+                size = max(8, leaf.length) * max(chunk.num_values, group.num_rows)
+                sizes[leaf.path] = sizes.get(leaf.path, 0) + max(size, chunk.total_uncompressed_size)
+
+    def read(name: str) -> Any:
+        with path.open("rb") as file:
+            options = {"metadata": metadata, "read_dictionary": words, "page_checksum_verification": True}
+            return pq.ParquetFile(file, **options).read([name], use_threads=False)
+
+    def declared(name: str) -> int:
+        return sum(size for leaf, size in sizes.items() if f"{leaf}.".startswith(f"{name}."))
+
+    return _arrays(schema, read, declared)
+
+
+def arrow_arrays(path: Path) -> Arrays:
+    import pyarrow as pa
+
+    def read(name: str) -> Any:
+        with pa.memory_map(str(path)) as file:
+            table = pa.ipc.open_file(file).read_all()
+        table.validate(full=True)  # the format is used in place, so damaged offsets would be followed
+        return table
+
+    with reading(f"{path}: the Arrow file"), pa.memory_map(str(path)) as file:
+        return _arrays(pa.ipc.open_file(file).schema, read, lambda name: path.stat().st_size)
+
+
+def _arrays(schema: Any, read: Callable[[str], Any], size: Callable[[str], int]) -> Arrays:
+    def cells(route: tuple[str, ...]) -> np.ndarray:
+        if schema.names.count(route[0]) > 1:
+            raise Refusal("is one of several with that name; rename or remove all but one")
+        column = read(route[0]).column(route[0]).combine_chunks()
+        for name in route[1:]:
+            column = column.flatten()[column.type.get_field_index(name)]
+        return _cells(column)
+
+    return {"/".join(route): Stored(size(route[0]), partial(cells, route)) for route in _routes(schema)}
+
+
+def _routes(fields: Iterable[Any]) -> Iterator[tuple[str, ...]]:
+    """The names that lead to each column, through any structs."""
+    import pyarrow as pa
+
+    for field in fields:
+        for rest in _routes(field.type) if pa.types.is_struct(field.type) else [()]:
+            yield (field.name, *rest)
+
+
+def _cells(column: Any) -> np.ndarray:
+    if hasattr(column, "value_lengths") and not column.null_count:  # full lists need no Python objects
+        lengths, values = column.value_lengths().unique(), column.flatten().to_numpy(zero_copy_only=False)
+        if len(lengths) == 1 and values.dtype.kind in "biuf":
+            return values.reshape(len(column), -1)
+    return as_cells(column.to_pandas())

@@ -1,0 +1,50 @@
+"""How long each step took, from a column of times."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchrl_fe.logs import cells
+from torchrl_fe.logs.episodes import Episodes
+from torchrl_fe.logs.table import Table, option
+
+_PAUSE = 10  # times the usual step
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Every array is in order of time."""
+
+    durations: np.ndarray
+    # For each reason, the rows whose successor does not show what one step did.
+    unusable: dict[str, np.ndarray]
+    how: str
+
+
+def time_steps(
+    table: Table, name: str, times: np.ndarray, episodes: Episodes, max_gap: float | None
+) -> Timing:
+    if not episodes.in_sequence:
+        raise table.error(
+            f"{name!r} gives no durations, because the rows are not in order of time; pass "
+            f"{option('episode')} and {option('step')}, or {option('duration')}"
+        )
+    followed = ~episodes.closes & ~np.append(episodes.after_gap[1:], False)
+    spans = np.where(followed, np.diff(times[episodes.order], append=np.nan), np.nan)
+    repeated, advancing = spans == 0, spans > 0
+    if 4 * repeated.sum() > advancing.sum():  # a few are rows written twice; many are a coarse clock
+        stuck = np.zeros(len(spans), bool)
+        stuck[episodes.order] = np.roll(repeated, 1)
+        remedy = f"time must advance; if this is the length of a step, pass {option('duration', name)}"
+        cells.refuse(table, name, stuck, f"so does the row before it, but {remedy}")
+    if not advancing.any():
+        raise table.error(f"{name!r} never advances within an episode; pass {option('duration')} instead")
+    usual = float(np.quantile(spans[advancing], 0.5, method="lower"))
+    longest = _PAUSE * usual if max_gap is None else max_gap
+    paused = spans > longest
+    unusable = {
+        "step that takes no time": repeated,
+        f"step before a pause of over {longest:g}, see {option('max_gap')}": paused,
+    }
+    how = f"from {name!r}, usually {usual:g}; gamma is per unit of that time"
+    return Timing(np.where(advancing & ~paused, spans, usual), unusable, how)

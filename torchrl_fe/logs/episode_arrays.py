@@ -1,0 +1,68 @@
+"""Minari and d3rlpy keep each episode apart. Here their arrays become columns with a row for each step."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+
+from torchrl_fe.logs.stored import Arrays, Refusal, Stored
+
+# From an episode's array and its number of steps, to one row for each step.
+Cut = Callable[[np.ndarray, int], np.ndarray]
+
+
+def minari_arrays(label: str, episodes: dict[int, Arrays], padded: bool = False) -> Arrays:
+    """Observations have a row more than there are steps. If `padded`, so has every array."""
+    columns: dict[str, tuple[str, Cut]] = {}
+    for name in _shared_names(label, episodes):
+        group = name.partition("/")[0]
+        if group == "observations":
+            columns[name] = name, lambda array, steps: array[:-1]
+            columns[f"next_{name}"] = name, lambda array, steps: array[1:]
+        elif padded or group == "infos":
+            columns[name] = name, lambda array, steps: array[:steps]
+        else:
+            columns[name] = name, _whole
+    return _joined(episodes, columns, padded)
+
+
+def d3rlpy_arrays(label: str, episodes: dict[int, Arrays]) -> Arrays:
+    """There is no final observation, and one flag says how the episode ended."""
+    columns: dict[str, tuple[str, Cut]] = {name: (name, _whole) for name in _shared_names(label, episodes)}
+    if "terminated" in columns:
+        columns["terminated"] = "terminated", lambda flag, steps: (np.arange(steps) == steps - 1) * flag
+    return _joined(episodes, columns, padded=False)
+
+
+def _whole(array: np.ndarray, steps: int) -> np.ndarray:
+    return array
+
+
+def _shared_names(label: str, episodes: dict[int, Arrays]) -> list[str]:
+    names = dict.fromkeys(name for arrays in episodes.values() for name in arrays)
+    for number, arrays in episodes.items():
+        for name in ("rewards", *names):
+            if name not in arrays and not name.startswith("infos/"):
+                raise ValueError(f"{label}: episode {number} has no {name!r:.80}; the dataset is incomplete")
+    return [name for name in names if all(name in arrays for arrays in episodes.values())]
+
+
+def _joined(episodes: dict[int, Arrays], columns: dict[str, tuple[str, Cut]], padded: bool) -> Arrays:
+    @cache
+    def lengths() -> list[int]:
+        return [len(arrays["rewards"].read()) - padded for arrays in episodes.values()]
+
+    def read(name: str, cut: Cut) -> np.ndarray:
+        pieces = []
+        for (number, arrays), steps in zip(episodes.items(), lengths(), strict=True):
+            array = arrays[name].read()
+            pieces.append(cut(array, steps))
+            if len(pieces[-1]) != steps:
+                raise Refusal(f"has {len(array)} rows in episode {number}, which has {steps} steps")
+        return np.concatenate(pieces)
+
+    def size(name: str) -> int:
+        return sum(max(arrays[name].size, arrays["rewards"].size) for arrays in episodes.values())
+
+    joined = {column: Stored(size(name), partial(read, name, cut)) for column, (name, cut) in columns.items()}
+    return joined | {"episode_id": Stored(size("rewards"), lambda: np.repeat(list(episodes), lengths()))}

@@ -1,0 +1,66 @@
+"""HDF5 files: Minari's, d3rlpy's, and flat ones such as D4RL's. Nothing outside the file is ever read."""
+
+import re
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchrl_fe.logs.episode_arrays import d3rlpy_arrays, minari_arrays
+from torchrl_fe.logs.stored import Arrays, Refusal, Stored, reading, stored_table
+from torchrl_fe.logs.table import Table
+
+_MINARI = re.compile(r"episode_(?P<episode>\d{1,18})/(?P<name>.+)")
+_D3RLPY = re.compile(r"(?P<name>[a-z]+)_(?P<episode>\d{1,18})(?P<part>_\d+)?")
+
+
+def read_hdf5(path: Path) -> Table:
+    import h5py
+
+    with ExitStack() as opened:
+        with reading(f"{path}: the HDF5 file"):
+            arrays = _arrays(opened.enter_context(h5py.File(path, "r")))
+        kind = "HDF5"
+        if "num_episodes" in arrays and (episodes := _by_episode(arrays, _D3RLPY)):
+            kind, arrays = "d3rlpy", d3rlpy_arrays(str(path), episodes)
+        elif episodes := _by_episode(arrays, _MINARI):
+            kind, arrays = "Minari", minari_arrays(str(path), episodes)
+        return stored_table(str(path), kind, arrays, close=opened.pop_all().close)
+
+
+def _arrays(file: Any) -> Arrays:
+    import h5py
+
+    links: dict[str, Any] = {}
+    file.visititems_links(links.__setitem__)  # lists links without following them
+    arrays = {}
+    for name, link in links.items():
+        if not isinstance(link, h5py.HardLink):
+            arrays[name] = Stored(0, _refuse_link)
+        elif isinstance(node := file[name], h5py.Dataset):
+            size = (node.size or 0) * max(8, node.dtype.itemsize)
+            arrays[name] = Stored(size, partial(_read, file, name))
+    return arrays
+
+
+def _read(file: Any, name: str) -> np.ndarray:
+    dataset = file[name]
+    if dataset.external or dataset.is_virtual:
+        _refuse_link()
+    return (dataset.asstr() if dataset.dtype.kind == "O" else dataset)[()]
+
+
+def _refuse_link() -> np.ndarray:
+    raise Refusal("is a link to data elsewhere, which is never followed; store the values in the file")
+
+
+def _by_episode(arrays: Arrays, pattern: re.Pattern[str]) -> dict[int, Arrays]:
+    episodes: dict[int, Arrays] = {}
+    for path, array in arrays.items():
+        if found := pattern.fullmatch(path):
+            # Each library has its way to number the parts of a tuple.
+            name = found["name"].replace("/_index_", "/") + (found.groupdict().get("part") or "")
+            episodes.setdefault(int(found["episode"]), {})[name] = array
+    return dict(sorted(episodes.items()))

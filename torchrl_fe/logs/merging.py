@@ -1,0 +1,94 @@
+"""Several files as one log."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.logs.cells import loose_spelling
+from torchrl_fe.logs.names import state_parts
+from torchrl_fe.logs.parts import Part, variable_names
+from torchrl_fe.logs.table import listing, option
+
+
+def merge(parts: Sequence[Part], logs: Sequence[Transitions]) -> Transitions:
+    if len(logs) == 1:
+        return logs[0]
+    axes = [_alignment(parts[0], part, "state") for part in parts]
+    actions, action_names = _actions(parts, logs)
+    durations = [log.durations for log in logs if log.durations is not None]
+    return Transitions(
+        torch.cat([log.states[:, order] for log, order in zip(logs, axes, strict=True)]),
+        actions,
+        torch.cat([log.rewards for log in logs]),
+        torch.cat([log.next_states[:, order] for log, order in zip(logs, axes, strict=True)]),
+        torch.cat([log.terminated for log in logs]),
+        durations=torch.cat(durations) if durations else None,
+        episodes=_episodes(logs),
+        state_names=logs[0].state_names,
+        action_names=action_names,
+        source=_source([log.source for log in logs]),
+    )
+
+
+def _alignment(first: Part, part: Part, role: str) -> list[int]:
+    """Where this file keeps each of the first file's variables. obs_0 and state_0 are the same one."""
+    names = [variable_names(each.table, each.roles[role]) for each in (first, part)]
+    wanted, found = (
+        [state_parts(name)[1].removeprefix("actions").removeprefix("action") for name in each]
+        for each in names
+    )
+    if wanted == found or (role == "action" and len(wanted) == len(found) == 1):
+        return list(range(len(found)))
+    if sorted(wanted) != sorted(set(found)) or len(wanted) != len(found):
+        raise part.table.error(
+            f"the {role} is {listing(names[1])}, but in {first.table.label} it is {listing(names[0])}; "
+            f"choose the same columns in every file with {option(role)}"
+        )
+    return [found.index(name) for name in wanted]
+
+
+def _actions(parts: Sequence[Part], logs: Sequence[Transitions]) -> tuple[Tensor, list[str] | None]:
+    taken = []
+    for part, log in zip(parts, logs, strict=True):
+        if (log.action_names is None) != (logs[0].action_names is None):
+            raise part.table.error(
+                f"the actions are words in only one of this file and {parts[0].table.label}; "
+                "write them the same way in both"
+            )
+        order = _alignment(parts[0], part, "action")
+        taken.append(log.actions if log.actions.ndim == 1 else log.actions[:, order])
+    if logs[0].action_names is None:
+        if any(actions.dtype == torch.float32 for actions in taken):  # or 0.1 would be two actions
+            taken = [actions.float() for actions in taken]
+        return torch.cat(taken), None
+    spellings = {loose_spelling(word): word for log in reversed(logs) for word in log.action_names or []}
+    names = sorted(spellings.values())
+    place = {loose_spelling(word): position for position, word in enumerate(names)}
+    places = [torch.tensor([place[loose_spelling(word)] for word in log.action_names or []]) for log in logs]
+    return torch.cat([each[actions] for each, actions in zip(places, taken, strict=True)]), names
+
+
+def _episodes(logs: Sequence[Transitions]) -> Tensor | None:
+    numbered, count = [], 0
+    for log in logs:
+        if log.episodes is None:
+            return None
+        numbered.append(log.episodes + count)
+        count += int(log.episodes.max()) + 1
+    return torch.cat(numbered)
+
+
+def _source(sources: list[dict[str, Any]]) -> dict[str, Any]:
+    """Counts are summed, and anything else is given for each file unless all agree."""
+    files = [source["file"] for source in sources]
+    labels = files if len(set(files)) == len(files) else [f"{file} {i}" for i, file in enumerate(files)]
+    merged = {}
+    for key, first in sources[0].items():
+        values = [source[key] for source in sources]
+        merged[key] = first if values.count(first) == len(values) else dict(zip(labels, values, strict=True))
+    dropped = sum((Counter(source["dropped"]) for source in sources), Counter())
+    return merged | {"file": files, "rows": sum(each["rows"] for each in sources), "dropped": dict(dropped)}

@@ -1,0 +1,53 @@
+"""TorchRL's rollouts, collector batches and replay buffer samples."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_fe.logs.stored import Stored, stored_table
+from torchrl_fe.logs.table import Table
+
+# A step's outcome lies under "next". The same keys at the root describe the step before.
+_OUTCOMES = ("reward", "done", "terminated", "truncated")
+_BOOKKEEPING = ("step_count", "is_init", "episode_reward")  # they have next values, yet are not states
+
+
+def tensordict_table(steps: Any) -> Table:
+    if "time" in steps.names:
+        steps = steps.permute(*sorted(range(steps.ndim), key=lambda axis: steps.names[axis] == "time"))
+    count = steps.batch_size.numel()
+    tensors = {
+        key.removeprefix("collector/"): value.reshape(count, *value.shape[steps.ndim :])
+        for key, value in steps.flatten_keys("/").items()
+        if isinstance(value, Tensor) and key.removeprefix("next/") not in _BOOKKEEPING
+    }
+    if not any(key.startswith("next/") for key in tensors):
+        raise ValueError("TensorDict: there is no 'next' entry; pass steps as env.rollout() gives them")
+    if not steps.ndim and tensors.get("next/reward", torch.zeros(1)).numel() > 1:
+        raise ValueError("TensorDict: batch_size is empty; set it to the number of steps")
+    for key in _OUTCOMES:
+        tensors.pop(key, None)
+        if f"next/{key}" in tensors:
+            tensors[key] = tensors.pop(f"next/{key}")
+    if steps.ndim > 1:
+        tensors["env_id"] = torch.arange(count) // steps.batch_size[-1]
+    real = np.ones(count, bool)
+    if "mask" in tensors and tensors["mask"].numel() == count:
+        real = tensors.pop("mask").reshape(count).bool().numpy(force=True)
+
+    def read(key: str) -> np.ndarray:
+        tensor = tensors[key]
+        array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)[real]
+        return array.argmax(axis=1) if key == "action" and _is_one_hot(array) else array
+
+    arrays = {key: Stored(0, partial(read, key)) for key in tensors}
+    padding, device = int((~real).sum()), next(iter(tensors.values())).device
+    return stored_table("TensorDict", "TorchRL", arrays, padding=padding, done_terminates=True, device=device)
+
+
+def _is_one_hot(actions: np.ndarray) -> bool:
+    is_wide = actions.ndim == 2 and actions.shape[1] > 1
+    return is_wide and bool(np.isin(actions, (0, 1)).all() and (actions.sum(axis=1) == 1).all())
