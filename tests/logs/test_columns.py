@@ -83,6 +83,11 @@ def test_words_become_action_names(csv):
     assert data.actions.tolist() == [2, 0, 1, 2]
 
 
+def test_the_commonest_spelling_names_an_action(csv):
+    data = read_log(csv("obs,action,reward", "0,UP,0", "1,up,0", "2,down,0", "3,up,0", "4,,"))
+    assert (data.action_names, data.actions.tolist()) == (["down", "up"], [1, 1, 0, 1])
+
+
 def test_several_action_columns(csv):
     data = read_log(csv("obs,action_1,action_0,reward", "0,0.5,1,0", "1,,,"))
     assert data.actions.tolist() == [[1, 0.5]]

@@ -28,6 +28,7 @@ SAVED_AS = {
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,,,,\n  \n"),
     "title": "Rig 3; pole, cart\nseed,42\n\n" + CLEAN,
     "padded title": "Rig 3,,,,,,\n" + CLEAN,
+    "units": "\n".join([HEADER, "-,-,m,m/s,V,J,-", *BODY]),
     "numpy header": "# " + CLEAN,
     "index": "\n".join([f",{HEADER}", *(f"{i},{line}" for i, line in enumerate(BODY))]),
     "trailing separators": "\n".join([HEADER, *(f"{line}," for line in BODY)]),

@@ -67,7 +67,7 @@ def test_pauses_and_repeated_rows_are_not_steps(csv):
         timed(csv, [0.1, 0.1, 0.1])
 
 
-@pytest.mark.parametrize("form", ["2024-01-31 12:{}", "2024-01-31T12:{}+01:00", "12:{}"])
+@pytest.mark.parametrize("form", ["2024-01-31 12:{}", "2024-01-31T12:{}+01:00", "2024/01/31 12:{}", "12:{}"])
 def test_dates_count_in_seconds(csv, form):
     times = [form.format(time) for time in ("00:59.5", "01:00", "01:02")]
     assert timed(csv, times).durations.tolist() == [0.5, 2]

@@ -13,7 +13,7 @@ from torchrl_fe.logs.text_layout import is_number
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
 _MISSING_NUMBER = _MISSING | {"none", "-"}  # among words, these may name an action
 _TRUTH = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0}
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
@@ -45,7 +45,8 @@ def labels(table: Table, name: str, key: Callable[[str], str] = str) -> tuple[np
     is_numeric = np.array([value is not None and value == value for value in parsed])
     if is_word[codes].sum() <= is_numeric[codes].sum():  # a word among numbers is a typing slip
         return numbers(table, [name]), None
-    present = [text for text in reversed(texts) if text.casefold() not in _MISSING]
+    commonest_last = np.argsort(-np.bincount(codes.ravel()), kind="stable")[::-1]  # its spelling wins
+    present = [texts[code] for code in commonest_last if texts[code].casefold() not in _MISSING]
     spellings = {key(text): unicodedata.normalize("NFKC", text) for text in present}
     keys = sorted(spellings, key=lambda each: spellings[each])
     index = {each: position for position, each in enumerate(keys)}

@@ -1,5 +1,6 @@
 """JSON Lines: one object for each step."""
 
+import io
 import json
 from pathlib import Path
 
@@ -20,13 +21,13 @@ def read_json_lines(path: Path) -> Table:
         raise ValueError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
     records = {}
     # Line by line, since pandas neither names a damaged line nor reads every float exactly.
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if not line.strip():
             continue
         try:
             record = json.loads(line)
             if not isinstance(record, dict):
-                raise ValueError(f"it holds {line!r:.40}")
+                raise ValueError(f"it holds {line.strip()!r:.40}")
             records[number] = dict(flattened(record))
         except (ValueError, RecursionError) as error:
             cause = error.msg if isinstance(error, json.JSONDecodeError) else one_line(error)

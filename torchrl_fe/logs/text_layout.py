@@ -68,7 +68,8 @@ def _header(rows: list[list[str]]) -> tuple[list[str] | None, int]:
     best = max(range(typical + 1), key=lambda index: words[index])
     is_wide = 2 * sizes[best] > sizes[typical] or (len(rows[best]) > 1 and words[best] > 1)
     if is_wide and words[best] > words[typical] and (best <= data[0] or words[best] > 1):
-        return rows[best], best + 1
+        has_units = data[0] == best + 2  # a row without numbers between the names and the data
+        return rows[best], best + 1 + has_units
     return None, data[0]
 
 
