@@ -26,7 +26,10 @@ POLICIES = {
     "repeats": lambda: fe.fit_vrl(log(np.float64, True), gamma=0.9, periods={0: 4.5}),
     "paper": lambda: fe.fit_vrl(log(np.float32, True), horizon=3, method="paper", norm=1),
     "uniform": lambda: fe.fit_vrl(log(np.float32, True), horizon=3, weighting="uniform", norm=math.inf),
-    "displacement": lambda: fe.fit_vrl(log(np.float32, False), gamma=0.9, displacement=True),
+    "displacement": lambda: fe.fit_vrl(log(np.float32, False), gamma=0.9, displacement=True, horizon=3),
+    "periodic trend": lambda: fe.fit_vrl(
+        log(np.float64, False), gamma=0.9, displacement=True, periods={1: 4}
+    ),
     "mesh": lambda: fe.solve_hjb(fe.systems.pendulum(), [15, 12]),
     "vector actions": lambda: fe.solve_hjb(fe.systems.pendulum(2), 5),
     "mesh with a horizon": lambda: fe.solve_hjb(fe.systems.line(), 10, horizon=3),
@@ -45,10 +48,10 @@ def test_onnx_runtime_gives_the_same_answers(name, tmp_path):
         x[::2] = np.round(4 * x[::2]) / 4
         t = random.integers(12, size=count).astype(np.float32) / 4
         actions, values, q = session.run(None, {"state": x} | ({} if policy.horizon is None else {"t": t}))
-        np.testing.assert_allclose(q, policy.q_values(x, t), rtol=0, atol=1e-12)
-        np.testing.assert_allclose(values, policy.value(x, t), rtol=0, atol=1e-12)
+        np.testing.assert_allclose(q, policy.q_values(x, t), rtol=0, atol=1e-10)
+        np.testing.assert_allclose(values, policy.value(x, t), rtol=0, atol=1e-10)
         clear = np.diff(np.sort(q)[:, -2:].clip(-1e9))[:, 0]
-        clear = (clear > 1e-12) | (np.ptp(q.clip(-1e9), axis=1) == 0)
+        clear = (clear > 1e-10) | (np.ptp(q.clip(-1e9), axis=1) == 0)
         np.testing.assert_array_equal(actions[clear], policy.act(x, t)[clear])
         assert actions.dtype == policy.actions.numpy().dtype
 

@@ -10,6 +10,7 @@ from oracles import nearest
 from scipy.spatial import cKDTree
 
 from torchrl_fe.kernels import Neighbours, select
+from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.cpu.runtime import run_all
 from torchrl_fe.kernels.metric import Metric
 
@@ -100,3 +101,17 @@ def test_a_failure_on_any_thread_reaches_the_caller(threads):
     threads(2)
     with pytest.raises(ZeroDivisionError):
         run_all(lambda task: 1 / task, [1, 2, 0, 3])
+
+
+@pytest.mark.parametrize("uniform", [False, True])
+def test_tuned_weights_equal_the_reference(uniform):
+    metric, groups = Metric.euclidean(2), (torch.arange(90) % 2).index_fill(0, torch.tensor([0, 1]), 2)
+    sites = lattice(90, 2, F32, 0) + 0.5 * (groups == 1)[:, None] * (torch.arange(90) > 30)[:, None]
+    sites[:4] = 0
+    found, separations = Neighbours(sites, groups, metric).search(torch.cat([sites, 2 * sites]), 5)
+    settings = metric, Averaging(5, uniform, 0.3, 2.0, 0.1)
+    first, second = (
+        select(name, sites.device).weigh(found.clone(), separations, *settings) for name in ("numba", "torch")
+    )
+    torch.testing.assert_close(first, second, rtol=1e-13, atol=0)
+    assert first[1].isinf().any()

@@ -27,13 +27,13 @@ def test_values_follow_the_documented_formula(weighting):
         c.numpy() for c in (data.states, data.actions, data.rewards, data.next_states, data.terminated)
     )
     gaps = np.linalg.norm((y[:, None] - x) / x.std(0), axis=2)
-    rows = np.stack([np.where(u == action, gaps, np.inf).argsort(1)[:, :10] for action in (0, 1)], 1)
+    rows = np.stack([np.where(u == action, gaps, np.inf).argsort(1)[:, :16] for action in (0, 1)], 1)
     distances = np.take_along_axis(gaps[:, None], rows, 2)
     unsupported = distances.mean(2) > 3 * distances.mean(2).min(1, keepdims=True)
     spacing = distances[~ended[:, None] & ~unsupported].mean()
     weights = 1 / (distances + 0.001 * spacing) if weighting == "inverse" else np.ones_like(distances)
     weights /= weights.sum(2, keepdims=True)
-    rewards = (weights * (r[rows] - 0.3 * np.abs(r).mean() * distances / spacing)).sum(2)
+    rewards = (weights * (r[rows] - 0.2 * np.abs(r).mean() * distances / spacing)).sum(2)
     rewards[unsupported] = -np.inf
     moves = np.zeros((len(x), 2, len(x)))
     np.put_along_axis(moves, rows, 0.9 * weights * ~ended[rows], 2)
@@ -120,6 +120,34 @@ def test_the_closed_loop_keeps_time_when_the_horizon_is_not_whole_steps():
     assert run.actions.tolist() == policy.plan([0]).actions.tolist() == [0, 0, 1]
 
 
+def linear_log(noise, count=3000):
+    random = np.random.default_rng(0)
+    x, u = random.uniform(-1, 1, (count, 3)), random.integers(-1, 2, count)
+    y = 0.9 * x + 0.1 * u[:, None] * [1, 0, 0] + noise * random.normal(size=x.shape)
+    return fe.Transitions(x, u, -np.abs(x[:, 0]), y)
+
+
+def test_displacement_is_chosen_for_clean_logs_only_and_predicts_a_linear_system_exactly():
+    assert not fe.fit_vrl(linear_log(0.3), gamma=0.5).report["displacement"]
+    plan = fe.fit_vrl(linear_log(0), gamma=0.5).plan([0.8, 0.3, -0.2], steps=2)
+    assert plan.actions.tolist() == [-1, -1]
+    assert plan.states[2].tolist() == pytest.approx([0.458, 0.243, -0.162], abs=1e-5)
+
+
+def test_axes_that_the_value_ignores_are_shrunk():
+    scale = fe.fit_vrl(linear_log(0), gamma=0.9).report["scale"]
+    assert scale[0] == pytest.approx(1 / math.sqrt(3), rel=0.05)
+    assert min(scale[1:]) > 5 * scale[0]
+
+
+def test_where_nothing_ends_a_constant_added_to_the_rewards_changes_no_action():
+    data = linear_log(0)
+    first, second = (
+        fe.fit_vrl(data.replace(rewards=data.rewards + c), gamma=0.9, scale="std", tol=1e-9) for c in (0, 50)
+    )
+    torch.testing.assert_close(first.q_values(data.states) + 500, second.q_values(data.states))
+
+
 def test_a_column_that_only_jitters_in_its_last_bit_is_constant():
     x = torch.stack([torch.arange(50.0), 9.81 + 1e-6 * (torch.arange(50) % 2)], 1)
     policy = fe.fit_vrl(fe.Transitions(x, [0] * 50, x[:, 0], x, [True] * 50))
@@ -129,7 +157,7 @@ def test_a_column_that_only_jitters_in_its_last_bit_is_constant():
 def test_displacement_moves_the_state_itself():
     states = np.arange(0, 10.0, 2)
     data = fe.Transitions(states, [0] * 5, states, states + 2)
-    policy = fe.fit_vrl(data, horizon=3, neighbours=1, penalty=0, displacement=True)
+    policy = fe.fit_vrl(data, horizon=3, neighbours=1, penalty=0, displacement=True, trend=False)
     assert policy.plan([0.25]).states[:, 0].tolist() == [0.25, 2.25, 4.25, 6.25]
     assert policy.value([0.25]) == 0 + 2 + 4
 

@@ -12,7 +12,7 @@ from torchrl_fe import systems
 from torchrl_fe.cli.config import Config, Source, read_config
 from torchrl_fe.cli.output import as_json
 from torchrl_fe.cli.summaries import describe_returns
-from torchrl_fe.cli.user_code import call_with, find_object
+from torchrl_fe.cli.user_code import call_with, find_object, with_functions
 from torchrl_fe.environments import collect, evaluate
 from torchrl_fe.equations.problem import ControlProblem
 from torchrl_fe.equations.simulator import Simulator
@@ -99,7 +99,13 @@ def _stepped(problem: ControlProblem, dt: float | None, device: torch.device) ->
 def _data(config: Config, system: System | None, folder: Path, device: torch.device) -> Transitions:
     source = config.source
     if source.log is not None:
-        return call_with(read_log, "source.options", source.options, path=folder / source.log, device=device)
+        return call_with(
+            read_log,
+            "source.options",
+            with_functions(source.options, folder),
+            path=folder / source.log,
+            device=device,
+        )
     if source.total_steps is None:
         raise ValueError("source.total_steps must say how many transitions to gather")
     if system is not None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.export.graph import Graph, Value
-from torchrl_fe.geometry.voronoi import SOFTENING, Averaging
+from torchrl_fe.geometry.trend import Trend
+from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 
@@ -22,30 +23,48 @@ def voronoi_values(
         states, sites.states, sites.columns, sites.metric, averaging.neighbours
     )
     weights = _weights(averaging, distances, present)
-    rewards = (graph.constant(sites.rewards).take(found) * weights).sum(2) - _costs(
-        averaging, distances, present, weights
-    )
+    rewards = (graph.constant(sites.rewards).take(found) * weights).sum(2)
+    rewards = rewards - _costs(averaging, distances, present, weights)
     weights = weights * graph.constant(sites.discounts).take(found)
-    if sites.moves is None or sites.node_states is None:
+    if sites.moves is None or sites.node_states is None or sites.arriving is None:
         nodes = graph.constant(sites.successors).take(found).long()
     else:
-        discounts, moves = weights.sum(2, keepdim=True), graph.constant(sites.moves).take(found).double()
-        move = (weights.unsqueeze(3) * moves).sum(2) / discounts.where(discounts > 0, 1)
-        arrivals = (states.double().unsqueeze(1) + move).reshape(-1, policy.dimension).to(states.dtype)
-        groups = sites.columns.new_zeros(len(sites.node_states))
-        nodes, distances, present = _search(
-            arrivals, sites.node_states, groups, sites.metric, averaging.neighbours
+        discounts, m = weights.sum(2, keepdim=True), len(policy.actions)
+        moves = (weights.unsqueeze(3) * graph.constant(sites.moves).take(found)).sum(2) / discounts.maximum(
+            1e-300
         )
-        shape = -1, len(policy.actions), averaging.neighbours
-        nodes, weights = (
-            nodes.reshape(*shape),
-            _weights(averaging, distances, present).reshape(*shape) * discounts,
-        )
+        if sites.trend is not None:
+            moves = moves + _trend(sites.trend, states.double(), sites.metric).reshape(
+                -1, m, policy.dimension
+            )
+        arrivals = (states.double().unsqueeze(1) + moves).reshape(-1, policy.dimension)
+        groups, k = sites.columns.new_zeros(len(sites.node_states)), averaging.neighbours
+        nodes, distances, present = _search(arrivals, sites.node_states, groups, sites.metric, k)
+        weights = _weights(sites.arriving, distances, present)
+        rewards = rewards - _costs(sites.arriving, distances, present, weights).reshape(
+            -1, m
+        ) * discounts.sum(2)
+        nodes, weights = nodes.reshape(-1, m, k), weights.reshape(-1, m, k) * discounts
     if times is not None and policy.horizon is not None:
         done = (times * (policy.steps / policy.horizon) + 0.5).floor().minimum(policy.steps - 1)
         nodes = nodes + ((policy.steps - 1 - done).long() * policy.values.shape[1]).reshape(-1, 1, 1)
     q = rewards + (graph.constant(policy.values.flatten()).take(nodes) * weights).sum(2)
     return q, q.amax(1)
+
+
+def _trend(trend: Trend, states: Value, metric: Metric) -> Value:
+    graph, wraps = states.graph, np.isfinite(metric.periods)
+    angles = (states * (math.tau / np.array(metric.periods))).take(np.flatnonzero(wraps), 1)
+    parts = [states.take(np.flatnonzero(~wraps), 1)] if not wraps.all() else []
+    if wraps.any():  # runtimes have a sine for float64, but few a cosine
+        parts += [graph.op("Sin", angles), graph.op("Sin", angles + math.pi / 2)]
+    low, high, scale, offset = trend.frame.cpu().numpy()
+    features = (
+        graph.op("Concat", *parts, states.take([0], 1) * 0 + 1, axis=1).maximum(low).minimum(high) * scale
+        + offset
+    )
+    products = (features.unsqueeze(2) * features.unsqueeze(1)).reshape(-1, len(low) ** 2)
+    return graph.op("MatMul", products, graph.constant(trend.coefficients))
 
 
 def _search(
@@ -71,13 +90,13 @@ def _search(
     found, separations = queries.graph.for_each_row(queries, nearest)
     distances = queries.graph.op("Sqrt", separations.double()) if metric.norm == 2 else separations.double()
     present = np.arange(k) < np.array([[len(rows)] for rows in members])
-    return found.long(), distances.minimum(math.sqrt(np.finfo(np.float64).max)), present
+    return found.long(), distances.minimum(FARTHEST), present
 
 
 def _separations(query: Value, points: Tensor, metric: Metric) -> Value:
     graph, terms = query.graph, []
     for axis, (weight, period) in enumerate(zip(metric.weights, metric.periods, strict=True)):
-        gap = graph.constant(points[:, axis]) - query.take(axis)
+        gap = graph.constant(points[:, axis]).to(query.dtype) - query.take(axis)
         if math.isfinite(period) or metric.norm != 2:
             gap = graph.op("Abs", gap)
         if math.isfinite(period):
@@ -91,7 +110,7 @@ def _separations(query: Value, points: Tensor, metric: Metric) -> Value:
 
 
 def _weights(averaging: Averaging, distances: Value, present: np.ndarray) -> Value:
-    if averaging.weighting == "uniform":
+    if averaging.uniform:
         weights = distances * 0 + present
     else:
         logged = distances.take([0], 2).amax(1, keepdim=True).equals(0)

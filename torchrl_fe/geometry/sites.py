@@ -1,21 +1,27 @@
 """A log as a model: sites that each know their outcome, and the Bellman rows they give to any state."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
-from torchrl_fe.geometry.voronoi import Averaging
+from torchrl_fe import kernels
+from torchrl_fe.geometry.trend import Trend
 from torchrl_fe.kernels import Neighbours
+from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import Rows
 
 
 @dataclass
 class Sites:
-    """Each site is a logged state-action pair. The tensors have one entry for each."""
+    """Each site is a logged state-action pair. The first seven tensors have one entry for each.
+
+    A state either jumps to its neighbours' next states, or, if there are `moves`, is displaced as they were
+    and reads its value from the nodes around where it arrives.
+    """
 
     states: Tensor
     columns: Tensor  # the place of its action in the action set
@@ -25,14 +31,20 @@ class Sites:
     next_states: Tensor
     successors: Tensor  # the node, or the mixture of nodes, that holds the value of what follows
     metric: Metric
-    averaging: Averaging
+    averaging: Averaging  # over sites
     backend: str
-    # To predict by displacement: each site's mean y - x, and the nodes between which V is then read.
-    moves: Tensor | None = None
+    moves: Tensor | None = None  # y - x, less the trend
+    trend_frame: Tensor | None = None
+    trend_coefficients: Tensor | None = None
     node_states: Tensor | None = None
+    arriving: Averaging | None = None  # over nodes
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return {
+            name: getattr(self, name)
+            for name in self.__dataclass_fields__
+            if torch.is_tensor(getattr(self, name))
+        }
 
     @cached_property
     def index(self) -> Neighbours:
@@ -43,34 +55,64 @@ class Sites:
         assert self.node_states is not None
         return Neighbours(self.node_states, None, self.metric, self.backend)
 
+    @property
+    def trend(self) -> Trend | None:
+        if self.trend_frame is None or self.trend_coefficients is None:
+            return None
+        return Trend(self.trend_frame, self.trend_coefficients)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the nearest site alone decides, as in the paper."""
+        neighbours, _, penalty, support, _ = self.averaging
+        return neighbours == 1 and penalty == 0 and support == torch.inf and self.moves is None
+
+    @cached_property
+    def _outcomes(self) -> Tensor:
+        """The reward, the discount and the discounted move, side by side so that one pass averages them."""
+        assert self.moves is not None
+        return torch.cat(
+            [self.rewards[:, None], self.discounts[:, None], self.discounts[:, None] * self.moves], 1
+        )
+
     def search(self, states: Tensor, ordered: bool = False) -> tuple[Tensor, Tensor]:
         """The nearest sites of each action, and their separations: `[B, m, k]`."""
         return self.index.search(states, self.averaging.neighbours, ordered)
 
+    def weigh(self, found: Tensor, separations: Tensor, averaging: Averaging) -> tuple[Tensor, Tensor]:
+        return kernels.select(self.backend, found.device).weigh(found, separations, self.metric, averaging)
+
     def rows(self, states: Tensor, found: Tensor, separations: Tensor) -> Rows:
         """The rows of `states`, from their `search`. With one neighbour these are equations 18 and 19."""
+        if self.arriving is not None:
+            rewards, discounts, arrivals = self.displace(states, found, separations)
+            nodes, gaps = self.node_index.search(arrivals, self.arriving.neighbours)
+            weights, costs = self.weigh(nodes, gaps, self.arriving)
+            # A step that ends pays nothing for where it would have arrived.
+            rewards = torch.addcmul(rewards, costs, discounts, value=-1).view(found.shape[:2])
+            return Rows(
+                rewards, nodes.view(found.shape), weights.mul_(discounts.unsqueeze(2)).view(found.shape)
+            )
+        weighed = None if self.is_plain else self.weigh(found, separations, self.averaging)
         rewards, discounts, successors = (
-            column.index_select(0, found.clamp(min=0).flatten()).view(found.shape)
+            column.index_select(0, found.flatten()).view(found.shape)
             for column in (self.rewards, self.discounts, self.successors)
         )
-        if self.averaging.is_plain:
-            rows = Rows(rewards[..., 0], successors, discounts)
-        else:
-            distances, present = self.distances(separations), found >= 0
-            weights = self.averaging.weights(distances, present)
-            costs = self.averaging.costs(distances, present, weights)
-            rows = Rows(rewards.mul_(weights).sum(-1).sub_(costs), successors, discounts.mul_(weights))
-        return rows if self.moves is None else self._displace(rows, states, self.moves[found])
+        if weighed is None:
+            return Rows(rewards[..., 0], successors, discounts)
+        return Rows(rewards.mul_(weighed[0]).sum(-1).sub_(weighed[1]), successors, discounts.mul_(weighed[0]))
 
-    def distances(self, separations: Tensor) -> Tensor:
-        """Kept finite, so that a state too far away for its float type still has weights."""
-        return self.metric.distance(separations).clamp_(max=math.sqrt(torch.finfo(torch.float64).max))
-
-    def _displace(self, rows: Rows, states: Tensor, moves: Tensor) -> Rows:
-        """Point the rows at the nodes around x + (y - x) of the neighbours, rather than at their y."""
-        discounts = rows.weights.sum(-1, keepdim=True)
-        move = (rows.weights[..., None] * moves).sum(2) / discounts.where(discounts > 0, 1)
-        arrivals = (states[:, None] + move).flatten(0, 1).to(torch.promote_types(states.dtype, moves.dtype))
-        found, separations = self.node_index.search(arrivals, self.averaging.neighbours)
-        weights = self.averaging.weights(self.distances(separations), found >= 0).view(rows.weights.shape)
-        return Rows(rows.rewards, found.clamp(min=0).view(rows.nodes.shape), weights * discounts)
+    def displace(self, states: Tensor, found: Tensor, separations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each state and then each action: the reward and the discount `[B m, 1]`, and the arrival."""
+        weights, costs = self.weigh(found, separations, self.averaging)
+        shares = weights.flatten(0, 1)
+        means = embedding_bag(found.flatten(0, 1), self._outcomes, per_sample_weights=shares, mode="sum")
+        rewards, discounts, moves = means.split_with_sizes([1, 1, states.shape[1]], 1)
+        trend, starts = self.trend, states.unsqueeze(1)
+        starts = (
+            starts.expand(-1, found.shape[1], -1)
+            if trend is None
+            else trend.moves(states, self.metric).add_(starts)
+        )
+        arrivals = torch.addcdiv(starts.flatten(0, 1), moves, discounts.clamp(min=1e-300))
+        return rewards - costs.view(-1, 1), discounts, arrivals

@@ -1,8 +1,7 @@
-"""Voronoi cells (Fonteneau and Ernst 2010, equations 15-17), and averages over several of them."""
+"""Voronoi cells (Fonteneau and Ernst 2010, equations 15-17): the metric that draws them."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,8 +9,6 @@ from torch import Tensor
 
 from torchrl_fe.checks import as_count, as_number, per_axis, require_choice
 from torchrl_fe.kernels.metric import Metric
-
-SOFTENING = 1e-3  # of the spacing, added to distances before they are inverted
 
 
 def choose_metric(states: Tensor, scale: Any, periods: Any, norm: Any) -> Metric:
@@ -21,7 +18,7 @@ def choose_metric(states: Tensor, scale: Any, periods: Any, norm: Any) -> Metric
     dimension = states.shape[1]
     unscaled = Metric((1.0,) * dimension, as_periods(periods, dimension), float(norm))
     if isinstance(scale, str):
-        require_choice("scale", scale, ("std",))
+        require_choice("scale", scale, ("learned", "std"))
         scales = _spreads(states, unscaled)
     else:
         scales = per_axis("scale", scale, dimension)
@@ -58,45 +55,3 @@ def _spreads(states: Tensor, metric: Metric) -> Tensor:
     spreads = metric.wrap(offsets).std(0, correction=0)
     # Differences that are only rounding must not be blown up to the size of the real axes.
     return spreads.where(spreads > rounding * states[0].abs(), math.inf).cpu()
-
-
-@dataclass(frozen=True)
-class Averaging:
-    """How a state-action pair borrows from its nearest sites. `fit_vrl` explains each setting."""
-
-    neighbours: int
-    weighting: str
-    penalty: float  # in reward, for each spacing of distance
-    support: float
-    spacing: float = 1.0  # the mean distance from logged next states to their neighbours
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the nearest site alone decides, as in the paper."""
-        return self.neighbours == 1 and self.penalty == 0 and self.support == math.inf
-
-    def weights(self, distances: Tensor, present: Tensor) -> Tensor:
-        """Shares `[B, m, k]` that add up to 1. Neighbours that are not `present` get none."""
-        if self.weighting == "uniform":
-            weights = present.double()
-        else:
-            # A state logged under every action needs nothing from its neighbours: tabular logs stay exact.
-            exact = distances == 0
-            inverse = (distances + SOFTENING * self.spacing).reciprocal_().mul_(present)
-            weights = torch.where(exact[..., :1].all(1, keepdim=True), exact, inverse)
-        return weights.div_(weights.sum(-1, keepdim=True))
-
-    def supported(self, distances: Tensor, present: Tensor) -> Tensor:
-        """`[B, m]`: whether each action has data near enough, compared with the other actions."""
-        counts = present.sum(-1)
-        means = distances.where(present, 0).sum(-1).div_(counts)
-        # A rare action has few neighbours, so it must not set the standard and rule out the others.
-        standard = means.where(counts == counts.amax(-1, keepdim=True), math.inf).amin(-1, keepdim=True)
-        return ~(means > self.support * standard) | (distances[..., 0] == 0)
-
-    def costs(self, distances: Tensor, present: Tensor, weights: Tensor) -> Tensor:
-        """What each action `[B, m]` pays for its distance from the data; infinity rules it out."""
-        costs = (weights * distances).sum(-1).mul_(self.penalty / self.spacing)
-        return (
-            costs if self.support == math.inf else costs.where(self.supported(distances, present), math.inf)
-        )

@@ -7,6 +7,7 @@ in the wider of the two float types.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class Metric:
     def euclidean(cls, dimension: int) -> "Metric":
         return cls((1.0,) * dimension, (math.inf,) * dimension)
 
-    @property
+    @cached_property
     def wraps(self) -> bool:
         return any(map(math.isfinite, self.periods))
 

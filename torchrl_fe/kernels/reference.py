@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import LEAST_WEIGHT, MOVE_BITS, Grid, Rows, code_unit
 
@@ -103,3 +104,26 @@ def backup(rows: Rows, values: Tensor, out: Tensor) -> None:
     for start in range(0, len(out), size):
         chunk = slice(start, start + size)
         out[chunk] = q_values(rows.part(chunk), values).amax(1)
+
+
+def weigh(found: Tensor, separations: Tensor, metric: Metric, averaging: Averaging) -> tuple[Tensor, Tensor]:
+    """From a search `[B, m, k]`: weights that add up to 1, and each action's cost `[B, m]` for its distance.
+
+    An infinite cost rules the action out. Padding gets no weight, and becomes row 0 in `found`.
+    """
+    present = found >= 0
+    distances = metric.distance(separations).clamp_(max=FARTHEST).mul_(present)
+    exact = (distances == 0) & present
+    weights = present.double()
+    if not averaging.uniform:
+        # A state logged under every action needs nothing from its neighbours: tabular logs stay exact.
+        inverse = weights / (distances + SOFTENING * averaging.spacing)
+        weights = torch.where(exact[..., :1].all(1, keepdim=True), exact, inverse)
+    weights /= weights.sum(-1, keepdim=True)
+    counts = present.sum(-1)
+    means = distances.sum(-1) / counts
+    # A rare action has few neighbours, so it must not set the standard and rule out the others.
+    standard = means.where(counts == counts.amax(-1, keepdim=True), math.inf).amin(-1, keepdim=True)
+    costs = (weights * distances).sum(-1) * (averaging.penalty / averaging.spacing)
+    found.clamp_(min=0)
+    return weights, costs.masked_fill_((means > averaging.support * standard) & ~exact[..., 0], math.inf)

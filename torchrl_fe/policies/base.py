@@ -31,6 +31,7 @@ class Policy(torch.nn.Module):
     """
 
     kind: ClassVar[str]  # its name in a file
+    runs_only_library_code: ClassVar[bool] = True
     action_space: Any = None  # a Gymnasium space, for `predict`
     actions: Tensor
     bounds: Tensor
@@ -124,9 +125,12 @@ class Policy(torch.nn.Module):
     def _answer(self, question: Callable[[Tensor, Time], Tensor], x: Any, t: Any) -> Tensor:
         states, batch = as_states("x", x, self.dimension, self.device)
         times = 0.0 if self.horizon is None else self._checked_time(t, batch)
-        answers = [question(*part) for part in self._parts(states, times)]
-        answer = answers[0] if len(answers) == 1 else torch.cat(answers)
-        return answer.reshape(batch + answer.shape[1:])
+        with torch.inference_mode(
+            self.runs_only_library_code
+        ):  # it takes a quarter off the time for one state
+            answers = [question(*part) for part in self._parts(states, times)]
+        answer = torch.cat(answers)  # an ordinary tensor again
+        return answer.view(batch + answer.shape[1:])
 
     def _parts(self, states: Tensor, t: Time) -> Iterator[tuple[Tensor, Time]]:
         """Pieces of a batch whose working memory is bounded."""

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchrl_fe.checks import as_count, as_states
 from torchrl_fe.geometry.sites import Sites
-from torchrl_fe.geometry.voronoi import Averaging
+from torchrl_fe.geometry.trend import own_moves
+from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.reference import q_values
 from torchrl_fe.policies.base import Policy, Time
@@ -40,7 +41,8 @@ class VoronoiPolicy(Policy):
         tensors |= {_SITE + name: tensor for name, tensor in sites.tensors().items()}
         if cells is not None:
             tensors["cells"] = cells
-        settings |= {name: dataclasses.asdict(getattr(sites, name)) for name in ("metric", "averaging")}
+        settings |= {"metric": dataclasses.asdict(sites.metric), "averaging": sites.averaging._asdict()}
+        settings["arriving"] = sites.arriving and sites.arriving._asdict()
         policy = cls(tensors, settings, report)
         policy.backend, policy._derived["sites"] = sites.backend, sites
         return policy
@@ -55,6 +57,7 @@ class VoronoiPolicy(Policy):
                 **{name.removeprefix(_SITE): tensor for name, tensor in stored if name.startswith(_SITE)},
                 metric=Metric(tuple(metric["weights"]), tuple(metric["periods"]), metric["norm"]),
                 averaging=Averaging(**self.settings["averaging"]),
+                arriving=self.settings["arriving"] and Averaging(**self.settings["arriving"]),
                 backend=self.backend,
             )
         return sites
@@ -94,9 +97,10 @@ class VoronoiPolicy(Policy):
                 following = sites.discounts[options] * self.values[self._layer(t)][sites.successors[options]]
                 column = (sites.rewards[options] + following).argmax(1)
                 site = options.gather(1, column[:, None])[:, 0]
-            arrivals = (
-                sites.next_states[site] if sites.moves is None else recorder.current + sites.moves[site]
-            )
+            arrivals = sites.next_states[site]
+            if sites.moves is not None:
+                arrivals, trend = recorder.current + sites.moves[site], sites.trend
+                arrivals += 0 if trend is None else own_moves(trend, recorder.current, column, sites.metric)
             rewards, discounts = sites.rewards[site], sites.discounts[site]
             recorder.add(self.actions[column], arrivals, rewards, rewards, discounts, discounts == 0)
         return recorder.finish(batch)

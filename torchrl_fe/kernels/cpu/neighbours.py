@@ -5,6 +5,7 @@ axis wraps and `norm` is None for norm 2, which removes that arithmetic too.
 """
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -196,6 +197,12 @@ def _scan(
                 _report(floats[slot], integers[slot], separations[place, group], rows[place, group])
 
 
+@lru_cache
+def _constants(metric: Metric, real: type) -> tuple:
+    periods = tuple(map(real, metric.periods)) if metric.wraps else None
+    return tuple(map(real, metric.weights)), periods, None if metric.norm == 2 else float(metric.norm)
+
+
 class Index:
     def __init__(self, sites: Tensor, members: list[Tensor], metric: Metric) -> None:
         self.metric = metric
@@ -209,11 +216,10 @@ class Index:
             points, places = order_queries(points, metric)
         else:
             places = np.arange(len(points), dtype=np.int32)
-        shape, real = (len(points), len(self.forest.roots), k), points.dtype.type
+        shape = (len(points), len(self.forest.roots), k)
+        real: Any = points.dtype.type
         rows, separations = np.empty(shape, np.int32), np.empty(shape, real)
-        periods = tuple(map(real, metric.periods)) if metric.wraps else None
-        norm = None if metric.norm == 2 else float(metric.norm)
-        fixed = tuple(self.forest), tuple(map(real, metric.weights)), periods, norm
+        fixed = tuple(self.forest), *_constants(metric, real)
         scratch = (max(1 + _MAX_DEPTH, _SCAN_TILE), -(-k // WIDTH) * WIDTH)
         search = _walk if self.is_tree else _scan
 

@@ -36,6 +36,9 @@ def _on_threads(function: Callable[[object], None], count: int) -> None:
 
 def run_all(work: Callable[[Task], object], tasks: Sequence[Task]) -> None:
     """Do `work` for every task, on as many threads as torch uses."""
+    if len(tasks) == 1:
+        work(tasks[0])
+        return
     waiting = iter(tasks)
     failures: list[BaseException] = []
 
@@ -58,5 +61,7 @@ def run_all(work: Callable[[Task], object], tasks: Sequence[Task]) -> None:
 
 def spans(total: int, least: int, per_thread: int = 4) -> list[tuple[int, int]]:
     """Cut `range(total)` into a few spans per thread, each worth the cost of handing it over."""
+    if total < 2 * least:
+        return [(0, total)]
     count = max(1, min(total // max(least, 1), per_thread * torch.get_num_threads()))
     return [(total * part // count, total * (part + 1) // count) for part in range(count)]

@@ -4,24 +4,43 @@ import math
 import time
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchrl_fe import kernels
 from torchrl_fe.bellman import Table, solve_backwards, solve_fixed_point
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
 from torchrl_fe.checks import Device, as_count, as_number, require_choice
-from torchrl_fe.geometry.voronoi import Averaging, choose_metric
+from torchrl_fe.geometry.voronoi import choose_metric
 from torchrl_fe.inputs.actions import as_action_set, holds_words, infer_actions, place_of_word, places_in
 from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.kernels.averaging import Averaging
+from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.memory import require_memory
-from torchrl_fe.methods.vrl.model import build_model, build_rows
+from torchrl_fe.methods.vrl.adaptation import FEWEST_ROWS_PER_AXIS, weigh_by_relevance
+from torchrl_fe.methods.vrl.model import Recipe, build_model, build_rows
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 
 DEFAULT_GAMMA = 0.99
+_PILOT_ROWS = 20_000
 _CLOCK_JITTER = 0.05
 _PRESETS: dict[str, dict[str, Any]] = {
-    "default": {"neighbours": 10, "scale": "std", "penalty": 0.3, "support": 3.0, "merge_repeats": True},
-    "paper": {"neighbours": 1, "scale": 1.0, "penalty": 0.0, "support": math.inf, "merge_repeats": False},
+    "default": {
+        "neighbours": 16,
+        "scale": "learned",
+        "displacement": None,
+        "penalty": 0.2,
+        "support": 3.0,
+        "merge_repeats": True,
+    },
+    "paper": {
+        "neighbours": 1,
+        "scale": 1.0,
+        "displacement": False,
+        "penalty": 0.0,
+        "support": math.inf,
+        "merge_repeats": False,
+    },
 }
 
 
@@ -36,7 +55,8 @@ def fit_vrl(
     penalty: float | None = None,
     support: float | None = None,
     merge_repeats: bool | None = None,
-    displacement: bool = False,
+    displacement: bool | None = None,
+    trend: bool = True,
     scale: Any = None,
     periods: Any = None,
     norm: float | str = 2,
@@ -52,18 +72,20 @@ def fit_vrl(
         data: the log.
         gamma: the discount per unit of time. It is 1 with a horizon and 0.99 without, unless given.
         horizon: how long the task lasts; in steps, unless the log has durations.
-        method: "paper" is Algorithm 1 of Fonteneau and Ernst (2010). It only sets the five options below
+        method: "paper" is Algorithm 1 of Fonteneau and Ernst (2010). It only sets the six options below
             that show two values, the default method's and the paper's.
-        neighbours: how many logged transitions of each action are averaged (10, 1).
+        neighbours: how many logged transitions of each action are averaged (16, 1).
         weighting: "inverse" distance, or "uniform".
-        penalty: the cost of straying one typical spacing from the data, in mean |reward| (0.3, 0).
+        penalty: the cost of straying one typical spacing from the data, in mean |reward| (0.2, 0).
         support: rule out an action whose neighbours are this many times further away than the best
             action's (3, infinity).
         merge_repeats: average the outcomes of a state-action pair that was logged more than once
             (True, False).
-        displacement: predict x + (y - x) of the neighbours rather than their y. It helps on sparse
-            clean logs and hurts on noisy ones.
-        scale: what to divide each state variable by: "std", one number or one for each ("std", 1).
+        displacement: predict x + (y - x) of the neighbours rather than their y. By default, wherever
+            that at least halves the error on the log itself (that test, False).
+        trend: with displacement, first fit a quadratic in the state and the action to the whole log.
+        scale: what to divide each state variable by: one number, one for each, "std", or "learned",
+            which then shrinks the axes that the value depends on least ("learned", 1).
         periods: the periods of the axes that wrap, as `{axis: period}` or a list with None elsewhere.
         norm: 1, 2 or infinity.
         actions: the action set, in the order of the columns of `q_values`; by default the log's, sorted.
@@ -82,6 +104,7 @@ def fit_vrl(
     given = {
         "neighbours": neighbours,
         "scale": scale,
+        "displacement": displacement,
         "penalty": penalty,
         "support": support,
         "merge_repeats": merge_repeats,
@@ -105,13 +128,14 @@ def fit_vrl(
     metric = choose_metric(data.states, options["scale"], periods, norm)
     averaging = Averaging(
         k,
-        weighting,
-        as_number("penalty", options["penalty"], ends="[)") * _mean_reward(data),
+        weighting == "uniform",
+        as_number("penalty", options["penalty"], ends="[)") * _reward_size(data),
         as_number("support", options["support"], low=1, ends="[]"),
     )
-    model = build_model(
-        data, columns, gamma, metric, averaging, backend, options["merge_repeats"], displacement
-    )
+    recipe = Recipe(gamma, averaging, backend, bool(options["merge_repeats"]), options["displacement"], trend)
+    if isinstance(options["scale"], str) and options["scale"] == "learned":
+        metric = _learn_metric(data, action_set, columns, metric, recipe, horizon)
+    model = build_model(data, action_set, columns, metric, recipe)
     rows, cells = build_rows(model, len(counts))
     table = Table(rows, model.mixtures, backend)
     solution = solve_backwards(table, steps) if steps else solve_fixed_point(table, tol, max_sweeps)
@@ -124,6 +148,8 @@ def fit_vrl(
         "sites": len(model.sites.states),
         "nodes": table.node_count,
         "neighbours": k,
+        "displacement": model.sites.moves is not None,
+        "scale": [1 / weight if weight else None for weight in metric.weights],
         "spacing": model.sites.averaging.spacing,
         "coverage": float(rows.rewards.isfinite().count_nonzero()) / rows.rewards.numel(),
         "sweeps": solution.sweeps,
@@ -134,7 +160,7 @@ def fit_vrl(
     policy = VoronoiPolicy.from_sites(
         model.sites,
         solution.values,
-        cells if averaging.is_plain and not displacement and model.mixtures is None else None,
+        cells if model.sites.is_plain and model.mixtures is None else None,
         action_set,
         report,
         gamma=gamma,
@@ -144,6 +170,24 @@ def fit_vrl(
     )
     policy.report["seconds"] = time.perf_counter() - started
     return policy
+
+
+def _learn_metric(
+    data: Transitions, actions: Tensor, columns: Tensor, metric: Metric, recipe: Recipe, horizon: float | None
+) -> Metric:
+    """Solve part of the log roughly, to see which axes the value depends on."""
+    if data.dimension < 3 or len(data) < FEWEST_ROWS_PER_AXIS * data.dimension:
+        return metric  # in one or two dimensions, neighbours are close on every axis anyway
+    shuffled = torch.randperm(len(data), generator=torch.Generator().manual_seed(0)).to(data.device)
+    one_of_each = columns.new_zeros(len(actions)).scatter_reduce_(0, columns[shuffled], shuffled, "amax")
+    rows = torch.cat([shuffled[:_PILOT_ROWS], one_of_each]).unique()
+    step = 1.0 if data.durations is None else float(data.durations.mean()) or 1.0
+    # A hundred steps ahead is enough to tell, and keeps this quick.
+    gamma = min(recipe.gamma, math.exp(-1 / min(horizon or math.inf, 100 * step)))
+    pilot = build_model(data[rows], actions, columns[rows], metric, recipe._replace(gamma=gamma))
+    table = Table(build_rows(pilot, len(actions))[0], pilot.mixtures, recipe.backend)
+    values = solve_fixed_point(table).values[0, : table.node_count]
+    return weigh_by_relevance(metric, pilot.node_states, values, recipe.backend)
 
 
 def _timing(data: Transitions, gamma: float | None, horizon: float | None) -> tuple[float, float | None, int]:
@@ -189,5 +233,12 @@ def _action_columns(data: Transitions, actions: Any) -> tuple[Tensor, Tensor]:
     return actions, columns
 
 
-def _mean_reward(data: Transitions) -> float:
-    return float(data.total_rewards().abs().mean())
+def _reward_size(data: Transitions) -> float:
+    """Mean |r|. Where nothing ends, adding a constant to every reward changes nothing, so it must not here."""
+    rewards = data.total_rewards()
+    variation = (
+        0.0
+        if data.terminated.any() or rewards.min() == rewards.max()
+        else (rewards - rewards.mean()).abs().mean()
+    )
+    return float(variation or rewards.abs().mean())

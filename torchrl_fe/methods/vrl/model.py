@@ -11,12 +11,15 @@ from torchrl_fe import kernels
 from torchrl_fe.bellman import Mixtures
 from torchrl_fe.discounting import step_worth
 from torchrl_fe.geometry.sites import Sites
-from torchrl_fe.geometry.voronoi import Averaging
+from torchrl_fe.geometry.trend import fit_trend, own_moves
 from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import Rows
+from torchrl_fe.methods.vrl.adaptation import FEWEST_ROWS_PER_AXIS, moves_are_predictable
 from torchrl_fe.progress import chunks
 
+_SPACING_SAMPLE = 1 << 14  # nodes
 _ENTRIES_PER_CHUNK = {"cpu": 1 << 19}
 _ENTRIES_PER_DEVICE_CHUNK = 1 << 25
 
@@ -27,16 +30,19 @@ class Model(NamedTuple):
     mixtures: Mixtures | None
 
 
-def build_model(
-    data: Transitions,
-    columns: Tensor,
-    gamma: float,
-    metric: Metric,
-    averaging: Averaging,
-    backend: str,
-    merge_repeats: bool,
-    displacement: bool,
-) -> Model:
+class Recipe(NamedTuple):
+    """The options of `fit_vrl` that shape the model."""
+
+    gamma: float
+    averaging: Averaging
+    backend: str
+    merge_repeats: bool
+    displacement: bool | None
+    trend: bool
+
+
+def build_model(data: Transitions, actions: Tensor, columns: Tensor, metric: Metric, recipe: Recipe) -> Model:
+    gamma, averaging, backend, merge_repeats, displacement, _ = recipe
     rewards, discounts = step_worth(
         data.rewards, data.terminated, data.durations, data.terminal_rewards, gamma
     )
@@ -56,9 +62,27 @@ def build_model(
         averaging=averaging,
         backend=backend,
     )
-    if displacement:
-        sites.moves, sites.node_states = metric.wrap(data.next_states - data.states), node_states
-    return _merge(sites, node_states, first_rows) if repeats else Model(sites, node_states, None)
+    model = _merge(sites, node_states, first_rows) if repeats else Model(sites, node_states, None)
+    if displacement is False or (
+        displacement is None and len(model.sites.states) < FEWEST_ROWS_PER_AXIS * data.dimension
+    ):
+        return model
+    sites.moves, sites.node_states = metric.wrap(data.next_states.double() - data.states), node_states
+    going_on = ~data.terminated
+    if recipe.trend and going_on.any():
+        trend = fit_trend(data.states[going_on], columns[going_on], actions, sites.moves[going_on], metric)
+        sites.trend_frame, sites.trend_coefficients = trend
+        sites.moves -= own_moves(trend, data.states, columns, metric)
+    displaced = _merge(sites, node_states, first_rows).sites if repeats else sites
+    if displacement is None and not moves_are_predictable(displaced):
+        sites.moves = sites.node_states = sites.trend_frame = sites.trend_coefficients = None
+        return model
+    # The penalty is then for arriving far from the nodes. The trend answers for leaving from far away.
+    displaced.averaging, displaced.arriving = (
+        averaging._replace(penalty=0.0),
+        averaging._replace(support=math.inf),
+    )
+    return Model(displaced, node_states, None)
 
 
 def _first_equal(points: Tensor, groups: Tensor | None, metric: Metric, backend: str) -> Tensor:
@@ -147,17 +171,24 @@ def build_rows(model: Model, action_count: int) -> tuple[Rows, Tensor]:
     size = max(1, entries // (shape[1] * shape[2]))
     # Weights need the spacing of all the data, so the searches wait in the table until it is known.
     found, separations = rows.nodes, rows.weights
-    distance = pairs = states.new_zeros((), dtype=torch.float64)
     for part in chunks("Finding neighbours", len(states), size):
         found[part], separations[part] = sites.search(states[part], ordered=True)
-        present, distances = found[part] >= 0, sites.distances(separations[part])
-        if sites.averaging.support < math.inf:  # or one rare action would inflate the spacing for all
-            present &= sites.averaging.supported(distances, present)[..., None]
-        distance = distance + distances.where(present, 0).sum()
-        pairs = pairs + present.sum()
-    sites.averaging = dataclasses.replace(sites.averaging, spacing=float(distance / pairs) or 1.0)
     cells = found[..., 0].clone()
+    sample = slice(None, None, len(states) // _SPACING_SAMPLE + 1)
+    searched = found[sample].clone(), separations[sample].contiguous()
+    sites.averaging = _with_spacing(sites, sites.averaging, *searched)
+    if sites.arriving is not None:
+        rewards, _, arrivals = sites.displace(states[sample], *searched)
+        around = sites.node_index.search(arrivals[rewards[:, 0].isfinite()], sites.arriving.neighbours)
+        sites.arriving = _with_spacing(sites, sites.arriving, *around)
     for part in chunks("Weighing neighbours", len(states), size):
         filled = sites.rows(states[part], found[part], separations[part])
         rows.rewards[part], rows.nodes[part], rows.weights[part] = filled[:3]
     return rows, cells
+
+
+def _with_spacing(sites: Sites, averaging: Averaging, found: Tensor, separations: Tensor) -> Averaging:
+    """The mean distance to a neighbour, over supported actions: one rare action must not inflate it for all."""
+    plain_mean = averaging._replace(uniform=True, penalty=1.0, spacing=1.0)
+    means = sites.weigh(found.clone(), separations, plain_mean)[1]
+    return averaging._replace(spacing=float(means[means.isfinite()].mean()) or 1.0)

@@ -1,0 +1,60 @@
+"""What the default method reads off a log: whether states move predictably, and which axes matter."""
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.geometry.sites import Sites
+from torchrl_fe.kernels import Neighbours
+from torchrl_fe.kernels.metric import Metric
+
+FEWEST_ROWS_PER_AXIS = 100  # below this a log is too small to judge by
+_SAMPLE = 2048
+_WORTHWHILE = 0.5  # displacement must at least halve the error of a jump
+_LEAST_RELEVANCE = 0.1
+
+
+def _spread_rows(count: int, device: torch.device) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_SAMPLE].to(device)
+
+
+def moves_are_predictable(sites: Sites) -> bool:
+    """Leave each of some sites out, and see whether displacement finds its next state better than a jump.
+
+    Where noise is larger than the spacing it does not, and only the jump keeps the spread of the outcomes.
+    """
+    going_on = (sites.discounts > 0).nonzero()[:, 0]
+    rows, k = going_on[_spread_rows(len(going_on), going_on.device)], sites.averaging.neighbours
+    if not len(rows) or sites.moves is None:
+        return False
+    if (sites.index.search(sites.next_states[rows], 1)[1] == 0).all(1).double().mean() > 0.5:
+        return False  # tabular, and solved exactly as it is
+    own = sites.columns[rows].long()[:, None, None]
+    found = sites.index.search(sites.states[rows], k + 1)[0].take_along_dim(own, 1)[:, 0, 1:]
+    usable = (found >= 0) & (sites.discounts[found] > 0)
+
+    def error(outcomes: Tensor) -> Tensor:
+        misses = sites.metric.wrap(outcomes[found] - outcomes[rows, None]).double() * usable[..., None]
+        mean_miss = misses.sum(1) / usable.sum(1, keepdim=True).clamp(min=1)
+        return (mean_miss * mean_miss.new_tensor(sites.metric.weights)).norm(dim=1).mean()
+
+    return bool(error(sites.moves) < _WORTHWHILE * error(sites.next_states))
+
+
+def weigh_by_relevance(metric: Metric, states: Tensor, values: Tensor, backend: str) -> Metric:
+    """Shrink the axes along which `values` change least, so that neighbours agree on the others."""
+    centres = states[_spread_rows(len(states), states.device)]
+    found = Neighbours(states, None, metric, backend).search(centres, min(10 * states.shape[1], len(states)))[
+        0
+    ][:, 0]
+    weights = values.new_tensor(metric.weights)
+    offsets = metric.wrap(states[found] - centres[:, None]) * weights
+    offsets -= offsets.mean(1, keepdim=True)
+    gram = offsets.mT @ offsets
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    diagonal += 1e-2 * diagonal.mean(1, keepdim=True) + 1e-300
+    rises = values[found] - values[found[:, :1]]
+    slopes = torch.linalg.solve(gram, offsets.mT @ rises[..., None])[..., 0].abs().mean(0)
+    if not slopes.max() > 0:
+        return metric
+    relevance = (slopes / slopes.max()).clamp(min=_LEAST_RELEVANCE)
+    return Metric(tuple((weights * relevance).tolist()), metric.periods, metric.norm)
