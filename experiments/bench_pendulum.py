@@ -93,5 +93,5 @@ if __name__ == "__main__":
     options = harness.parser(__doc__)
     options.add_argument("--count", type=int, default=1, help="how many independent pendulums")
     options.add_argument("--meshes", type=int, nargs="+", default=[128, 256])
-    options.add_argument("--accuracies", nargs="+", default=["high", "very_high"])
+    options.add_argument("--accuracies", nargs="+", default=["very_high"])
     main(**vars(options.parse_args()))

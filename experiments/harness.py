@@ -11,8 +11,10 @@ from importlib.metadata import version
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
+from matplotlib.figure import Figure
 
 RESULTS = Path("runs/experiments")
 
@@ -64,6 +66,33 @@ def hardware(device):
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
     return f"{name}, {torch.get_num_threads()} threads"
+
+
+def draw(name, panels):
+    """One panel for each (title, x label, y label, curves, scales). A curve is (x, y for each seed): the
+    line is the mean, and the band runs from the lowest to the highest."""
+    figure = Figure(figsize=(5.2 * len(panels), 4), dpi=110, layout="constrained")
+    for axes, (title, x_label, y_label, curves, scales) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+    ):
+        for label, (x, runs) in curves.items():
+            (line,) = axes.plot(
+                x, np.mean(runs, 0), "o-" if len(runs) > 1 else "o--", label=label, markersize=3
+            )
+            axes.fill_between(
+                x, np.min(runs, 0), np.max(runs, 0), color=line.get_color(), alpha=0.2, linewidth=0
+            )
+        axes.set(title=title, xlabel=x_label, ylabel=y_label, xscale=scales[0], yscale=scales[1])
+        axes.legend(fontsize="small")
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    figure.savefig(RESULTS / f"{name}.png")
+
+
+def summary(curves):
+    return {
+        label: {"at": list(x), "mean": np.mean(runs, 0).tolist(), "range": np.ptp(runs, axis=0).tolist()}
+        for label, (x, runs) in curves.items()
+    }
 
 
 def record(name, device, results, peers=()):

@@ -1,7 +1,10 @@
 """The true return of policies fitted to random logs of four Gymnasium tasks."""
 
+from functools import partial
+
 import harness
-import numpy as np
+import peers
+from matplotlib.figure import Figure
 
 import torchrl_fe as fe
 
@@ -15,18 +18,52 @@ LOGS = {
 }
 
 
-def main(device, seeds=(0, 1, 2)):
+def fit(learner, log, seed):
+    if learner not in peers.PEERS:
+        return fe.fit_vrl(log, gamma=peers.GAMMA, method=learner)
+    actions, columns = log.actions.unique(return_inverse=True)
+    return peers.AsPolicy(peers.PEERS[learner](log, columns.cpu().numpy(), seed), actions, log.dimension)
+
+
+def draw(results):
+    figure = Figure(figsize=(3 * len(results), 3.4), dpi=100, layout="constrained")
+    for axes, (name, learners) in zip(figure.subplots(1, len(results)), results.items(), strict=True):
+        for number, (learner, runs) in enumerate(learners.items()):
+            axes.plot(runs["seconds"], runs["returns"], "o", color=f"C{number}", label=learner)
+        axes.set(title=name, xlabel="seconds to fit", xscale="log")
+    figure.axes[0].set(ylabel="mean return")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(harness.RESULTS / "returns_on_logs.png")
+
+
+def main(device, seeds, peer_seeds):
     results = {}
     for name, (env, steps, keep_action) in LOGS.items():
-        logs = [fe.collect(env, steps, seed=seed, keep_action=keep_action, device=device) for seed in seeds]
-        for method in ("default", "paper"):
-            policies = [fe.fit_vrl(log, gamma=0.99, method=method) for log in logs]
-            results[f"{name}, {method}"] = {
-                "returns": [fe.evaluate(policy, env, seed=1000).mean for policy in policies],
-                "seconds": np.median([policy.report["seconds"] for policy in policies]),
-            }
-    harness.record("returns_on_logs", device, results, peers=["gymnasium"])
+        logs = {
+            seed: fe.collect(env, steps, seed=seed, keep_action=keep_action, device=device) for seed in seeds
+        }
+        results[name] = {}
+        for learner in ("default", "paper", *peers.PEERS):
+            used = seeds[:peer_seeds] if learner in peers.PEERS else seeds
+            if not used or (learner == "Extra-Trees" and steps > 50_000):  # it would take many minutes
+                continue
+            if learner not in peers.PEERS:
+                fit(learner, logs[seeds[0]][:2000], 0)  # compiles
+            fits = [harness.timed(partial(fit, learner, logs[seed], seed), repeats=1) for seed in used]
+            returns = [fe.evaluate(policy, env, seed=1000).mean for _, policy in fits]
+            results[name][learner] = {"returns": returns, "seconds": [seconds for seconds, _ in fits]}
+    harness.record(
+        "returns_on_logs", device, results, ["gymnasium", *(["scikit-learn", "d3rlpy"] if peer_seeds else [])]
+    )
+    draw(results)
 
 
 if __name__ == "__main__":
-    main(harness.parser(__doc__).parse_args().device)
+    options = harness.parser(__doc__)
+    options.add_argument(
+        "--seeds", type=int, nargs="+", default=[11, 12, 13], help="none was used for tuning"
+    )
+    options.add_argument(
+        "--peer-seeds", type=int, default=0, help="on how many of the seeds to run the peers"
+    )
+    main(**vars(options.parse_args()))

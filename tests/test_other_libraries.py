@@ -64,3 +64,13 @@ def test_predict_steps_a_vector_environment(env, mode):
         if mode == AutoresetMode.DISABLED and (terminated | truncated).any():
             observations = envs.reset(options={"reset_mask": terminated | truncated})[0]
     np.testing.assert_allclose(returns, fe.evaluate(policy, env, 3).returns)
+
+
+def test_tuple_and_one_hot_observations():
+    from torchrl.envs import GymEnv
+
+    policy, hands = fitted("Blackjack-v1", None), gymnasium.make_vec("Blackjack-v1", 3).reset(seed=0)[0]
+    assert policy.predict(hands)[0].tolist() == [policy.act(hand) for hand in zip(*hands, strict=True)]
+    policy, env = fitted("FrozenLake-v1", None), GymEnv("FrozenLake-v1")
+    steps = env.rollout(5, policy.as_tensordict_module(env))
+    assert torch.equal(steps["action"].argmax(1), policy.act(steps["observation"].argmax(1, keepdim=True)))

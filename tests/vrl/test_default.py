@@ -134,6 +134,16 @@ def test_displacement_is_chosen_for_clean_logs_only_and_predicts_a_linear_system
     assert plan.states[2].tolist() == pytest.approx([0.458, 0.243, -0.162], abs=1e-5)
 
 
+def test_a_rare_random_event_is_not_averaged_away():
+    data, random = linear_log(0), np.random.default_rng(1)
+    broken = torch.from_numpy(random.random(3000) < 0.3)
+    breaks = broken | (data.actions == 1) & torch.from_numpy(random.random(3000) < 0.2)
+    x, y = (
+        torch.cat([a, flag[:, None]], 1) for a, flag in ((data.states, broken), (data.next_states, breaks))
+    )
+    assert not fe.fit_vrl(data.replace(states=x, next_states=y), gamma=0.5).report["displacement"]
+
+
 def test_axes_that_the_value_ignores_are_shrunk():
     scale = fe.fit_vrl(linear_log(0), gamma=0.9).report["scale"]
     assert scale[0] == pytest.approx(1 / math.sqrt(3), rel=0.05)

@@ -62,10 +62,10 @@ def test_plans_are_the_first_of_the_best_sequences(seed, horizon, gamma, norm, p
         assert tuple(plan.actions[number, :length].tolist()) == sequences[np.argmax(returns)][:length]
 
 
-@pytest.mark.parametrize("method", ["paper", "default"])
-def test_every_backend_gives_the_same_policy(tuned, method):
+@pytest.mark.parametrize("options", [{"method": "paper"}, {}, {"displacement": True}])
+def test_every_backend_gives_the_same_policy(tuned, options):
     data, x = fe.Transitions(*tied_log(1)), np.random.default_rng(0).integers(-4, 5, (9, 2)) / 2
-    found, expected = (fe.fit_vrl(data, gamma=0.5, method=method, **o) for o in (tuned, {"backend": "torch"}))
+    found, expected = (fe.fit_vrl(data, gamma=0.5, **options, **o) for o in (tuned, {"backend": "torch"}))
     assert torch.equal(found.nearest_rows(x).cpu(), expected.nearest_rows(x))
     torch.testing.assert_close(found.q_values(x).cpu(), expected.q_values(x), rtol=0, atol=1e-5)
 

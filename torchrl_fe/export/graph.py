@@ -116,8 +116,8 @@ class Graph:
         self, operator: str, inputs: Sequence[Value], dtypes: Sequence[Any], **attributes: Any
     ) -> list[Value]:
         results = [self._fresh(dtype) for dtype in dtypes]
-        names = ([value.name for value in values] for values in (inputs, results))
-        self._nodes.append(helper.make_node(operator, *names, **attributes))
+        takes, gives = ([value.name for value in values] for values in (inputs, results))
+        self._nodes.append(helper.make_node(operator, takes, gives, **attributes))
         return results
 
     def op(self, operator: str, *operands: Any, dtype: Any = None, **attributes: Any) -> Value:

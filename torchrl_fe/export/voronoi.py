@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.export.graph import Graph, Value
-from torchrl_fe.geometry.trend import Trend
-from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging
+from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 
@@ -33,10 +32,7 @@ def voronoi_values(
         moves = (weights.unsqueeze(3) * graph.constant(sites.moves).take(found)).sum(2) / discounts.maximum(
             1e-300
         )
-        if sites.trend is not None:
-            moves = moves + _trend(sites.trend, states.double(), sites.metric).reshape(
-                -1, m, policy.dimension
-            )
+        moves = moves + _trend(sites.trend, states.double(), sites.metric).reshape(-1, m, policy.dimension)
         arrivals = (states.double().unsqueeze(1) + moves).reshape(-1, policy.dimension)
         groups, k = sites.columns.new_zeros(len(sites.node_states)), averaging.neighbours
         nodes, distances, present = _search(arrivals, sites.node_states, groups, sites.metric, k)

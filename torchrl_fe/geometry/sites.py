@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from torchrl_fe import kernels
-from torchrl_fe.geometry.trend import Trend
+from torchrl_fe.geometry.trend import raw_features
 from torchrl_fe.kernels import Neighbours
-from torchrl_fe.kernels.averaging import Averaging
+from torchrl_fe.kernels.averaging import Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import Rows
 
@@ -55,10 +55,10 @@ class Sites:
         assert self.node_states is not None
         return Neighbours(self.node_states, None, self.metric, self.backend)
 
-    @property
-    def trend(self) -> Trend | None:
-        if self.trend_frame is None or self.trend_coefficients is None:
-            return None
+    @cached_property
+    def trend(self) -> Trend:
+        assert self.trend_frame is not None
+        assert self.trend_coefficients is not None
         return Trend(self.trend_frame, self.trend_coefficients)
 
     @property
@@ -66,6 +66,10 @@ class Sites:
         """Whether the nearest site alone decides, as in the paper."""
         neighbours, _, penalty, support, _ = self.averaging
         return neighbours == 1 and penalty == 0 and support == torch.inf and self.moves is None
+
+    @property
+    def _kernels(self) -> ModuleType:
+        return kernels.select(self.backend, self.states.device)
 
     @cached_property
     def _outcomes(self) -> Tensor:
@@ -80,7 +84,7 @@ class Sites:
         return self.index.search(states, self.averaging.neighbours, ordered)
 
     def weigh(self, found: Tensor, separations: Tensor, averaging: Averaging) -> tuple[Tensor, Tensor]:
-        return kernels.select(self.backend, found.device).weigh(found, separations, self.metric, averaging)
+        return self._kernels.weigh(found, separations, self.metric, averaging)
 
     def rows(self, states: Tensor, found: Tensor, separations: Tensor) -> Rows:
         """The rows of `states`, from their `search`. With one neighbour these are equations 18 and 19."""
@@ -89,9 +93,9 @@ class Sites:
             nodes, gaps = self.node_index.search(arrivals, self.arriving.neighbours)
             weights, costs = self.weigh(nodes, gaps, self.arriving)
             # A step that ends pays nothing for where it would have arrived.
-            rewards = torch.addcmul(rewards, costs, discounts, value=-1).view(found.shape[:2])
+            rewards.addcmul_(costs.view(discounts.shape), discounts, value=-1)
             return Rows(
-                rewards, nodes.view(found.shape), weights.mul_(discounts.unsqueeze(2)).view(found.shape)
+                rewards, nodes.view(found.shape), weights.view(found.shape).mul_(discounts.unsqueeze(2))
             )
         weighed = None if self.is_plain else self.weigh(found, separations, self.averaging)
         rewards, discounts, successors = (
@@ -103,16 +107,8 @@ class Sites:
         return Rows(rewards.mul_(weighed[0]).sum(-1).sub_(weighed[1]), successors, discounts.mul_(weighed[0]))
 
     def displace(self, states: Tensor, found: Tensor, separations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each state and then each action: the reward and the discount `[B m, 1]`, and the arrival."""
+        """The reward and the discount `[B, m]`, and where each pair arrives `[B * m, d]`."""
         weights, costs = self.weigh(found, separations, self.averaging)
-        shares = weights.flatten(0, 1)
-        means = embedding_bag(found.flatten(0, 1), self._outcomes, per_sample_weights=shares, mode="sum")
-        rewards, discounts, moves = means.split_with_sizes([1, 1, states.shape[1]], 1)
-        trend, starts = self.trend, states.unsqueeze(1)
-        starts = (
-            starts.expand(-1, found.shape[1], -1)
-            if trend is None
-            else trend.moves(states, self.metric).add_(starts)
-        )
-        arrivals = torch.addcdiv(starts.flatten(0, 1), moves, discounts.clamp(min=1e-300))
-        return rewards - costs.view(-1, 1), discounts, arrivals
+        known = states, raw_features(states, self.metric), self.trend, found, weights, self._outcomes
+        rewards, discounts, arrivals = self._kernels.displace(*known)
+        return rewards - costs, discounts, arrivals

@@ -4,31 +4,16 @@ It carries the effect of an action into places where the log never tried that ac
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.kernels.averaging import Trend
 from torchrl_fe.kernels.metric import Metric
 
 _RIDGE = 1e-6
 _MOST_FITTED_ROWS = 1 << 16
 _ROWS_PER_CHUNK = 1 << 14
-
-
-class Trend(NamedTuple):
-    frame: (
-        Tensor  # [4, e]: the low and high end of each feature, then the scale and offset that standardise it
-    )
-    coefficients: Tensor  # [e * e, m * d], of the products of two features
-
-    def moves(self, states: Tensor, metric: Metric) -> Tensor:
-        """`[B, m, d]`. It is held constant beyond the log, where a parabola would run away."""
-        low, high, scale, offset = self.frame.unbind()
-        features = torch.addcmul(offset, raw_features(states, metric).clamp_(low, high), scale)
-        return ((features.unsqueeze(2) * features.unsqueeze(1)).flatten(1) @ self.coefficients).view(
-            states.shape[0], self.coefficients.shape[1] // states.shape[1], states.shape[1]
-        )
 
 
 def raw_features(states: Tensor, metric: Metric) -> Tensor:
@@ -71,7 +56,17 @@ def fit_trend(states: Tensor, columns: Tensor, actions: Tensor, moves: Tensor, m
     return Trend(torch.stack([low, high, scale, offset]), coefficients.view(size * size, -1))
 
 
+def flat_trend(states: Tensor, action_count: int, metric: Metric) -> Trend:
+    """The trend that predicts no movement."""
+    size = raw_features(states[:1], metric).shape[1]
+    zeros = states.new_zeros((), dtype=torch.float64)
+    return Trend(zeros.repeat(4, size), zeros.repeat(size * size, action_count * states.shape[1]))
+
+
 def own_moves(trend: Trend, states: Tensor, columns: Tensor, metric: Metric) -> Tensor:
     """The trend of each state under the action that it took."""
-    parts = zip(states.split(_ROWS_PER_CHUNK), columns.long().split(_ROWS_PER_CHUNK), strict=True)
-    return torch.cat([trend.moves(x, metric).take_along_dim(u[:, None, None], 1)[:, 0] for x, u in parts])
+    moves = []
+    for x, u in zip(states.split(_ROWS_PER_CHUNK), columns.long().split(_ROWS_PER_CHUNK), strict=True):
+        every = trend.moves(raw_features(x, metric)).unflatten(1, (-1, x.shape[1]))
+        moves.append(every.take_along_dim(u[:, None, None], 1)[:, 0])
+    return torch.cat(moves)

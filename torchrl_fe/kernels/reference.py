@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging
+from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import LEAST_WEIGHT, MOVE_BITS, Grid, Rows, code_unit
 
@@ -127,3 +127,17 @@ def weigh(found: Tensor, separations: Tensor, metric: Metric, averaging: Averagi
     costs = (weights * distances).sum(-1) * (averaging.penalty / averaging.spacing)
     found.clamp_(min=0)
     return weights, costs.masked_fill_((means > averaging.support * standard) & ~exact[..., 0], math.inf)
+
+
+def displace(
+    states: Tensor, features: Tensor, trend: Trend, found: Tensor, weights: Tensor, outcomes: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean reward and discount `[B, m]`, and where each pair arrives `[B * m, d]`.
+
+    `outcomes` holds each site's reward, its discount, and its move less the trend times that discount.
+    """
+    means = (weights[..., None] * outcomes[found]).sum(2)
+    moves = means[..., 2:] / means[..., 1:2].clamp(min=1e-300) + trend.moves(features).view(
+        means[..., 2:].shape
+    )
+    return means[..., 0], means[..., 1], (states[:, None] + moves).flatten(0, 1)

@@ -25,7 +25,8 @@ def _require_numbers(policy: "Policy") -> None:
 
 def predict(policy: "Policy", observation: Any, state: Any, episode_start: Any) -> tuple[NDArray, Any]:
     _require_numbers(policy)
-    observation = np.asarray(observation)
+    # A vector environment gives a Tuple space as one array for each variable.
+    observation = np.stack(observation, -1) if isinstance(observation, tuple) else np.asarray(observation)
     if policy.dimension == 1 and observation.dtype.kind in "iu" and observation.ndim == 1:
         observation = observation[:, None]  # a batch from a Discrete space
     steps = np.zeros(observation.shape[:-1]) if state is None else state[0]
@@ -44,11 +45,13 @@ def predict(policy: "Policy", observation: Any, state: Any, episode_start: Any) 
 class SpecActor(torch.nn.Module):
     """Acts in the encoding of a TorchRL action spec: one-hot, an index, or a vector."""
 
-    def __init__(self, policy: "Policy", spec: Any) -> None:
+    def __init__(self, policy: "Policy", env: Any) -> None:
         from torchrl.data import OneHot
 
         _require_numbers(policy)
         super().__init__()
+        spec = env.action_spec_unbatched
+        self.sees_one_hot = isinstance(env.observation_spec["observation"], OneHot)
         self.policy, self.dtype, self.shape, self.one_hot = (
             policy,
             spec.dtype,
@@ -57,6 +60,8 @@ class SpecActor(torch.nn.Module):
         )
 
     def forward(self, observation: Tensor, step_count: Tensor | None = None) -> Tensor:
+        if self.sees_one_hot:
+            observation = observation.int().argmax(-1, keepdim=True)
         t = 0 if step_count is None else time_of_step(self.policy, step_count[..., 0].double())
         actions = self.policy.act(observation, t)
         if self.one_hot:

@@ -31,7 +31,6 @@ class Policy(torch.nn.Module):
     """
 
     kind: ClassVar[str]  # its name in a file
-    runs_only_library_code: ClassVar[bool] = True
     action_space: Any = None  # a Gymnasium space, for `predict`
     actions: Tensor
     bounds: Tensor
@@ -98,9 +97,7 @@ class Policy(torch.nn.Module):
         from tensordict.nn import TensorDictModule
 
         keys = ["observation"] if self.horizon is None else ["observation", "step_count"]
-        return TensorDictModule(
-            adapters.SpecActor(self, env.action_spec_unbatched), keys, ["action"], strict=True
-        )
+        return TensorDictModule(adapters.SpecActor(self, env), keys, ["action"], strict=True)
 
     def decide(self, states: Tensor, t: Time) -> Tensor:
         """`act` for a batch that is known to be valid. It does not wait for the device."""
@@ -125,12 +122,9 @@ class Policy(torch.nn.Module):
     def _answer(self, question: Callable[[Tensor, Time], Tensor], x: Any, t: Any) -> Tensor:
         states, batch = as_states("x", x, self.dimension, self.device)
         times = 0.0 if self.horizon is None else self._checked_time(t, batch)
-        with torch.inference_mode(
-            self.runs_only_library_code
-        ):  # it takes a quarter off the time for one state
-            answers = [question(*part) for part in self._parts(states, times)]
-        answer = torch.cat(answers)  # an ordinary tensor again
-        return answer.view(batch + answer.shape[1:])
+        answers = [question(*part) for part in self._parts(states, times)]
+        answer = answers[0] if len(answers) == 1 else torch.cat(answers)
+        return answer.reshape(batch + answer.shape[1:])
 
     def _parts(self, states: Tensor, t: Time) -> Iterator[tuple[Tensor, Time]]:
         """Pieces of a batch whose working memory is bounded."""

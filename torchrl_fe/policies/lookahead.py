@@ -12,7 +12,6 @@ from torchrl_fe.policies.base import Policy, Time
 
 class Lookahead(Policy):
     kind = "lookahead"
-    runs_only_library_code = False
 
     def __init__(self, policy: Policy, problem: ControlProblem, dt: float) -> None:
         super().__init__({"actions": policy.actions, "bounds": policy.bounds}, policy.settings, policy.report)

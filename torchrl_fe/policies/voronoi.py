@@ -99,8 +99,8 @@ class VoronoiPolicy(Policy):
                 site = options.gather(1, column[:, None])[:, 0]
             arrivals = sites.next_states[site]
             if sites.moves is not None:
-                arrivals, trend = recorder.current + sites.moves[site], sites.trend
-                arrivals += 0 if trend is None else own_moves(trend, recorder.current, column, sites.metric)
+                trend = own_moves(sites.trend, recorder.current, column, sites.metric)
+                arrivals = recorder.current + trend + sites.moves[site]
             rewards, discounts = sites.rewards[site], sites.discounts[site]
             recorder.add(self.actions[column], arrivals, rewards, rewards, discounts, discounts == 0)
         return recorder.finish(batch)

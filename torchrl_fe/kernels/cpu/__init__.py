@@ -5,8 +5,18 @@ from torchrl_fe.kernels.cpu.backups import backup, relax
 from torchrl_fe.kernels.cpu.location import locate
 from torchrl_fe.kernels.cpu.neighbours import Index
 from torchrl_fe.kernels.cpu.ordering import spatial_order
-from torchrl_fe.kernels.cpu.weighing import weigh
+from torchrl_fe.kernels.cpu.weighing import displace, weigh
 
 DEVICES = ("cpu",)
 
-__all__ = ["DEVICES", "Index", "accumulate", "backup", "locate", "relax", "spatial_order", "weigh"]
+__all__ = [
+    "DEVICES",
+    "Index",
+    "accumulate",
+    "backup",
+    "displace",
+    "locate",
+    "relax",
+    "spatial_order",
+    "weigh",
+]

@@ -1,11 +1,11 @@
-"""The `weigh` kernel on the CPU, where its two dozen torch operations would be most of the time of `act`."""
+"""`weigh` and `displace` on the CPU, where their dozens of torch operations would be most of the time of `act`."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging
+from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging, Trend
 from torchrl_fe.kernels.cpu.runtime import kernel, run_all, spans
 from torchrl_fe.kernels.metric import Metric
 
@@ -60,3 +60,55 @@ def weigh(found: Tensor, separations: Tensor, metric: Metric, averaging: Averagi
 
     run_all(work, spans(len(rows), least=1 << 10))
     return torch.from_numpy(weights), torch.from_numpy(costs)
+
+
+@kernel
+def _displace(queries: tuple, model: tuple, scratch: NDArray, results: tuple) -> None:
+    (states, features, found, weights), (frame, coefficients, outcomes) = queries, model
+    rewards, discounts, arrivals = results
+    m, dimension, size = found.shape[1], states.shape[1], features.shape[1]
+    for query in range(len(states)):
+        moves = arrivals[query]
+        for action in range(m):
+            for field in range(dimension + 2):
+                scratch[field] = 0
+            for rank in range(found.shape[2]):
+                for field in range(dimension + 2):
+                    scratch[field] += (
+                        weights[query, action, rank] * outcomes[found[query, action, rank], field]
+                    )
+            rewards[query, action], discounts[query, action] = scratch[0], scratch[1]
+            for axis in range(dimension):
+                moves[action * dimension + axis] = states[query, axis] + scratch[2 + axis] / max(
+                    scratch[1], 1e-300
+                )
+        for one in range(size):
+            scratch[one] = (
+                min(max(features[query, one], frame[0, one]), frame[1, one]) * frame[2, one] + frame[3, one]
+            )
+        for one in range(size):
+            for other in range(size):
+                for target in range(m * dimension):
+                    moves[target] += scratch[one] * scratch[other] * coefficients[one * size + other, target]
+
+
+def displace(
+    states: Tensor, features: Tensor, trend: Trend, found: Tensor, weights: Tensor, outcomes: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    queries = [field.contiguous().numpy() for field in (states, features, found, weights)]
+    model = trend.frame.numpy(), trend.coefficients.numpy(), outcomes.numpy()
+    (count, m, _), dimension = found.shape, states.shape[1]
+    results = np.empty((count, m)), np.empty((count, m)), np.empty((count, m * dimension))
+
+    def work(span: tuple[int, int]) -> None:
+        part, scratch = slice(*span), np.empty(2 * dimension + 2)
+        _displace(
+            tuple(field[part] for field in queries), model, scratch, tuple(field[part] for field in results)
+        )
+
+    run_all(work, spans(count, least=1 << 10))
+    return (
+        torch.from_numpy(results[0]),
+        torch.from_numpy(results[1]),
+        torch.from_numpy(results[2].reshape(-1, dimension)),
+    )

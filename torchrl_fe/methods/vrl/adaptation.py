@@ -9,7 +9,7 @@ from torchrl_fe.kernels.metric import Metric
 
 FEWEST_ROWS_PER_AXIS = 100  # below this a log is too small to judge by
 _SAMPLE = 2048
-_WORTHWHILE = 0.5  # displacement must at least halve the error of a jump
+_WORTHWHILE = 0.9  # the error of displacement, as a share of that of a jump
 _LEAST_RELEVANCE = 0.1
 
 
@@ -35,9 +35,13 @@ def moves_are_predictable(sites: Sites) -> bool:
     def error(outcomes: Tensor) -> Tensor:
         misses = sites.metric.wrap(outcomes[found] - outcomes[rows, None]).double() * usable[..., None]
         mean_miss = misses.sum(1) / usable.sum(1, keepdim=True).clamp(min=1)
-        return (mean_miss * mean_miss.new_tensor(sites.metric.weights)).norm(dim=1).mean()
+        return mean_miss.square().mean(0).sqrt()
 
-    return bool(error(sites.moves) < _WORTHWHILE * error(sites.next_states))
+    # By squares and on every axis, or a rare random event would hide among the well predicted rows.
+    predictable = error(sites.moves) <= _WORTHWHILE * error(sites.next_states) + 1e-6 * sites.next_states.std(
+        0
+    )
+    return bool(predictable[[weight > 0 for weight in sites.metric.weights]].all())
 
 
 def weigh_by_relevance(metric: Metric, states: Tensor, values: Tensor, backend: str) -> Metric:

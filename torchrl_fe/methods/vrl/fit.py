@@ -82,7 +82,7 @@ def fit_vrl(
         merge_repeats: average the outcomes of a state-action pair that was logged more than once
             (True, False).
         displacement: predict x + (y - x) of the neighbours rather than their y. By default, wherever
-            that at least halves the error on the log itself (that test, False).
+            that is clearly more accurate on the log itself (that test, False).
         trend: with displacement, first fit a quadratic in the state and the action to the whole log.
         scale: what to divide each state variable by: one number, one for each, "std", or "learned",
             which then shrinks the axes that the value depends on least ("learned", 1).

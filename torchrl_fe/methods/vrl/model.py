@@ -11,7 +11,7 @@ from torchrl_fe import kernels
 from torchrl_fe.bellman import Mixtures
 from torchrl_fe.discounting import step_worth
 from torchrl_fe.geometry.sites import Sites
-from torchrl_fe.geometry.trend import fit_trend, own_moves
+from torchrl_fe.geometry.trend import fit_trend, flat_trend, own_moves
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
@@ -19,6 +19,7 @@ from torchrl_fe.kernels.rows import Rows
 from torchrl_fe.methods.vrl.adaptation import FEWEST_ROWS_PER_AXIS, moves_are_predictable
 from torchrl_fe.progress import chunks
 
+_MOST_AXES_FOR_A_TREND = 16
 _SPACING_SAMPLE = 1 << 14  # nodes
 _ENTRIES_PER_CHUNK = {"cpu": 1 << 19}
 _ENTRIES_PER_DEVICE_CHUNK = 1 << 25
@@ -69,10 +70,11 @@ def build_model(data: Transitions, actions: Tensor, columns: Tensor, metric: Met
         return model
     sites.moves, sites.node_states = metric.wrap(data.next_states.double() - data.states), node_states
     going_on = ~data.terminated
-    if recipe.trend and going_on.any():
+    trend = flat_trend(data.states, len(actions), metric)
+    if recipe.trend and going_on.any() and data.dimension <= _MOST_AXES_FOR_A_TREND:
         trend = fit_trend(data.states[going_on], columns[going_on], actions, sites.moves[going_on], metric)
-        sites.trend_frame, sites.trend_coefficients = trend
-        sites.moves -= own_moves(trend, data.states, columns, metric)
+    sites.trend_frame, sites.trend_coefficients = trend
+    sites.moves -= own_moves(trend, data.states, columns, metric)
     displaced = _merge(sites, node_states, first_rows).sites if repeats else sites
     if displacement is None and not moves_are_predictable(displaced):
         sites.moves = sites.node_states = sites.trend_frame = sites.trend_coefficients = None
@@ -179,7 +181,7 @@ def build_rows(model: Model, action_count: int) -> tuple[Rows, Tensor]:
     sites.averaging = _with_spacing(sites, sites.averaging, *searched)
     if sites.arriving is not None:
         rewards, _, arrivals = sites.displace(states[sample], *searched)
-        around = sites.node_index.search(arrivals[rewards[:, 0].isfinite()], sites.arriving.neighbours)
+        around = sites.node_index.search(arrivals[rewards.flatten().isfinite()], sites.arriving.neighbours)
         sites.arriving = _with_spacing(sites, sites.arriving, *around)
     for part in chunks("Weighing neighbours", len(states), size):
         filled = sites.rows(states[part], found[part], separations[part])

@@ -1,0 +1,80 @@
+"""Other batch learners, each giving a function from states to places in the action set."""
+
+import numpy as np
+import torch
+
+GAMMA = 0.99
+
+
+def extra_trees(data, columns, seed, iterations=100):
+    """Fitted Q iteration (Ernst, Geurts and Wehenkel 2005), with one forest for each action."""
+    from sklearn.ensemble import ExtraTreesRegressor
+
+    x, rewards, y, going_on = (
+        field.cpu().numpy() for field in (data.states, data.rewards, data.next_states, ~data.terminated)
+    )
+    options = {
+        "n_estimators": 20,
+        "min_samples_leaf": 2,
+        "n_jobs": torch.get_num_threads(),
+        "random_state": seed,
+    }
+    forests, targets = [ExtraTreesRegressor(**options) for _ in range(columns.max() + 1)], rewards
+
+    def q_values(states):
+        return np.stack([forest.predict(states) for forest in forests], 1)
+
+    for _ in range(iterations):
+        for action, forest in enumerate(forests):
+            forest.fit(x[columns == action], targets[columns == action])
+        targets = rewards + GAMMA * going_on * q_values(y).max(1)
+    for forest in forests:
+        forest.n_jobs = 1  # threads only slow down the small batches of acting
+    return lambda states: q_values(states).argmax(1)
+
+
+def d3rlpy_learner(name):
+    def learn(data, columns, seed, steps=10_000):
+        import d3rlpy
+
+        d3rlpy.seed(seed)
+        ends, terminated = np.diff(data.episodes.cpu().numpy(), append=-1) != 0, data.terminated.cpu().numpy()
+        fields = (
+            data.states.cpu().numpy(),
+            columns,
+            data.rewards.cpu().numpy(),
+            terminated,
+            ends & ~terminated,
+        )
+        dataset = d3rlpy.dataset.MDPDataset(*fields)
+        scaler = d3rlpy.preprocessing.StandardObservationScaler()
+        config = getattr(d3rlpy.algos, name)(
+            gamma=GAMMA, learning_rate=1e-3, target_update_interval=100, observation_scaler=scaler
+        )
+        learner = config.create(device=data.device.type == "cuda")
+        learner.fit(
+            dataset, steps, steps, logger_adapter=d3rlpy.logging.NoopAdapterFactory(), show_progress=False
+        )
+        return learner.predict
+
+    return learn
+
+
+PEERS = {
+    "Extra-Trees": extra_trees,
+    "CQL": d3rlpy_learner("DiscreteCQLConfig"),
+    "DQN": d3rlpy_learner("DQNConfig"),
+}
+
+
+class AsPolicy:
+    """What `fe.evaluate` needs of a policy."""
+
+    horizon = action_names = None
+    device = "cpu"
+
+    def __init__(self, choose, actions, dimension):
+        self.choose, self.actions, self.dimension = choose, actions.cpu(), dimension
+
+    def act(self, states, t):
+        return self.actions[self.choose(states)]
