@@ -22,6 +22,7 @@ from torchrl_fe.policies.rollout import rollout
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.progress import show_progress
+from torchrl_fe.trust import certify, estimate_return, sparsity
 from torchrl_fe.version import __version__
 
 __all__ = [
@@ -39,7 +40,9 @@ __all__ = [
     "Transitions",
     "VoronoiPolicy",
     "__version__",
+    "certify",
     "collect",
+    "estimate_return",
     "evaluate",
     "fit_vrl",
     "learn_ferl",
@@ -53,5 +56,6 @@ __all__ = [
     "rollout",
     "show_progress",
     "solve_hjb",
+    "sparsity",
     "systems",
 ]

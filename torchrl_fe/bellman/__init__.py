@@ -8,8 +8,17 @@ The backup T sets V(i) to the largest Q(i, a). If beta is the largest discount, 
 sup norm by beta, so ||TV - V*|| <= beta / (1 - beta) ||TV - V||.
 """
 
+from torchrl_fe.bellman.dead_ends import close_dead_ends
 from torchrl_fe.bellman.fixed_point import NotConverged, solve_fixed_point
 from torchrl_fe.bellman.induction import solve_backwards
 from torchrl_fe.bellman.table import Mixtures, Solution, Table
 
-__all__ = ["Mixtures", "NotConverged", "Solution", "Table", "solve_backwards", "solve_fixed_point"]
+__all__ = [
+    "Mixtures",
+    "NotConverged",
+    "Solution",
+    "Table",
+    "close_dead_ends",
+    "solve_backwards",
+    "solve_fixed_point",
+]

@@ -40,11 +40,15 @@ def run_config(path: Path, out: Path, device: torch.device) -> dict[str, Any]:
     """Write the policy, its figures and a record into `out`, and return the record."""
     started = time.perf_counter()
     config = read_config(path)
+    settings = config.model_dump()
+    if isinstance(config.options.get("allowed"), str):
+        config.options["allowed"] = find_object(config.options["allowed"], path.parent)
     model = None if config.source.system is None else _model(config.source, path.parent)
     system = _stepped(model, config.source.dt, device) if isinstance(model, ControlProblem) else model
     policy = _learn(config, model, system, path.parent, device)
     files = [out / "policy.safetensors"]
     policy.save(files[0])  # before anything else can fail
+    policy = policy.obeying(config.options.get("allowed") or getattr(model, "allowed", None))
     results, trajectories = _score(config, system, policy)
     figures = {"policy.png": plot_policy(policy, trajectories, **config.plot.model_dump())}
     if trajectories is not None:
@@ -56,7 +60,7 @@ def run_config(path: Path, out: Path, device: torch.device) -> dict[str, Any]:
         save_figure(figure, out / name)
     files += [out / name for name in (*figures, "record.json")]
     record = {
-        "settings": config.model_dump(),
+        "settings": settings,
         "seed": config.seed,
         "versions": {
             "torchrl_fe": __version__,
@@ -133,7 +137,8 @@ def _learn(
         if "domain" in options:
             options = options | {"domain": call_with(Box, "options.domain", options["domain"])}
         return call_with(learn_ferl, "options", options, **fixed)
-    options = ({} if system is None else {"gamma": system.gamma}) | options
+    inherited = {} if system is None else {"gamma": system.gamma, "allowed": getattr(model, "allowed", None)}
+    options = inherited | options
     return call_with(fit_vrl, "options", options, data=_data(config, system, folder, device), device=device)
 
 

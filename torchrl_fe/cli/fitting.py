@@ -7,15 +7,26 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from torchrl_fe.bellman import NotConverged
 from torchrl_fe.checks import require_choice
-from torchrl_fe.cli.options import DeviceName, Json, choose_device, numbers, reads_logs, require_separate
+from torchrl_fe.cli.options import (
+    AllowedName,
+    DeviceName,
+    Json,
+    choose_device,
+    numbers,
+    reads_logs,
+    require_separate,
+)
 from torchrl_fe.cli.output import show
-from torchrl_fe.cli.summaries import describe_log, describe_policy
+from torchrl_fe.cli.summaries import describe_estimate, describe_log, describe_policy
+from torchrl_fe.cli.user_code import optional_function
 from torchrl_fe.logs import read_log
 from torchrl_fe.methods.ferl import learn_ferl
 from torchrl_fe.methods.vrl import fit_vrl
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.progress import show_progress
+from torchrl_fe.trust import estimate_return
 
 
 @reads_logs
@@ -41,6 +52,8 @@ def fit(
     cells: Annotated[
         str | None, Option(help="For ferl: cells on every axis, or on each, as in 64,32.")
     ] = None,
+    allowed: AllowedName = None,
+    estimate: Annotated[bool, Option(help="Estimate the return from held-out episodes.")] = True,
     device: DeviceName = None,
     json: Json = False,
     *,
@@ -62,6 +75,7 @@ def fit(
         "periods": numbers("--periods", periods),
         "norm": norm,
         "tol": tol,
+        "allowed": optional_function(allowed),
     }
     options = {name: value for name, value in options.items() if value is not None}
     learn: Callable[..., Policy] = fit_vrl if algorithm == "vrl" else learn_ferl
@@ -70,8 +84,15 @@ def fit(
     with show_progress():
         data = read_log(logs, **reading, device=choose_device(device))
         policy = learn(data, **options)
-    policy.save(output)
-    show({"log": describe_log(data), "policy": describe_policy(policy), "saved": str(output)}, json)
+        policy.save(output)
+        result: dict[str, Any] = {"log": describe_log(data), "policy": describe_policy(policy)}
+        try:
+            result["held_out"] = (
+                describe_estimate(estimate_return(data, learn, **options)) if estimate else None
+            )
+        except (ValueError, NotConverged) as error:  # the policy is saved, and stands without it
+            result["held_out"] = {"no_estimate": str(error)}
+    show(result | {"saved": str(output)}, json)
 
 
 def _one_or_each(name: str, text: str | None) -> float | list[float] | None:

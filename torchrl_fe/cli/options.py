@@ -16,6 +16,10 @@ from torchrl_fe.cli.user_code import with_functions
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 DeviceName = Annotated[str | None, typer.Option("--device", help="cpu or cuda; CUDA if there is one.")]
 PolicyFile = Annotated[Path, typer.Argument(metavar="POLICY", help="A saved policy.")]
+AllowedName = Annotated[
+    str | None,
+    typer.Option("--allowed", metavar="FILE.py:NAME", help="A function: states -> allowed actions."),
+]
 Time = Annotated[float, typer.Option("--t", help="The time since the start, for a policy with a horizon.")]
 
 

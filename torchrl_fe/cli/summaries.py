@@ -5,8 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from torchrl_fe.inputs.actions import distinct_actions
+from torchrl_fe.inputs.box import Box
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.voronoi import VoronoiPolicy
+from torchrl_fe.trust import Estimate, sparsity
 
 _MOST_LISTED = 32
 
@@ -56,5 +59,45 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
         "actions": spelled(policy.actions, policy.action_names),
         "gamma": policy.gamma,
         "horizon": policy.horizon,
+        "constrained": policy.constrained,
         "report": policy.report,
+    }
+
+
+def describe_decision(policy: Policy, state: list[float], t: float) -> dict[str, Any]:
+    options = [{"q_value": q} for q in policy.q_values(state, t).tolist()]
+    decision = {"state": state, "action": spelled(policy.act([state], t), policy.action_names)[0]}
+    if isinstance(policy, VoronoiPolicy):
+        why = policy.explain(state, t)
+        decision["outside_the_data"] = bool(why.outside)
+        for option, *evidence in zip(options, why.rows, why.distances, why.weights, strict=True):
+            real = evidence[0] >= 0
+            option |= {
+                name: field[real].tolist()
+                for name, field in zip(("rows", "distances", "weights"), evidence, strict=True)
+            }
+    names = (f"action {name}" for name in spelled(policy.actions, policy.action_names))
+    return decision | dict(zip(names, options, strict=True))
+
+
+def describe_sparsity(data: Transitions) -> dict[str, Any]:
+    found = sparsity(data, Box.around(data.states), scale="std", suggestions=5)
+    places = zip(
+        found.suggested_states.tolist(), spelled(found.suggested_actions, data.action_names), strict=True
+    )
+    return {
+        "units": "standard deviations, over the box around the log",
+        "estimate": found.estimate,
+        "upper_bound": found.upper_bound,
+        "sample_next": {str(rank): {"state": x, "action": u} for rank, (x, u) in enumerate(places, 1)},
+    }
+
+
+def describe_estimate(estimate: Estimate) -> dict[str, Any]:
+    return {
+        "steps": estimate.steps,
+        "the_logs_own_return": estimate.logged,
+        "estimated_return": estimate.mean,
+        "std_over_episodes": estimate.std,
+        "from_each_half": list(estimate.halves),
     }

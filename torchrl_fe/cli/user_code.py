@@ -55,3 +55,7 @@ def call_with(
             f"[{section}]: {str(error).rpartition('() ')[2]}; the options are: {known}"
         ) from None
     return function(**fixed, **options)
+
+
+def optional_function(reference: str | None) -> Any:
+    return None if reference is None else find_object(reference, Path())

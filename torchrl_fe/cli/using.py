@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from torchrl_fe import environments
 from torchrl_fe.cli.options import (
+    AllowedName,
     DeviceName,
     Json,
     PolicyFile,
@@ -17,7 +18,15 @@ from torchrl_fe.cli.options import (
     require_separate,
 )
 from torchrl_fe.cli.output import as_json, show
-from torchrl_fe.cli.summaries import describe_log, describe_policy, describe_returns, spelled
+from torchrl_fe.cli.summaries import (
+    describe_decision,
+    describe_log,
+    describe_policy,
+    describe_returns,
+    describe_sparsity,
+    spelled,
+)
+from torchrl_fe.cli.user_code import optional_function
 from torchrl_fe.logs import read_log, read_states
 from torchrl_fe.plots import plot_coverage, plot_policy, save_figure
 from torchrl_fe.policies.files import looks_like_archive
@@ -30,11 +39,12 @@ def act(
     policy_file: PolicyFile,
     states: Annotated[str, Argument(metavar="STATES", help="A file of states, or one state as in 0.1,-2.")],
     t: Time = 0,
+    allowed: AllowedName = None,
     device: DeviceName = None,
     json: Json = False,
 ) -> None:
     """Print the action for each state, one to a line."""
-    policy = load(policy_file, choose_device(device))
+    policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
     try:
         batch: Any = None if Path(states).is_file() else [numbers("STATES", states)]
     except ValueError:
@@ -58,11 +68,12 @@ def evaluate(
     action_names: Annotated[
         str | None, Option(help="For word actions, their order there: left,right.")
     ] = None,
+    allowed: AllowedName = None,
     device: DeviceName = None,
     json: Json = False,
 ) -> None:
     """Score a policy on a Gymnasium environment."""
-    policy = load(policy_file, choose_device(device))
+    policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
     names = None if action_names is None else action_names.split(",")
     with show_progress():
         score = environments.evaluate(
@@ -77,15 +88,21 @@ def evaluate(
 @reads_logs
 def inspect(
     files: Annotated[list[Path], Argument(metavar="LOG...|POLICY", help="Logs, or a saved policy.")],
+    at: Annotated[str | None, Option(help="Explain a policy's decision at this state, as in 0.1,-2.")] = None,
+    t: Time = 0,
+    allowed: AllowedName = None,
+    sparsity: Annotated[bool, Option("--sparsity", help="Find the gaps in a log.")] = False,
     json: Json = False,
     *,
     reading: dict[str, Any],
 ) -> None:
     """Show how a log is read, or how a policy was made."""
     if not any(map(looks_like_archive, files)):
-        show(describe_log(read_log(files, **reading)), json)
+        data = read_log(files, **reading)
+        show(describe_log(data) | ({"sparsity": describe_sparsity(data)} if sparsity else {}), json)
     elif len(files) == 1:
-        show(describe_policy(load(files[0])), json)
+        policy, state = load(files[0], allowed=optional_function(allowed)), numbers("--at", at)
+        show(describe_policy(policy) if state is None else describe_decision(policy, state, t), json)
     else:
         raise ValueError("inspect takes logs or one policy; give the policy by itself")
 
@@ -97,13 +114,14 @@ def plot(
     at: Annotated[str | None, Option(help="A state whose other variables are held, as in 0,0,0.1,0.")] = None,
     coverage: Annotated[bool, Option("--coverage", help="Draw where there was data instead.")] = False,
     t: Time = 0,
+    allowed: AllowedName = None,
     device: DeviceName = None,
     json: Json = False,
 ) -> None:
     """Draw a policy's values and actions."""
     require_separate(output, policy_file)
     chosen: Any = numbers("--axes", axes)
-    policy = load(policy_file, choose_device(device))
+    policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
     view: dict[str, Any] = {"axes": chosen, "at": numbers("--at", at)}
     save_figure(plot_coverage(policy, **view) if coverage else plot_policy(policy, **view, t=t), output)
     show({"saved": str(output)}, json)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl_fe.checks import as_count, as_number
 from torchrl_fe.environments.fleet import open_fleet
 from torchrl_fe.inputs.actions import place_of_word
+from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.policies.adapters import time_of_step
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.progress import stage
@@ -44,6 +45,7 @@ def evaluate(
     gamma: float | None = None,
     max_steps: int = 10_000,
     action_names: Sequence[str] | None = None,
+    allowed: Allowed | None = None,
 ) -> Score:
     """Run `episodes` episodes side by side; episode i starts from the seed `seed + i`.
 
@@ -51,6 +53,7 @@ def evaluate(
     horizon and after `max_steps`. Returns are discounted only if `gamma` is given. If the policy's actions
     are words, `action_names` says what the environment's actions 0, 1, ... are called.
     """
+    policy = policy.obeying(allowed)
     episodes, seed = as_count("episodes", episodes), as_count("seed", seed, least=0)
     gamma = 1.0 if gamma is None else as_number("gamma", gamma, high=1, ends="(]")
     max_steps = as_count("max_steps", max_steps)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchrl_fe.discounting import discounted_time
 from torchrl_fe.equations.problem import ControlProblem
+from torchrl_fe.inputs.actions import places_in
 
 # Each stage's time within the step, which it reaches along the slope before it, and its weight.
 MIDPOINT = ((0.0, 0.0), (0.5, 1.0))
@@ -33,11 +34,15 @@ def advance(
     substeps: int,
     stages: Stages,
     gamma: float,
+    obey: bool = False,
 ) -> Arrival:
-    """Hold each action for its duration. Ends are looked for after every substep, then located inside it."""
+    """Hold each action for its duration. Ends are looked for after every substep, then located inside it.
+
+    With `obey`, a hold that enters states where its action is not allowed gets a reward of -inf.
+    """
     # Column-major, because most of the work is on one axis at a time.
     states = states.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True).T
-    flow, count = _Flow(problem, stages, gamma), len(states)
+    flow, count = _Flow(problem, stages, gamma, obey), len(states)
     step = torch.as_tensor(durations, dtype=torch.float64, device=states.device) / substeps
     if not problem.can_end:
         states, rewards, _ = flow.follow(problem.domain.confine_(states), actions, step, substeps)
@@ -65,7 +70,8 @@ def advance(
 
 
 class _Flow:
-    def __init__(self, problem: ControlProblem, stages: Stages, gamma: float) -> None:
+    def __init__(self, problem: ControlProblem, stages: Stages, gamma: float, obey: bool) -> None:
+        self.obey = obey and problem.allowed is not None
         self.problem, self.domain, self.stages, self.gamma = problem, problem.domain, stages, gamma
 
     def stops(self, points: Tensor) -> Tensor:
@@ -97,7 +103,13 @@ class _Flow:
         """The states, rewards and number of whole substeps before each trajectory would end."""
         rewards, taken = states.new_zeros(2, len(states))
         running = states.new_ones(len(states), dtype=torch.bool)
+        columns = (
+            places_in(self.problem.actions.to(states.device), actions) if self.obey and len(states) else None
+        )
         for number in range(substeps):
+            if columns is not None and number:
+                forbidden = ~self.problem.permitted(states).gather(1, columns[:, None])[:, 0]
+                rewards.masked_fill_(forbidden, -math.inf)
             end, reward, _ = self.substep(states, actions, step)
             if self.problem.can_end:
                 running &= ~self.stops(end)

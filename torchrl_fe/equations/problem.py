@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrl_fe.checks import as_number, as_states, as_tensor, require_choice
 from torchrl_fe.inputs.actions import as_action_set
 from torchrl_fe.inputs.box import Box
+from torchrl_fe.inputs.constraints import Allowed, permitted
 
 if TYPE_CHECKING:
     from torchrl_fe.equations.simulator import Simulator
@@ -27,6 +28,7 @@ class ControlProblem:
         running_reward: r, `(x, u) -> [B]`, per unit of time; 0 if not given.
         terminal_reward: R, `x -> [B]`, paid at an exit or in the terminal set; 0 if not given.
         is_terminal: `x -> bool [B]`, true inside targets and obstacles.
+        allowed: `x -> bool [B, m]`, the actions that may be taken. Acting then needs it too.
         dtype: the float type that the functions get.
         starts: `[B, d]` initial states to score a policy from.
     """
@@ -41,6 +43,7 @@ class ControlProblem:
         terminal_reward: Callable[[Tensor], Tensor] | None = None,
         is_terminal: Callable[[Tensor], Tensor] | None = None,
         *,
+        allowed: Allowed | None = None,
         dtype: torch.dtype = torch.float64,
         starts: Any = None,
         state_names: Sequence[str] | None = None,
@@ -49,7 +52,7 @@ class ControlProblem:
             raise ValueError(f"domain must be a fe.Box(low, high, boundary), got {domain!r:.80}")
         require_choice("dtype", dtype, (torch.float32, torch.float64))
         self.dynamics, self.running_reward = dynamics, running_reward
-        self.terminal_reward, self.is_terminal = terminal_reward, is_terminal
+        self.terminal_reward, self.is_terminal, self.allowed = terminal_reward, is_terminal, allowed
         for name, function in vars(self).items():
             if not callable(function) and (function is not None or name == "dynamics"):
                 raise ValueError(f"{name} must be a function of a batch of states, got {function!r:.80}")
@@ -84,6 +87,10 @@ class ControlProblem:
 
     def prizes(self, states: Tensor) -> Tensor:
         return checked_call("terminal_reward", self.terminal_reward, states.shape[:1], self.dtype, states)
+
+    def permitted(self, states: Tensor) -> Tensor:
+        assert self.allowed is not None
+        return permitted(self.allowed, states.to(self.dtype), len(self.actions))
 
     def in_terminal_set(self, states: Tensor) -> Tensor:
         return checked_call("is_terminal", self.is_terminal, states.shape[:1], self.dtype, states, flags=True)

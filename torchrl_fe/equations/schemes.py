@@ -68,13 +68,17 @@ def choose_scheme(
         )
     else:
         durations = [dt]
+    if problem.allowed is not None and not frozen:
+        # A hold that passes a constraint is ruled out, so one of a single cell must always be there.
+        one_cell = min(durations[-1], 1 / max(float(cells_per_time.max()), 1e-300))
+        durations = [one_cell] if horizon else [durations[0], one_cell]
     steps = 0
     if horizon is not None:
         steps = max(1, math.ceil(horizon / durations[0] - 1e-9))
         durations = [horizon / steps]
     # Half a cell at a time, or a thin obstacle would be jumped.
     per_time = 2 * float(cells_per_time.norm())
-    if problem.is_terminal is None:
+    if problem.is_terminal is None and problem.allowed is None:
         per_time = float(cells_per_time.max()) / max(0.5, found.smooth_cells)
     per_time = max(per_time, 0 if frozen else 4 * found.variation)
     return Scheme(frozen, tuple(Hold(time, max(1, math.ceil(time * per_time))) for time in durations), steps)
@@ -113,7 +117,9 @@ def build_rows(problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme) -> tuple
             if scheme.frozen:
                 arrival = _cross_simplex(problem, mesh, scheme, states, held)
             else:
-                arrival = advance(problem, states, held, *hold, MIDPOINT, problem.gamma)
+                arrival = advance(
+                    problem, states, held, *hold, MIDPOINT, problem.gamma, obey=number + 1 < len(scheme.holds)
+                )
             if problem.is_terminal is not None:
                 met = arrival.prizes[arrival.ended][problem.in_terminal_set(arrival.states[arrival.ended])]
                 seen = torch.stack([torch.cat([seen[:1], met]).min(), torch.cat([seen[1:], met]).max()])

@@ -17,6 +17,10 @@ _MOST_BYTES = 2**31 - 2**20  # of one protobuf message
 
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
+    if policy._allowed is not None and not policy.constrained:
+        raise ValueError(
+            "the function given to obeying cannot be exported; fit with allowed= to get an input for it"
+        )
     size = sum(tensor.nbytes for tensor in policy.buffers())
     if size > _MOST_BYTES:
         raise ValueError(
@@ -29,17 +33,22 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
     if policy.horizon is not None:
         times = graph.input("t", np.float32, ["batch"]).double()
         valid = graph.op("And", valid, graph.op("And", ~(times < 0), times < policy.horizon))
+    allowed: Value | None = None
+    if policy.constrained:
+        allowed = graph.input("allowed", np.bool_, ["batch", m])
+        valid = graph.op("And", valid, allowed.double().sum(1) > 0)
     # ONNX cannot raise, but a runtime refuses an index that is out of range.
     guard = graph.constant(np.zeros(1, np.float32)).take((~valid).long())
     states = states + guard.unsqueeze(1)
     if isinstance(policy, VoronoiPolicy):
-        q, value = voronoi_values(graph, policy, states, times)
+        q, value = voronoi_values(graph, policy, states, times, allowed)
     elif isinstance(policy, MeshPolicy):
         q, value = mesh_values(graph, policy, states.double(), times)
     else:
         raise ValueError(
             "a look-ahead holds your code, so it cannot be exported; export the policy inside it"
         )
+    q = q if allowed is None else q.where(allowed, -np.inf)
     actions = graph.constant(policy.actions).take(graph.op("ArgMax", q, axis=1, keepdims=0, dtype=np.int64))
     graph.output("action", actions, ["batch", *policy.actions.shape[1:]])
     graph.output("value", value, ["batch"])

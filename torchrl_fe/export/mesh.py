@@ -14,7 +14,8 @@ def mesh_values(graph: Graph, policy: MeshPolicy, states: Value, times: Value | 
 
     def read(layer: Value | int) -> tuple[Value, Value]:
         q = table.take(vertices + layer * policy.values.shape[1])
-        return (q * weights.unsqueeze(2)).sum(1), (q.amax(2) * weights).sum(1, keepdim=True)
+        best = q.where(graph.constant(policy.permitted).take(vertices), -np.inf) if policy.constrained else q
+        return (q * weights.unsqueeze(2)).sum(1), (best.amax(2) * weights).sum(1, keepdim=True)
 
     if times is None or policy.horizon is None:
         q, value = read(0)

@@ -13,7 +13,7 @@ from torchrl_fe.policies.voronoi import VoronoiPolicy
 
 
 def voronoi_values(
-    graph: Graph, policy: VoronoiPolicy, states: Value, times: Value | None
+    graph: Graph, policy: VoronoiPolicy, states: Value, times: Value | None, allowed: Value | None
 ) -> tuple[Value, Value]:
     """Q `[B, m]` and V `[B]`, as `Sites.rows` gives them."""
     sites, averaging = policy.sites, policy.sites.averaging
@@ -23,7 +23,7 @@ def voronoi_values(
     )
     weights = _weights(averaging, distances, present)
     rewards = (graph.constant(sites.rewards).take(found) * weights).sum(2)
-    rewards = rewards - _costs(averaging, distances, present, weights)
+    rewards = rewards - _costs(averaging, distances, present, weights, allowed)
     weights = weights * graph.constant(sites.discounts).take(found)
     if sites.moves is None or sites.node_states is None or sites.arriving is None:
         nodes = graph.constant(sites.successors).take(found).long()
@@ -117,12 +117,17 @@ def _weights(averaging: Averaging, distances: Value, present: np.ndarray) -> Val
     return weights / weights.sum(2, keepdim=True)
 
 
-def _costs(averaging: Averaging, distances: Value, present: np.ndarray, weights: Value) -> Value:
+def _costs(
+    averaging: Averaging, distances: Value, present: np.ndarray, weights: Value, allowed: Value | None = None
+) -> Value:
     costs = (weights * distances).sum(2) * (averaging.penalty / averaging.spacing)
     if averaging.support == math.inf:
-        return costs
+        return costs if allowed is None else costs.where(allowed, math.inf)
     counts = present.sum(1)
     means = (distances * present).sum(2) / counts
     standard = means.take(np.flatnonzero(counts == counts.max()), 1).amin(1, keepdim=True)
     supported = costs.graph.op("Or", ~(means > standard * averaging.support), distances.take(0, 2).equals(0))
+    if allowed is not None:
+        both = costs.graph.op("And", supported, allowed)
+        supported = (allowed.double().where(both.double().sum(1, keepdim=True).equals(0), both.double())) > 0
     return costs.where(supported, math.inf)

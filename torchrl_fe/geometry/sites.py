@@ -83,13 +83,24 @@ class Sites:
         """The nearest sites of each action, and their separations: `[B, m, k]`."""
         return self.index.search(states, self.averaging.neighbours, ordered)
 
-    def weigh(self, found: Tensor, separations: Tensor, averaging: Averaging) -> tuple[Tensor, Tensor]:
-        return self._kernels.weigh(found, separations, self.metric, averaging)
+    def weigh(
+        self, found: Tensor, separations: Tensor, averaging: Averaging, permitted: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Weights and costs. The support rule gives way where it would leave no `permitted` action."""
+        if permitted is None:
+            return self._kernels.weigh(found, separations, self.metric, averaging)
+        lenient = self.weigh(found.clone(), separations, averaging._replace(support=torch.inf))[1]
+        weights, costs = self.weigh(found, separations, averaging)
+        return weights, costs.where((costs.isfinite() & permitted).any(1, True), lenient).where(
+            permitted, torch.inf
+        )
 
-    def rows(self, states: Tensor, found: Tensor, separations: Tensor) -> Rows:
+    def rows(
+        self, states: Tensor, found: Tensor, separations: Tensor, permitted: Tensor | None = None
+    ) -> Rows:
         """The rows of `states`, from their `search`. With one neighbour these are equations 18 and 19."""
         if self.arriving is not None:
-            rewards, discounts, arrivals = self.displace(states, found, separations)
+            rewards, discounts, arrivals = self.displace(states, found, separations, permitted)
             nodes, gaps = self.node_index.search(arrivals, self.arriving.neighbours)
             weights, costs = self.weigh(nodes, gaps, self.arriving)
             # A step that ends pays nothing for where it would have arrived.
@@ -97,7 +108,11 @@ class Sites:
             return Rows(
                 rewards, nodes.view(found.shape), weights.view(found.shape).mul_(discounts.unsqueeze(2))
             )
-        weighed = None if self.is_plain else self.weigh(found, separations, self.averaging)
+        weighed = (
+            None
+            if self.is_plain and permitted is None
+            else self.weigh(found, separations, self.averaging, permitted)
+        )
         rewards, discounts, successors = (
             column.index_select(0, found.flatten()).view(found.shape)
             for column in (self.rewards, self.discounts, self.successors)
@@ -106,9 +121,11 @@ class Sites:
             return Rows(rewards[..., 0], successors, discounts)
         return Rows(rewards.mul_(weighed[0]).sum(-1).sub_(weighed[1]), successors, discounts.mul_(weighed[0]))
 
-    def displace(self, states: Tensor, found: Tensor, separations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def displace(
+        self, states: Tensor, found: Tensor, separations: Tensor, permitted: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The reward and the discount `[B, m]`, and where each pair arrives `[B * m, d]`."""
-        weights, costs = self.weigh(found, separations, self.averaging)
+        weights, costs = self.weigh(found, separations, self.averaging, permitted)
         known = states, raw_features(states, self.metric), self.trend, found, weights, self._outcomes
         rewards, discounts, arrivals = self._kernels.displace(*known)
         return rewards - costs, discounts, arrivals

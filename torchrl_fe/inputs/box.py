@@ -1,5 +1,6 @@
 """The region of state space that a problem lives in, and what happens at its faces."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,16 @@ class Box:
         self.boundary = boundary
         self.faces = _faces(boundary, len(self.low))
         self._ends = list(zip(self.low.tolist(), self.high.tolist(), strict=True))
+
+    @classmethod
+    def around(cls, states: Tensor, periods: Sequence[float] | None = None) -> "Box":
+        """Walls around `states` `[n, d]`, or one period about 0 on axes whose period is finite."""
+        low, high = states.double().cpu().aminmax(dim=0)
+        high = high.where(high > low, high + high.abs() + 1)
+        halves = torch.tensor(periods or [torch.inf] * len(low), dtype=torch.float64) / 2
+        wraps = halves.isfinite()
+        boundary = ["periodic" if axis else "wall" for axis in wraps.tolist()]
+        return cls((-halves).where(wraps, low), halves.where(wraps, high), boundary)
 
     @property
     def dimension(self) -> int:

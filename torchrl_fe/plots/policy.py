@@ -10,6 +10,7 @@ from torchrl_fe.plots.slices import Slice
 from torchrl_fe.plots.trajectories import a_few, cut_at_seams
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Trajectories
+from torchrl_fe.policies.voronoi import VoronoiPolicy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,12 +27,20 @@ def plot_policy(
 ) -> "Figure":
     """The value and the action over one or two `axes`, with a few `trajectories` drawn on top.
 
-    Other variables are held as in the state `at`, by default the middle of the region the policy knows.
+    Other variables are held as in the state `at`, by default the middle of the region the policy knows. For a
+    policy from a log, states outside the data are hatched, and the rows behind the decision at `at` are dots.
     """
     view = Slice(policy.bounds, policy.state_names, axes, at, resolution)
     figure, (left, right) = new_figure(2)
     view.draw(left, policy.value(view.states, t), "Value")
     view.draw(right, policy.q_values(view.states, t).argmax(-1), "Action", action_labels(policy))
+    if isinstance(policy, VoronoiPolicy):
+        for panel in (left, right):
+            view.hatch(panel, policy.remoteness(view.states) > 1)
+        if at is not None and len(view.axes) == 2:
+            behind = policy.sites.search(view.held[None].to(policy.device))[0]
+            right.plot(*policy.sites.states[behind[behind >= 0]][:, view.axes].T.cpu(), "k.", markersize=3)
+            right.plot(*view.held[view.axes], "w*", markeredgecolor="k", markersize=10)
     figure.suptitle(view.caption(), fontsize="medium", wrap=True)
     if trajectories is not None and len(view.axes) == 2:
         paths = trajectories.states.reshape(-1, *trajectories.states.shape[-2:])

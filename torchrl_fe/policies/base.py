@@ -1,5 +1,6 @@
 """The interface that every policy shares."""
 
+import copy
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.checks import as_floats, as_states
+from torchrl_fe.inputs.constraints import Allowed, permitted, require_a_way_on
 from torchrl_fe.policies import adapters
 from torchrl_fe.policies.files import write_archive
 
@@ -27,10 +29,12 @@ class Policy(torch.nn.Module):
         actions: the action set, which orders the columns of `q_values`.
         action_names: what the actions stand for, if they were words.
         bounds: `[3, d]`, the low corner, the middle and the high corner of the region it knows.
+        constrained: whether it was made with `allowed=`, and so needs that function to act.
         report: how it was made and how far to trust it.
     """
 
     kind: ClassVar[str]  # its name in a file
+    _allowed: Allowed | None = None
     action_space: Any = None  # a Gymnasium space, for `predict`
     actions: Tensor
     bounds: Tensor
@@ -50,26 +54,39 @@ class Policy(torch.nn.Module):
         self.horizon: float | None = settings["horizon"]
         self.state_names: list[str] | None = settings["state_names"]
         self.action_names: list[str] | None = settings["action_names"]
+        self.constrained: bool = settings.get("constrained", False)
         self._derived: dict[str, Any] = {}  # built from the tensors on first use, such as search trees
 
     @property
     def device(self) -> torch.device:
         return self.actions.device
 
-    def act(self, x: Any, t: Any = 0) -> Tensor:
+    def act(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The best action at each state, as the user gave it. Equal values go to the first action."""
-        return self._answer(self.decide, x, t)
+        return self._answer(self.obeying(allowed).decide, x, t)
 
-    def value(self, x: Any, t: Any = 0) -> Tensor:
+    def value(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The model's estimate of the return from each state."""
-        return self._answer(self._value, x, t)
+        return self._answer(self.obeying(allowed)._permitted_value, x, t)
 
-    def q_values(self, x: Any, t: Any = 0) -> Tensor:
+    def q_values(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """`[..., m]`: the same, for each first action. An action that is ruled out has -inf."""
-        return self._answer(self._q_values, x, t)
+        return self._answer(self.obeying(allowed)._permitted_q_values, x, t)
 
     def forward(self, x: Any, t: Any = 0) -> Tensor:
         return self.act(x, t)
+
+    def obeying(self, allowed: Allowed | None) -> Self:
+        """This policy, sharing its tensors, but taking only actions for which `allowed(x)` `[B, m]` is true."""
+        if allowed is not None:
+            bound = copy.copy(self)
+            vars(bound).update(_allowed=allowed, _buffers=dict(self._buffers))
+            return bound
+        if self.constrained and self._allowed is None:
+            raise ValueError(
+                "this policy was made with constraints; pass the same function as allowed= (--allowed)"
+            )
+        return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `fe.load` reads. An existing file is replaced whole or not at all."""
@@ -99,9 +116,26 @@ class Policy(torch.nn.Module):
         keys = ["observation"] if self.horizon is None else ["observation", "step_count"]
         return TensorDictModule(adapters.SpecActor(self, env), keys, ["action"], strict=True)
 
-    def decide(self, states: Tensor, t: Time) -> Tensor:
-        """`act` for a batch that is known to be valid. It does not wait for the device."""
-        return self.actions.index_select(0, self._q_values(states, t).argmax(1))
+    def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+        """`act` for a batch that is known to be valid. Only constraints make it wait for the device."""
+        return self.actions.index_select(0, self._best(states, self._permitted_q_values(states, t), running))
+
+    def _best(self, states: Tensor, q: Tensor, running: Tensor | None = None) -> Tensor:
+        if self._allowed is not None:
+            stuck = q.amax(1) == -torch.inf
+            require_a_way_on(states, stuck if running is None else stuck & running)
+        return q.argmax(1)
+
+    def _permitted(self, states: Tensor) -> Tensor | None:
+        return None if self._allowed is None else permitted(self._allowed, states, len(self.actions))
+
+    def _permitted_q_values(self, states: Tensor, t: Time) -> Tensor:
+        q, mask = self._q_values(states, t), self._permitted(states)
+        return q if mask is None else q.where(mask, -torch.inf)
+
+    def _permitted_value(self, states: Tensor, t: Time) -> Tensor:
+        values, mask = self._value(states, t), self._permitted(states)
+        return values if mask is None else values.where(mask.any(1), -torch.inf)
 
     def expired(self, times: Tensor) -> Tensor:
         if self.horizon is None:

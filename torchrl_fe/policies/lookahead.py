@@ -15,6 +15,7 @@ class Lookahead(Policy):
 
     def __init__(self, policy: Policy, problem: ControlProblem, dt: float) -> None:
         super().__init__({"actions": policy.actions, "bounds": policy.bounds}, policy.settings, policy.report)
+        vars(self).update(_allowed=policy._allowed)
         self.policy, self.simulator = policy, problem.simulator(dt)
 
     @property
@@ -34,7 +35,10 @@ class Lookahead(Policy):
             states.repeat_interleave(m, 0), held, left
         )
         worth, discounts = step_worth(rewards, ended, durations, prizes, self.gamma)
-        return (worth + discounts * self.policy._value(arrivals, times + self.simulator.dt)).view(count, m)
+        following = self.policy.obeying(self._allowed)._value(arrivals, times + self.simulator.dt)
+        return (worth + discounts * following.clamp(min=-1e300)).view(
+            count, m
+        )  # a dead end is the last choice
 
 
 def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:

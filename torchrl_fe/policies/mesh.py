@@ -19,6 +19,7 @@ class MeshPolicy(Policy):
     Attributes:
         values: Q, `[layers, vertices, m]`. With a horizon, layer s has s steps to go; otherwise there is one.
         visited: `[vertices, m]`, the pairs that were seen, if it was learned from trajectories.
+        permitted: `[vertices, m]`, the pairs that count towards V, if it was made with constraints.
     """
 
     kind = "mesh"
@@ -30,16 +31,14 @@ class MeshPolicy(Policy):
         q: Tensor,
         actions: Tensor,
         report: dict[str, Any],
-        visited: Tensor | None = None,
+        marks: dict[str, Tensor],
         **settings: Any,
     ) -> Self:
         low, high = mesh.domain.low, mesh.domain.high
         bounds = torch.stack([low, (low + high) / 2, high]).to(mesh.device)
         tensors = {"actions": actions.to(mesh.device, copy=True), "bounds": bounds, "values": q}
         geometry = {"cells": mesh.cells, "boundary": [list(faces) for faces in mesh.domain.faces]}
-        if visited is not None:
-            tensors["visited"] = visited
-        policy = cls(tensors, {"action_names": None, **geometry, **settings}, report)
+        policy = cls(tensors | marks, {"action_names": None, **geometry, **settings}, report)
         policy.backend, policy._derived["mesh"] = mesh.backend, mesh
         return policy
 
@@ -56,19 +55,23 @@ class MeshPolicy(Policy):
         return len(self.values) - 1
 
     def _q_values(self, states: Tensor, t: Time) -> Tensor:
-        return self._interpolate(states, t, lambda q: q)
+        return self._interpolate(states, t, lambda q, vertices: q)
 
     def _value(self, states: Tensor, t: Time) -> Tensor:
-        return self._interpolate(states, t, lambda q: q.amax(-1, keepdim=True))[:, 0]
+        return self._interpolate(states, t, self._vertex_values)[:, 0]
 
-    def _interpolate(self, states: Tensor, t: Time, read: Callable[[Tensor], Tensor]) -> Tensor:
+    def _vertex_values(self, q: Tensor, vertices: Tensor) -> Tensor:
+        q = q.where(self.get_buffer("permitted")[vertices], -torch.inf) if self.constrained else q
+        return q.amax(-1, keepdim=True)
+
+    def _interpolate(self, states: Tensor, t: Time, read: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         vertices, weights = self.mesh.corners(states)
         if self.horizon is None:
-            at_corners = read(self.values[0, vertices])
+            at_corners = read(self.values[0, vertices], vertices)
         else:
             times = torch.as_tensor(t, dtype=torch.float64, device=self.device).reshape(-1, 1)
             to_go = (self.steps * (1 - times / self.horizon)).clamp(0, self.steps)
             layer = to_go.long().clamp(max=self.steps - 1)
-            fewer, more = (read(self.values[layer + extra, vertices]) for extra in (0, 1))
+            fewer, more = (read(self.values[layer + extra, vertices], vertices) for extra in (0, 1))
             at_corners = torch.lerp(fewer, more, (to_go - layer)[..., None])
         return (at_corners * weights.unsqueeze(2)).sum(1)

@@ -6,6 +6,7 @@ import torch
 
 from torchrl_fe.checks import as_count, as_number, as_states
 from torchrl_fe.discounting import step_worth
+from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.inputs.steps import StepFunction, is_sound, take_step
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Recorder, Trajectories
@@ -15,7 +16,13 @@ _STEPS_BETWEEN_WAITS = 32  # on a GPU, where looking at a result stalls the queu
 
 
 def rollout(
-    policy: Policy, step: StepFunction, x0: Any, steps: int, gamma: float | None = None
+    policy: Policy,
+    step: StepFunction,
+    x0: Any,
+    steps: int,
+    gamma: float | None = None,
+    *,
+    allowed: Allowed | None = None,
 ) -> Trajectories:
     """Follow `policy` from each of `x0` `[..., d]` for `steps` steps, or until the system terminates.
 
@@ -23,6 +30,7 @@ def rollout(
     batch; what it says of a trajectory that has ended is ignored. Returns are discounted only if `gamma`
     is given.
     """
+    policy = policy.obeying(allowed)
     starts, batch = as_states("x0", x0, policy.dimension, policy.device)
     steps = as_count("steps", steps)
     gamma = 1.0 if gamma is None else as_number("gamma", gamma, high=1, ends="(]")
@@ -33,7 +41,7 @@ def rollout(
         for number in range(steps):
             states = recorder.current
             late |= recorder.running & policy.expired(times)
-            actions = policy.decide(states, times)
+            actions = policy.decide(states, times, recorder.running)
             outcome = take_step(step, states, actions)
             broken |= recorder.running & ~is_sound(outcome)
             recorder.running &= ~broken  # which leaves it at the state where the fault arose

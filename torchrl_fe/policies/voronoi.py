@@ -9,10 +9,12 @@ from torch import Tensor
 from torchrl_fe.checks import as_count, as_states
 from torchrl_fe.geometry.sites import Sites
 from torchrl_fe.geometry.trend import own_moves
+from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.reference import q_values
 from torchrl_fe.policies.base import Policy, Time
+from torchrl_fe.policies.explanation import Explanation, remoteness
 from torchrl_fe.policies.trajectories import Recorder, Trajectories
 
 _SITE = "site_"
@@ -72,31 +74,48 @@ class VoronoiPolicy(Policy):
         found = self.sites.index.search(states, 1)[0]
         return self.sites.log_rows[found].long().reshape(*batch, len(self.actions))
 
-    def plan(self, x0: Any, steps: int | None = None) -> Trajectories:
+    def remoteness(self, x: Any) -> Tensor:
+        """How far each state is from the logged ones, as a multiple of what counts as outside the data."""
+        states, batch = as_states("x", x, self.dimension, self.device)
+        return remoteness(self.sites, self.bounds, states).reshape(batch)
+
+    def explain(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Explanation:
+        """The decision at each state, with the logged rows that predict what each action would do there."""
+        states, batch = as_states("x", x, self.dimension, self.device)
+        sites, (found, separations) = self.sites, self.sites.search(states)
+        rows = sites.log_rows[found].long().where(found >= 0, -1)
+        fields = rows, sites.metric.distance(separations), sites.weigh(found, separations, sites.averaging)[0]
+        evidence = [field.reshape(batch + field.shape[1:]) for field in fields] + [self.remoteness(x) > 1]
+        return Explanation(self.act(x, t, allowed=allowed), self.q_values(x, t, allowed=allowed), *evidence)
+
+    def plan(self, x0: Any, steps: int | None = None, *, allowed: Allowed | None = None) -> Trajectories:
         """The best actions in the model, from each initial state (equations 24-26).
 
         Each step takes the action that `act` would, then follows the single nearest logged transition of
         that action. `steps` defaults to the horizon. Returns are discounted by the policy's gamma; they are
         the model's estimate, which flatters it.
         """
+        if (bound := self.obeying(allowed)) is not self:
+            return bound.plan(x0, steps)
         states, batch = as_states("x0", x0, self.dimension, self.device)
         if steps is None and self.horizon is None:
             raise ValueError("this policy has no horizon, so plan needs steps=")
         steps = self.steps if steps is None else as_count("steps", steps)
         if self.horizon is not None and steps > self.steps:
             raise ValueError(f"steps = {steps} goes past the horizon, which is {self.steps} steps")
-        sites, cells = self.sites, getattr(self, "cells", None)
+        sites, cells = self.sites, None if self._allowed else getattr(self, "cells", None)
         recorder, site = Recorder(states, self.actions, steps), None
         for step in range(steps):
             t = step * (self.horizon or 0) / self.steps
             if cells is None or site is None:
                 choices = [self._choose(*part) for part in self._parts(recorder.current, t)]
-                column, site = (torch.cat(field) for field in zip(*choices, strict=True))
+                q, options = (torch.cat(field) for field in zip(*choices, strict=True))
             else:
                 options = cells[sites.successors[site]]
                 following = sites.discounts[options] * self.values[self._layer(t)][sites.successors[options]]
-                column = (sites.rewards[options] + following).argmax(1)
-                site = options.gather(1, column[:, None])[:, 0]
+                q = sites.rewards[options] + following
+            column = self._best(recorder.current, q, recorder.running)
+            site = options.gather(1, column[:, None])[:, 0]
             arrivals = sites.next_states[site]
             if sites.moves is not None:
                 trend = own_moves(sites.trend, recorder.current, column, sites.metric)
@@ -114,16 +133,16 @@ class VoronoiPolicy(Policy):
         return last - (done.long().clamp(max=last) if isinstance(done, Tensor) else min(int(done), last))
 
     def _choose(self, states: Tensor, t: Time) -> tuple[Tensor, Tensor]:
-        """The best action's column, and its nearest site."""
+        """Q, and the nearest site of each action."""
         found, separations = self.sites.search(states)
-        column = self._read(states, found, separations, t).argmax(1)
-        return column, found[..., 0].gather(1, column[:, None])[:, 0]
+        return self._read(states, found, separations, t), found[..., 0]
 
     def _q_values(self, states: Tensor, t: Time) -> Tensor:
         return self._read(states, *self.sites.search(states), t)
 
     def _read(self, states: Tensor, found: Tensor, separations: Tensor, t: Time) -> Tensor:
-        rows, values, layer = self.sites.rows(states, found, separations), self.values, self._layer(t)
+        rows = self.sites.rows(states, found, separations, self._permitted(states))
+        values, layer = self.values, self._layer(t)
         if isinstance(layer, int):
             return q_values(rows, values[layer])
         return q_values(

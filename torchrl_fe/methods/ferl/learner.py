@@ -159,7 +159,7 @@ class FERL:
         }
         settings = {name: getattr(self, name) for name in ("gamma", "state_names", "action_names")}
         return MeshPolicy.from_mesh(
-            self.mesh, q[None], self.actions, report, self.visited(), horizon=None, **settings
+            self.mesh, q[None], self.actions, report, {"visited": self.visited()}, horizon=None, **settings
         )
 
     def refine(self, cells: Any = None) -> Self:

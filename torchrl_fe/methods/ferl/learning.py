@@ -84,6 +84,10 @@ def learn_ferl(
         )
     if total_steps is not None or not isinstance(source, Transitions):
         total_steps = as_count("total_steps", total_steps)
+    if isinstance(source, ControlProblem) and source.allowed is not None:
+        raise ValueError(
+            "learn_ferl cannot plan under the problem's constraints; use solve_hjb, or fit_vrl on a log"
+        )
     if dt is not None and not isinstance(source, ControlProblem):
         raise ValueError("dt only applies to a ControlProblem; any other source sets its own time step")
     seed, curve = as_count("seed", seed, least=0), []
@@ -134,7 +138,8 @@ def _new_learner(source: Any, given: dict[str, Any]) -> FERL:
         options |= {name: getattr(source, name) for name in ("state_names", "action_names", "device")}
         options["actions"] = given["actions"] if "actions" in given else infer_actions(source.actions)[0]
         if "domain" not in given:
-            given["domain"] = _box_around(source, given.pop("periods", None))
+            periods = as_periods(given.pop("periods", None), source.dimension)
+            given["domain"] = Box.around(torch.cat([source.states, source.next_states]), periods)
         flat = (source.states == source.states[0]).all(0) & (source.next_states == source.states[0]).all(0)
         pairs = len(source) / len(options["actions"]) / _SEGMENTS_PER_PAIR
         cells = min(max(round(pairs ** (1 / max(1, int((~flat).sum())))), 2), 512)
@@ -147,15 +152,6 @@ def _new_learner(source: Any, given: dict[str, Any]) -> FERL:
     if missing := [name for name in ("domain", "actions", "cells") if name not in options]:
         raise ValueError(f"learning from this source needs {' and '.join(name + '=' for name in missing)}")
     return FERL(**options)
-
-
-def _box_around(data: Transitions, periods: Any) -> Box:
-    low, high = torch.cat([data.states, data.next_states]).double().cpu().aminmax(dim=0)
-    high = high.where(high > low, high + high.abs() + 1)
-    halves = torch.tensor(as_periods(periods, data.dimension), dtype=torch.float64) / 2
-    wraps = halves.isfinite()
-    boundary = ["periodic" if axis else "wall" for axis in wraps.tolist()]
-    return Box((-halves).where(wraps, low), halves.where(wraps, high), boundary)
 
 
 def _walls_of(space: Any) -> Box:

@@ -14,8 +14,10 @@ from torchrl_fe.checks import Device, as_count, as_device, as_number, require_ch
 from torchrl_fe.equations.problem import ControlProblem, checked_call
 from torchrl_fe.equations.schemes import Hold, Scheme, best_hold, build_rows, choose_scheme, table_bytes
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
+from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.kernels.rows import Rows
 from torchrl_fe.memory import require_memory
+from torchrl_fe.methods.hjb.constraints import Restriction
 from torchrl_fe.methods.hjb.trials import keep_clear_of_obstacles, shorter_hold_pays
 from torchrl_fe.methods.hjb.visibility import require_visible_targets
 from torchrl_fe.policies.mesh import MeshPolicy
@@ -33,6 +35,7 @@ def solve_hjb(
     dt: float | None = None,
     horizon: float | None = None,
     final_reward: Callable[[Tensor], Tensor] | None = None,
+    allowed: Allowed | None = None,
     tol: float | None = None,
     max_sweeps: int | None = None,
     device: Device = None,
@@ -47,6 +50,7 @@ def solve_hjb(
             it caps that time.
         horizon: how long the task lasts. The policy then depends on time, and gamma may be 1.
         final_reward: `x -> [B]`, paid if the trajectory is still running at the horizon.
+        allowed: in place of the problem's own constraints.
         tol: a bound on the distance to the scheme's fixed point; by default 1e-6 of the largest |value|.
         max_sweeps: raise `NotConverged` rather than sweep more often.
         device: where to compute; the CPU by default.
@@ -55,6 +59,7 @@ def solve_hjb(
     started = time.perf_counter()
     if not isinstance(problem, ControlProblem):
         raise ValueError(f"problem must be a fe.ControlProblem, got {type(problem).__name__}")
+    problem = problem if allowed is None else problem.replace(allowed=allowed)
     require_choice("method", method, ("default", "paper"))
     dt, horizon, tol = (
         None if value is None else as_number(name, value)
@@ -69,10 +74,11 @@ def solve_hjb(
     )  # the least, before any work
     mesh = KuhnMesh(problem.domain, cells, device, backend)
     scheme = choose_scheme(problem, mesh, method == "paper", dt, horizon)
+    restriction = Restriction(problem, mesh, scheme.steps)
     if scheme.steps:
-        q, solution = _solve_over_time(problem, mesh, scheme, final_reward)
+        q, solution = _solve_over_time(problem, mesh, scheme, restriction, final_reward)
     else:
-        q, solution, scheme = _solve_for_ever(problem, mesh, scheme, tol, max_sweeps)
+        q, solution, scheme = _solve_for_ever(problem, mesh, scheme, restriction, tol, max_sweeps)
 
     report = {
         "algorithm": "hjb",
@@ -83,6 +89,7 @@ def solve_hjb(
         "holds": len(scheme.holds),
         "substeps": scheme.holds[0].substeps,
         "coverage": 1.0,
+        **restriction.report,
         "sweeps": solution.sweeps,
         "error_bound": solution.error_bound,
         "backend": mesh.backend,
@@ -94,7 +101,9 @@ def solve_hjb(
         "horizon": horizon,
         "state_names": problem.state_names,
     }
-    return MeshPolicy.from_mesh(mesh, q, problem.actions, report, **settings)
+    return MeshPolicy.from_mesh(
+        mesh, q, problem.actions, report, restriction.marks, constrained=bool(restriction.marks), **settings
+    )
 
 
 def _build_table(problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme, pays: bool = False) -> Table:
@@ -105,13 +114,18 @@ def _build_table(problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme, pays: 
 
 
 def _solve_over_time(
-    problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme, final_reward: Callable[[Tensor], Tensor] | None
+    problem: ControlProblem,
+    mesh: KuhnMesh,
+    scheme: Scheme,
+    restriction: Restriction,
+    final_reward: Callable[[Tensor], Tensor] | None,
 ) -> tuple[Tensor, Solution]:
     table, states = _build_table(problem, mesh, scheme, pays=final_reward is not None), mesh.states()
     final = checked_call("final_reward", final_reward, states.shape[:1], problem.dtype, states).clone()
     ended = problem.in_terminal_set(states)
     final[ended] = problem.prizes(states[ended])
-    solution = solve_backwards(table, scheme.steps + 1, final)
+    with restriction.applied(table.rows):
+        solution = solve_backwards(table, scheme.steps + 1, final)
     q = final.new_empty(scheme.steps + 1, *table.rows.rewards.shape)
     q[0] = final[:, None]
     for layer in range(scheme.steps):
@@ -120,20 +134,26 @@ def _solve_over_time(
 
 
 def _solve_for_ever(
-    problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme, tol: float | None, max_sweeps: int | None
+    problem: ControlProblem,
+    mesh: KuhnMesh,
+    scheme: Scheme,
+    restriction: Restriction,
+    tol: float | None,
+    max_sweeps: int | None,
 ) -> tuple[Tensor, Solution, Scheme]:
     """Also gives the scheme that was used: the short hold doubles the table, so it must earn its place."""
-    used = scheme if problem.can_end else scheme._replace(holds=scheme.holds[:1])
+    used = scheme if problem.can_end or problem.allowed else scheme._replace(holds=scheme.holds[:1])
     table = _build_table(problem, mesh, used)
-    solution = solve_fixed_point(
-        table, tol, max_sweeps, _coarse_start(problem, mesh, used.frozen, len(used.holds))
-    )
+    with restriction.applied(table.rows):
+        solution = solve_fixed_point(
+            table, tol, max_sweeps, _coarse_start(problem, mesh, used.frozen, len(used.holds))
+        )
     if used != scheme and shorter_hold_pays(problem, mesh, scheme.holds[1], solution.values[0]):
         del table
         used, table = scheme, _build_table(problem, mesh, scheme)
         solution = solve_fixed_point(table, tol, max_sweeps, solution.values[0])
     rows, m = table.rows, len(problem.actions)
-    among_obstacles = problem.is_terminal is not None and len(used.holds) > 1
+    among_obstacles = problem.is_terminal is not None and problem.allowed is None and len(used.holds) > 1
     short = [field[:, m:].clone() for field in rows[:4] if field is not None and among_obstacles]
     table.q_values(solution.values[0], rows.rewards)
     q = best_hold(rows.rewards, m)
@@ -156,7 +176,7 @@ def _require_room(problem: ControlProblem, cells: list[int], scheme: Scheme, dev
 
 def _coarse_start(problem: ControlProblem, mesh: KuhnMesh, frozen: bool, holds: int) -> Tensor | None:
     """A first guess from a coarser mesh (Remark 3). A poor one costs sweeps but cannot change the answer."""
-    if mesh.size < _WORTH_A_COARSE_START:
+    if mesh.size < _WORTH_A_COARSE_START or problem.allowed is not None:
         return None
     coarsening = _COARSENING ** (1 / max(1, mesh.dimension // 2))
     cells = [math.ceil(count / coarsening) for count in mesh.cells]

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from torchrl_fe import kernels
-from torchrl_fe.bellman import Table, solve_backwards, solve_fixed_point
+from torchrl_fe.bellman import Table, close_dead_ends, solve_backwards, solve_fixed_point
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
 from torchrl_fe.checks import Device, as_count, as_number, require_choice
 from torchrl_fe.geometry.voronoi import choose_metric
 from torchrl_fe.inputs.actions import as_action_set, holds_words, infer_actions, place_of_word, places_in
+from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
@@ -61,6 +62,7 @@ def fit_vrl(
     periods: Any = None,
     norm: float | str = 2,
     actions: Any = None,
+    allowed: Allowed | None = None,
     tol: float | None = None,
     max_sweeps: int | None = None,
     device: Device = None,
@@ -89,6 +91,7 @@ def fit_vrl(
         periods: the periods of the axes that wrap, as `{axis: period}` or a list with None elsewhere.
         norm: 1, 2 or infinity.
         actions: the action set, in the order of the columns of `q_values`; by default the log's, sorted.
+        allowed: `x [B, d] -> bool [B, m]`, the actions that may be taken. Acting then needs it too.
         tol: a bound on the distance to the fixed point; by default 1e-6 of the largest |value|.
         max_sweeps: raise `NotConverged` rather than sweep more often.
         device: where to compute; by default where the log lives.
@@ -136,7 +139,9 @@ def fit_vrl(
     if isinstance(options["scale"], str) and options["scale"] == "learned":
         metric = _learn_metric(data, action_set, columns, metric, recipe, horizon)
     model = build_model(data, action_set, columns, metric, recipe)
-    rows, cells = build_rows(model, len(counts))
+    rows, cells = build_rows(model, len(counts), allowed)
+    coverage = float(rows.rewards.isfinite().count_nonzero()) / rows.rewards.numel()
+    dead_ends = {} if allowed is None else {"dead_ends": int(close_dead_ends(rows, steps).sum())}
     table = Table(rows, model.mixtures, backend)
     solution = solve_backwards(table, steps) if steps else solve_fixed_point(table, tol, max_sweeps)
 
@@ -151,7 +156,8 @@ def fit_vrl(
         "displacement": model.sites.moves is not None,
         "scale": [1 / weight if weight else None for weight in metric.weights],
         "spacing": model.sites.averaging.spacing,
-        "coverage": float(rows.rewards.isfinite().count_nonzero()) / rows.rewards.numel(),
+        "coverage": coverage,
+        **dead_ends,
         "sweeps": solution.sweeps,
         "error_bound": solution.error_bound,
         "backend": backend,
@@ -165,6 +171,7 @@ def fit_vrl(
         report,
         gamma=gamma,
         horizon=horizon,
+        constrained=allowed is not None,
         state_names=data.state_names,
         action_names=data.action_names,
     )

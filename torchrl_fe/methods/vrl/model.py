@@ -12,6 +12,7 @@ from torchrl_fe.bellman import Mixtures
 from torchrl_fe.discounting import step_worth
 from torchrl_fe.geometry.sites import Sites
 from torchrl_fe.geometry.trend import fit_trend, flat_trend, own_moves
+from torchrl_fe.inputs.constraints import Allowed, permitted
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
@@ -157,7 +158,7 @@ def _merge(logged: Sites, node_states: Tensor, first_rows: Tensor) -> Model:
     return Model(sites, node_states, Mixtures(offsets, (keys % node_count)[entries], weights[entries]))
 
 
-def build_rows(model: Model, action_count: int) -> tuple[Rows, Tensor]:
+def build_rows(model: Model, action_count: int, allowed: Allowed | None = None) -> tuple[Rows, Tensor]:
     """The table's rows, and each node's nearest site `[N, m]`: the matrix V of Algorithm 1.
 
     This also measures the spacing of the data, and stores it in the sites' averaging.
@@ -184,7 +185,8 @@ def build_rows(model: Model, action_count: int) -> tuple[Rows, Tensor]:
         around = sites.node_index.search(arrivals[rewards.flatten().isfinite()], sites.arriving.neighbours)
         sites.arriving = _with_spacing(sites, sites.arriving, *around)
     for part in chunks("Weighing neighbours", len(states), size):
-        filled = sites.rows(states[part], found[part], separations[part])
+        mask = None if allowed is None else permitted(allowed, states[part], action_count)
+        filled = sites.rows(states[part], found[part], separations[part], mask)
         rows.rewards[part], rows.nodes[part], rows.weights[part] = filled[:3]
     return rows, cells
 

@@ -1,0 +1,101 @@
+"""An estimate of a learner's return from the log alone: fit on half, simulate in a model of the other half."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.checks import as_count
+from torchrl_fe.geometry.trend import own_moves
+from torchrl_fe.inputs.actions import infer_actions, places_in
+from torchrl_fe.inputs.steps import Step, StepFunction
+from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.methods.vrl import fit_vrl
+from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.rollout import rollout
+
+_FEWEST_EPISODES = 4
+_STRETCHES = 10  # that a log with fewer episodes is cut into
+_MOST_STARTS, _MOST_STEPS = 100, 1000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    returns: Tensor  # undiscounted, one for each simulated episode
+    halves: tuple[
+        float, float
+    ]  # the mean with each half held out; a wide gap means that the log is too small
+    steps: int  # the length of a simulated episode
+    logged: float  # the log's own mean return over at most as many steps
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std(self) -> float:
+        return float(self.returns.std(correction=0))
+
+
+def estimate_return(
+    data: Transitions,
+    learn: Callable[..., Policy] = fit_vrl,
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Estimate:
+    """What `learn(data, **options)` may earn from the starts of the log's episodes. It is no bound.
+
+    `steps` is by default the length of the longest episode, up to 1,000.
+    """
+    generator = torch.Generator().manual_seed(as_count("seed", seed, least=0))
+    rows = torch.arange(len(data), device=data.device)
+    episodes = rows * 0 if data.episodes is None else data.episodes.unique(return_inverse=True)[1]
+    if episodes.max() + 1 < _FEWEST_EPISODES:
+        episodes = (episodes * _STRETCHES + rows * _STRETCHES // len(data)).unique(return_inverse=True)[1]
+    lengths = episodes.bincount()
+    steps = min(int(lengths.max()), _MOST_STEPS) if steps is None else as_count("steps", steps)
+    order, firsts = episodes.argsort(stable=True), lengths.cumsum(0) - lengths
+    sides = (torch.randperm(len(lengths), generator=generator) % 2).to(data.device)
+    actions, columns = infer_actions(data.actions)
+    if len((2 * columns + sides[episodes]).unique()) < 2 * len(actions):
+        raise ValueError("the log is too small to split: each half of its episodes must take every action")
+    returns = []
+    for side in (0, 1):
+        held_out = sides[episodes] == side
+        policy = learn(data[~held_out], **options)
+        steps = steps if policy.horizon is None else min(steps, policy.steps)
+        starts = data.states[order[firsts[sides == side]]]
+        starts = starts[:: len(starts) // _MOST_STARTS + 1].to(policy.device)
+        simulator = _simulator(data[held_out].to(policy.device), policy, options.get("periods"), generator)
+        returns.append(rollout(policy, simulator, starts, steps, allowed=options.get("allowed")).returns)
+    early = rows - firsts[episodes[order]] < steps
+    logged = float(data.total_rewards()[order][early].sum()) / len(lengths)
+    return Estimate(torch.cat(returns), (float(returns[0].mean()), float(returns[1].mean())), steps, logged)
+
+
+def _simulator(data: Transitions, policy: Policy, periods: Any, generator: torch.Generator) -> StepFunction:
+    """Each step does what one neighbour did, drawn by its weight. No penalty or support rule applies."""
+    plain = data.replace(rewards=data.total_rewards(), durations=None, terminal_rewards=None)
+    model = fit_vrl(plain, horizon=1, scale="std", periods=periods, merge_repeats=False)
+    sites, duration = model.sites, None if policy.horizon is None else policy.horizon / policy.steps
+
+    def step(states: Tensor, actions: Tensor) -> Step:
+        found, separations = sites.search(states)
+        weights, columns = (
+            sites.weigh(found, separations, sites.averaging)[0],
+            places_in(model.actions, actions),
+        )
+        each = torch.arange(len(states), device=states.device)
+        draws = torch.rand(len(states), 1, generator=generator).to(states.device)
+        ranks = (weights[each, columns].cumsum(1) < draws).sum(1).clamp(max=found.shape[2] - 1)
+        site = found[each, columns, ranks]
+        arrivals = sites.next_states[site]
+        if sites.moves is not None:
+            arrivals = states + own_moves(sites.trend, states, columns, sites.metric) + sites.moves[site]
+        return Step(arrivals, sites.rewards[site], sites.discounts[site] == 0, duration)  # type: ignore[arg-type]
+
+    return step
