@@ -5,7 +5,8 @@ import torch
 
 import torchrl_fe as fe
 from torchrl_fe.bellman import Table
-from torchrl_fe.equations.schemes import build_rows, choose_scheme
+from torchrl_fe.equations.rows import build_rows
+from torchrl_fe.equations.schemes import choose_scheme
 
 
 def backup(device, cells):

@@ -31,6 +31,7 @@ POLICIES = {
         log(np.float64, False), gamma=0.9, displacement=True, periods={1: 4}
     ),
     "mesh": lambda: fe.solve_hjb(fe.systems.pendulum(), [15, 12]),
+    "tree": lambda: fe.solve_hjb(fe.systems.pendulum(), [4, 3], max_vertices=300),
     "vector actions": lambda: fe.solve_hjb(fe.systems.pendulum(2), 5),
     "mesh with a horizon": lambda: fe.solve_hjb(fe.systems.line(), 10, horizon=3),
     "learned mesh": lambda: fe.learn_ferl(fe.systems.double_integrator(), 10, 3000),

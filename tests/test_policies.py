@@ -24,6 +24,7 @@ MAKERS = {
     "paper": lambda: fe.fit_vrl(log(), horizon=4, method="paper"),
     "displacement": lambda: fe.fit_vrl(log(), gamma=0.9, displacement=True),
     "learned mesh": lambda: fe.learn_ferl(fe.systems.pendulum(), 8, 500),
+    "tree": lambda: fe.solve_hjb(fe.systems.pendulum(), 4, max_vertices=100),
     "mesh": lambda: fe.solve_hjb(fe.systems.pendulum(), 12),
     "mesh with a horizon": lambda: fe.solve_hjb(fe.systems.double_integrator(), 12, horizon=2),
 }

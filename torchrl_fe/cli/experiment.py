@@ -44,7 +44,9 @@ def run_config(path: Path, out: Path, device: torch.device) -> dict[str, Any]:
     if isinstance(config.options.get("allowed"), str):
         config.options["allowed"] = find_object(config.options["allowed"], path.parent)
     model = None if config.source.system is None else _model(config.source, path.parent)
-    system = _stepped(model, config.source.dt, device) if isinstance(model, ControlProblem) else model
+    system = (
+        _stepped(model, config.source.dt, config.seed, device) if isinstance(model, ControlProblem) else model
+    )
     policy = _learn(config, model, system, path.parent, device)
     files = [out / "policy.safetensors"]
     policy.save(files[0])  # before anything else can fail
@@ -92,12 +94,12 @@ def _model(source: Source, folder: Path) -> Model:
     return model
 
 
-def _stepped(problem: ControlProblem, dt: float | None, device: torch.device) -> System:
+def _stepped(problem: ControlProblem, dt: float | None, seed: int, device: torch.device) -> System:
     dt = dt or time_to_cross_a_cell(problem, [_CELLS_FOR_A_DEFAULT_DT] * problem.domain.dimension, device)
     shared = {
         name: getattr(problem, name) for name in ("actions", "domain", "gamma", "starts", "state_names")
     }
-    return System(problem.simulator(dt), **shared)
+    return System(problem.simulator(dt, seed=seed), **shared)
 
 
 def _data(config: Config, system: System | None, folder: Path, device: torch.device) -> Transitions:

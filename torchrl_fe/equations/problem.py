@@ -28,6 +28,7 @@ class ControlProblem:
         running_reward: r, `(x, u) -> [B]`, per unit of time; 0 if not given.
         terminal_reward: R, `x -> [B]`, paid at an exit or in the terminal set; 0 if not given.
         is_terminal: `x -> bool [B]`, true inside targets and obstacles.
+        noise: sigma, `(x, u) -> [B, d, q]`, for dx = f dt + sigma dW.
         allowed: `x -> bool [B, m]`, the actions that may be taken. Acting then needs it too.
         dtype: the float type that the functions get.
         starts: `[B, d]` initial states to score a policy from.
@@ -43,6 +44,7 @@ class ControlProblem:
         terminal_reward: Callable[[Tensor], Tensor] | None = None,
         is_terminal: Callable[[Tensor], Tensor] | None = None,
         *,
+        noise: Callable[[Tensor, Tensor], Tensor] | None = None,
         allowed: Allowed | None = None,
         dtype: torch.dtype = torch.float64,
         starts: Any = None,
@@ -51,7 +53,7 @@ class ControlProblem:
         if not isinstance(domain, Box):
             raise ValueError(f"domain must be a fe.Box(low, high, boundary), got {domain!r:.80}")
         require_choice("dtype", dtype, (torch.float32, torch.float64))
-        self.dynamics, self.running_reward = dynamics, running_reward
+        self.dynamics, self.running_reward, self.noise = dynamics, running_reward, noise
         self.terminal_reward, self.is_terminal, self.allowed = terminal_reward, is_terminal, allowed
         for name, function in vars(self).items():
             if not callable(function) and (function is not None or name == "dynamics"):
@@ -67,11 +69,11 @@ class ControlProblem:
         """A copy with some constructor arguments changed."""
         return ControlProblem(**{**vars(self), **changes})
 
-    def simulator(self, dt: float, substeps: int | None = None) -> "Simulator":
+    def simulator(self, dt: float, substeps: int | None = None, seed: int = 0) -> "Simulator":
         """A step function for `fe.rollout` that holds each action for `dt`, or until the trajectory ends."""
         from torchrl_fe.equations.simulator import Simulator
 
-        return Simulator(self, dt, substeps)
+        return Simulator(self, dt, substeps, seed)
 
     @property
     def can_end(self) -> bool:
@@ -79,6 +81,13 @@ class ControlProblem:
 
     def velocities(self, states: Tensor, actions: Tensor) -> Tensor:
         return checked_call("dynamics", self.dynamics, states.shape, self.dtype, states, actions)
+
+    def diffusions(self, states: Tensor, actions: Tensor) -> Tensor:
+        return checked_call("noise", self.noise, (*states.shape, None), self.dtype, states, actions)
+
+    def require_no_noise(self, method: str, remedy: str) -> None:
+        if self.noise is not None:
+            raise ValueError(f"{method} cannot honour the problem's noise; {remedy}")
 
     def reward_rates(self, states: Tensor, actions: Tensor) -> Tensor:
         return checked_call(
@@ -99,24 +108,32 @@ class ControlProblem:
 def checked_call(
     name: str,
     function: Callable[..., Any] | None,
-    shape: torch.Size,
+    shape: tuple[int | None, ...],
     dtype: torch.dtype,
     *arguments: Tensor,
     flags: bool = False,
 ) -> Tensor:
-    """A user's function of states (and actions), as float64 or as flags. One that was not given is zero."""
+    """A user's function of states (and actions), as float64 or as flags. One that was not given is zero.
+
+    A size of None in `shape` is the function's to choose.
+    """
     states = arguments[0]
     if function is None or not states.shape[0]:
-        return states.new_zeros(shape, dtype=torch.bool if flags else torch.float64)
+        return states.new_zeros(
+            [1 if size is None else size for size in shape], dtype=torch.bool if flags else torch.float64
+        )
     given = [_own_copy(argument).to(dtype) for argument in arguments]
     answer = as_tensor(f"the result of {name}", function(*given), states.device)
-    if answer.shape != shape:
+    fits = answer.ndim == len(shape) and all(
+        size == found or (size is None and found) for size, found in zip(shape, answer.shape, strict=True)
+    )
+    if not fits:
         if answer.ndim or len(shape) > 1:
             raise ValueError(
                 f"{name} returned shape {list(answer.shape)} for {len(states)} states such as "
-                f"{states[0].tolist()}; it must return {list(shape)}"
+                f"{states[0].tolist()}; it must return [{', '.join('q' if size is None else str(size) for size in shape)}]"
             )
-        answer = answer.expand(shape)
+        answer = answer.expand(len(states))
     if flags:
         if answer.dtype != torch.bool:
             raise ValueError(

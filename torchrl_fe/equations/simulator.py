@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.checks import as_count, as_floats, as_number, as_states
+from torchrl_fe.equations.diffusion import wander
 from torchrl_fe.equations.integration import RUNGE_KUTTA_4, advance
 from torchrl_fe.equations.problem import ControlProblem
 from torchrl_fe.equations.survey import survey
@@ -23,8 +24,12 @@ class Simulator:
     By default a substep crosses at most 1/32 of the box, or 1/512 if there is a terminal set to jump over.
     """
 
-    def __init__(self, problem: ControlProblem, dt: float, substeps: int | None = None) -> None:
+    def __init__(
+        self, problem: ControlProblem, dt: float, substeps: int | None = None, seed: int = 0
+    ) -> None:
         self.problem, self.dt = problem, as_number("dt", dt)
+        self.seed = as_count("seed", seed, least=0)
+        self._generator: torch.Generator | None = None
         self.substeps = None if substeps is None else as_count("substeps", substeps)
 
     def __call__(self, x: Any, u: Any, dt: Tensor | None = None) -> Step:
@@ -37,9 +42,12 @@ class Simulator:
         if self.substeps is None:  # not before now, since the functions may hold tensors on this device
             self.substeps = self._choose_substeps(states.device)
         actions = actions.reshape(len(states), *shape)
-        arrival = advance(
-            problem, states, actions, self.dt if dt is None else dt, self.substeps, RUNGE_KUTTA_4, 1.0
-        )
+        durations = self.dt if dt is None else dt
+        if problem.noise is None:
+            arrival = advance(problem, states, actions, durations, self.substeps, RUNGE_KUTTA_4, 1.0)
+        else:
+            self._generator = self._generator or torch.Generator(states.device).manual_seed(self.seed)
+            arrival = wander(problem, states, actions, durations, self.substeps, self._generator)
         fields = arrival.states, arrival.rewards, arrival.ended, arrival.durations, arrival.prizes
         return Step(*(field.reshape(batch + field.shape[1:]).contiguous() for field in fields))
 
@@ -49,4 +57,14 @@ class Simulator:
             _SUBSTEPS_PER_BOX if self.problem.is_terminal is None else _SUBSTEPS_PER_BOX_AMONG_OBSTACLES
         )
         per_box = max(per_box, min(_SURVEY_CELLS / found.smooth_cells, _SUBSTEPS_PER_BOX_AMONG_OBSTACLES))
-        return max(1, math.ceil(self.dt * max(per_box * float(found.speeds.max()), 8 * found.variation)))
+        return max(
+            1,
+            math.ceil(
+                self.dt
+                * max(
+                    per_box * float(found.speeds.max()),
+                    8 * found.variation,
+                    _SUBSTEPS_PER_BOX**2 * found.diffusion,
+                )
+            ),
+        )

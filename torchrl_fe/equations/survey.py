@@ -16,6 +16,7 @@ class Survey(NamedTuple):
     steady: Tensor  # [d]: whether much of the flow has just that speed
     variation: float  # how much those speeds typically change across the box
     smooth_cells: float  # over how many cells the velocities and the reward rate are nearly linear
+    diffusion: float = 0.0  # q times the top variance of the noise, in widths squared per unit of time
 
 
 def survey(problem: ControlProblem, cells: list[int], device: torch.device) -> Survey:
@@ -43,6 +44,10 @@ def survey(problem: ControlProblem, cells: list[int], device: torch.device) -> S
             0.0,
             math.inf,
         )
+    diffusion = 0.0
+    if problem.noise is not None:
+        noise = problem.diffusions(x, u) / (domain.high - domain.low).to(device)[:, None]
+        diffusion = noise.shape[2] * float(noise.square().sum(1).max())
     fields = sampled.new_full((dimension + 1, len(actions), len(states)), math.nan)
     fields[..., free] = sampled
     top = sampled[:-1].abs().amax((1, 2))
@@ -61,6 +66,7 @@ def survey(problem: ControlProblem, cells: list[int], device: torch.device) -> S
         is_steady(speeds.abs(), top),
         variation,
         math.sqrt(6 / roughness) if roughness else math.inf,
+        diffusion,
     )
 
 

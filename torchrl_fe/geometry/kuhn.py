@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchrl_fe import kernels
 from torchrl_fe.checks import as_count
+from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.inputs.box import Box
 from torchrl_fe.kernels import reference
-from torchrl_fe.kernels.rows import MOST_AXES, MOVE_BITS, Grid
+from torchrl_fe.kernels.rows import MOST_AXES, MOVE_BITS, Grid, Rows, code_unit
 
 MOST_VERTICES = 2**31 - 1
 
@@ -33,7 +34,7 @@ def vertex_shape(domain: Box, cells: list[int]) -> list[int]:
     return [count + (not wraps) for count, wraps in zip(cells, domain.periodic, strict=True)]
 
 
-class KuhnMesh:
+class KuhnMesh(Mesh):
     """Vertices are numbered with the last axis fastest. A periodic axis has none on its high face."""
 
     def __init__(
@@ -59,7 +60,6 @@ class KuhnMesh:
         ]
 
     def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
-        """Where vertices `[...]` are: `[..., d]`."""
         if isinstance(vertices, slice):
             vertices = torch.arange(*vertices.indices(self.size), device=self.device)
         axes = zip(self._ticks, self.strides, self.shape, strict=True)
@@ -70,18 +70,22 @@ class KuhnMesh:
         return kernels.select(self.backend, self.device).locate(self.grid, points, dtype)
 
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The vertices of each point's simplex and its barycentric coordinates, both `[B, d + 1]`.
-
-        A point outside the box counts as the nearest one inside.
-        """
         if any(self.domain.periodic):
             points = self.domain.confine_(points.to(torch.float64, copy=True))
         return reference.corners(*self.locate(points), self.moves)
 
-    def interpolate(self, values: Tensor, points: Tensor) -> Tensor:
-        """`values` `[vertices, ...]` at each point, linear inside each simplex."""
-        vertices, weights = self.corners(points)
-        return (values[vertices] * weights.view(*weights.shape, *[1] * (values.ndim - 1))).sum(1)
+    def reading(self, points: Tensor, code_type: torch.dtype, weights: Tensor | None = None) -> Rows:
+        """In compact form."""
+        first, codes = self.locate(points, code_type)
+        if weights is not None:
+            tails = weights.flip(1).cumsum(1).flip(1)[:, 1:].clamp_(max=1)
+            codes = (tails * code_unit(code_type)).round().to(code_type) << MOVE_BITS | codes & (
+                1 << MOVE_BITS
+            ) - 1
+        count = len(points)
+        return Rows(
+            points.new_zeros(count), first[:, None], points.new_ones(count, 1), codes[:, None], self.moves
+        )
 
     def credit(self, sums: Tensor, points: Tensor, columns: Tensor, amounts: Tensor) -> None:
         """Share `amounts` `[F, B]` among the corners of points in the box, into `sums` `[vertices, columns, F]`."""

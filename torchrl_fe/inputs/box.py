@@ -66,6 +66,15 @@ class Box:
                 column.clamp_(low, high)
         return states
 
+    def reflect_(self, states: Tensor) -> Tensor:
+        """Mirror, in place, the states that are past a wall."""
+        for column, (low, high), faces in zip(states.unbind(-1), self._ends, self.faces, strict=True):
+            if faces[0] == "wall":
+                column.add_((low - column).clamp_(min=0), alpha=2)
+            if faces[1] == "wall":
+                column.sub_((column - high).clamp_(min=0), alpha=2)
+        return states
+
     def has_left(self, states: Tensor) -> Tensor:
         """Whether each state is past an exit by more than rounding. One that slides along a face is not."""
         left = states.new_zeros(states.shape[:-1], dtype=torch.bool)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.plots.figures import literal, new_figure
 from torchrl_fe.plots.slices import Slice
 from torchrl_fe.plots.trajectories import a_few, cut_at_seams
@@ -28,10 +29,14 @@ def plot_policy(
     """The value and the action over one or two `axes`, with a few `trajectories` drawn on top.
 
     Other variables are held as in the state `at`, by default the middle of the region the policy knows. For a
-    policy from a log, states outside the data are hatched, and the rows behind the decision at `at` are dots.
+    policy from a log, states outside the data are hatched, and the rows behind the decision at `at` are dots. A
+    mesh of variable resolution also shows its cells.
     """
     view = Slice(policy.bounds, policy.state_names, axes, at, resolution)
-    figure, (left, right) = new_figure(2)
+    mesh = getattr(policy, "mesh", None)
+    figure, (left, right, *more) = new_figure(3 if isinstance(mesh, TreeMesh) else 2)
+    if isinstance(mesh, TreeMesh):
+        view.outline(more[0], *mesh.leaf_boxes())
     view.draw(left, policy.value(view.states, t), "Value")
     view.draw(right, policy.q_values(view.states, t).argmax(-1), "Action", action_labels(policy))
     if isinstance(policy, VoronoiPolicy):

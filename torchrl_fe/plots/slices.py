@@ -47,6 +47,25 @@ class Slice:
         others = (axis for axis in range(len(self.names)) if axis not in self.axes)
         return ", ".join(f"{self.names[axis]} = {self.held[axis]:.3g}" for axis in others)
 
+    def outline(self, panel: Any, lows: Tensor, widths: Tensor) -> None:
+        """The boxes that the slice cuts."""
+        from matplotlib.collections import PolyCollection
+
+        lows, widths = lows.cpu(), widths.cpu()
+        cut = (lows <= self.held) & (self.held <= lows + widths * (1 - 1e-9))
+        cut[:, self.axes] = True
+        lows, widths = (field[cut.all(1)][:, self.axes] for field in (lows, widths))
+        panel.set(title="Cells", xlabel=self.names[self.axes[0]])
+        if len(self.axes) == 1:
+            panel.semilogy(lows + widths / 2, widths, "k.")
+            panel.set(ylabel="width")
+            return
+        squares = lows[:, None] + widths[:, None] * torch.tensor([[0, 0], [1, 0], [1, 1], [0, 1]])
+        panel.add_collection(
+            PolyCollection(squares.numpy(), facecolors="none", edgecolors="black", linewidths=0.15)
+        )
+        panel.set(xlim=self.ticks[0][[0, -1]], ylim=self.ticks[1][[0, -1]], ylabel=self.names[self.axes[1]])
+
     def hatch(self, panel: Any, outside: Tensor) -> None:
         mask = outside.cpu().numpy()
         if not mask.any():

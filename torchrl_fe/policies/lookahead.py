@@ -50,4 +50,5 @@ def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:
         raise ValueError(
             "problem has other states or actions than the policy; pass the one that it was made for"
         )
+    problem.require_no_noise("lookahead", "use the policy itself")
     return Lookahead(policy, problem, dt)

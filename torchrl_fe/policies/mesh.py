@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.inputs.box import Box
 from torchrl_fe.policies.base import Policy, Time
 
@@ -27,7 +29,7 @@ class MeshPolicy(Policy):
     @classmethod
     def from_mesh(
         cls,
-        mesh: KuhnMesh,
+        mesh: Mesh,
         q: Tensor,
         actions: Tensor,
         report: dict[str, Any],
@@ -37,17 +39,23 @@ class MeshPolicy(Policy):
         low, high = mesh.domain.low, mesh.domain.high
         bounds = torch.stack([low, (low + high) / 2, high]).to(mesh.device)
         tensors = {"actions": actions.to(mesh.device, copy=True), "bounds": bounds, "values": q}
-        geometry = {"cells": mesh.cells, "boundary": [list(faces) for faces in mesh.domain.faces]}
+        cells = mesh.cells
+        if isinstance(mesh, TreeMesh):
+            tensors["tree"], cells = mesh.children, mesh.roots.cells
+        geometry = {"cells": cells, "boundary": [list(faces) for faces in mesh.domain.faces]}
         policy = cls(tensors | marks, {"action_names": None, **geometry, **settings}, report)
         policy.backend, policy._derived["mesh"] = mesh.backend, mesh
         return policy
 
     @property
-    def mesh(self) -> KuhnMesh:
+    def mesh(self) -> Mesh:
         mesh = self._derived.get("mesh")
         if mesh is None or self.backend not in ("auto", mesh.backend):
             domain = Box(self.bounds[0], self.bounds[2], self.settings["boundary"])
-            mesh = self._derived["mesh"] = KuhnMesh(domain, self.settings["cells"], self.device, self.backend)
+            mesh = KuhnMesh(domain, self.settings["cells"], self.device, self.backend)
+            mesh = self._derived["mesh"] = (
+                TreeMesh(mesh, self.get_buffer("tree")) if hasattr(self, "tree") else mesh
+            )
         return mesh
 
     @property

@@ -6,13 +6,16 @@ import math
 import torch
 from torch import Tensor
 
-from torchrl_fe.checks import as_count
+from torchrl_fe.checks import as_count, as_number
 from torchrl_fe.equations.problem import ControlProblem
 from torchrl_fe.inputs.box import Box
 
 
-def pendulum(count: int = 1) -> ControlProblem:
-    """Optimisation: swing up and stay up. `count` independent pendulums have the sum of their values."""
+def pendulum(count: int = 1, gusts: float = 0.0) -> ControlProblem:
+    """Optimisation: swing up and stay up. `count` independent pendulums have the sum of their values.
+
+    `gusts` is the strength of a random torque on each.
+    """
     count = as_count("count", count)
 
     def dynamics(x: Tensor, u: Tensor) -> Tensor:
@@ -28,6 +31,9 @@ def pendulum(count: int = 1) -> ControlProblem:
         ]
         return sum(each[1:], each[0])
 
+    def noise(x: Tensor, u: Tensor) -> Tensor:
+        return (gusts * torch.eye(2 * count, dtype=x.dtype, device=x.device)[:, 1::2]).expand(len(x), -1, -1)
+
     torques = [-1.0, 0.0, 1.0]
     suffixes = [f" {number + 1}" for number in range(count)] if count > 1 else [""]
     return ControlProblem(
@@ -36,6 +42,7 @@ def pendulum(count: int = 1) -> ControlProblem:
         domain=Box([-math.pi, -4] * count, [math.pi, 4] * count, boundary=["periodic", "wall"] * count),
         gamma=math.exp(-0.25),
         running_reward=reward,
+        noise=noise if as_number("gusts", gusts, ends="[)") else None,
         starts=[[angle, 0.0] * count for angle in (-math.pi, -2.0, -1.0, 1.5, 2.5)],
         state_names=[name + suffix for suffix in suffixes for name in ("angle", "speed")],
     )

@@ -88,6 +88,10 @@ def learn_ferl(
         raise ValueError(
             "learn_ferl cannot plan under the problem's constraints; use solve_hjb, or fit_vrl on a log"
         )
+    if isinstance(source, ControlProblem):
+        source.require_no_noise(
+            "learn_ferl, which learns the mean flow,", "use solve_hjb, or fit_vrl on a log"
+        )
     if dt is not None and not isinstance(source, ControlProblem):
         raise ValueError("dt only applies to a ControlProblem; any other source sets its own time step")
     seed, curve = as_count("seed", seed, least=0), []

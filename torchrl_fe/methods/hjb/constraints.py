@@ -8,14 +8,14 @@ from torch import Tensor
 
 from torchrl_fe.bellman import close_dead_ends
 from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.kernels.rows import Rows
 
 
 class Restriction:
     """Attributes: `marks` for the policy and a `report`, both empty if the problem has no constraints."""
 
-    def __init__(self, problem: ControlProblem, mesh: KuhnMesh, steps: int) -> None:
+    def __init__(self, problem: ControlProblem, mesh: Mesh, steps: int) -> None:
         self.marks: dict[str, Tensor] = {}
         self.report: dict[str, int] = {}
         self.steps = steps

@@ -8,8 +8,9 @@ from torch import Tensor
 from torchrl_fe.bellman import Table, solve_fixed_point
 from torchrl_fe.equations.integration import MIDPOINT, advance
 from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.equations.schemes import Hold, arrival_rows, every_action
-from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.equations.rows import build_rows, every_action
+from torchrl_fe.equations.schemes import Hold, Scheme
+from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.kernels.reference import q_values
 from torchrl_fe.kernels.rows import Rows
 from torchrl_fe.progress import chunks
@@ -20,21 +21,18 @@ _CRASH = 0.05  # an end that pays this near the lowest value, as a share of thei
 _REACH = 0.75  # cells
 
 
-def shorter_hold_pays(problem: ControlProblem, mesh: KuhnMesh, hold: Hold, values: Tensor) -> bool:
+def shorter_hold_pays(problem: ControlProblem, mesh: Mesh, hold: Hold, values: Tensor) -> bool:
     """It does where one long hold overshoots what it aims for, as in regulation to a point."""
     vertices = torch.randint(mesh.size, (_SAMPLED_VERTICES,), generator=torch.Generator().manual_seed(0))
     own = values[vertices]
-    trials = every_action(mesh.states(vertices.to(mesh.device)), problem.actions)
-    rows = arrival_rows(problem, mesh, advance(problem, *trials, *hold, MIDPOINT, problem.gamma), torch.int32)
-    gains = q_values(rows, values).view(-1, len(vertices)).amax(0) - own
+    rows = build_rows(problem, mesh, Scheme(False, (hold,)), mesh.states(vertices.to(mesh.device)))[0]
+    gains = q_values(rows, values).amax(1) - own
     return bool(
         gains.clamp(min=0).mean() > _NEGLIGIBLE_GAIN * (own.max() - own.min()) + 1e-5 * own.abs().max()
     )
 
 
-def keep_clear_of_obstacles(
-    problem: ControlProblem, mesh: KuhnMesh, hold: Hold, rows: Rows, q: Tensor
-) -> Tensor:
+def keep_clear_of_obstacles(problem: ControlProblem, mesh: Mesh, hold: Hold, rows: Rows, q: Tensor) -> Tensor:
     """`q` with the same V, but with actions ranked so that paths leave a margin round obstacles.
 
     The best path clears an obstacle by a hair, which a state between vertices then fails to. So the short
@@ -43,8 +41,8 @@ def keep_clear_of_obstacles(
     """
     values = q.amax(1)
     worst = values.min() + _CRASH * (values.max() - values.min())
-    near = (rows.weights[..., 0] == 0).any(1).nonzero()[:, 0]
-    risks = _crash_risks(problem, mesh, hold, near, worst) * (rows.weights[near, :, 0] > 0)
+    near = (rows.discounts() == 0).any(1).nonzero()[:, 0]
+    risks = _crash_risks(problem, mesh, hold, near, worst) * (rows.part(near).discounts() > 0)
     if not risks.any():
         return q
     rows.rewards[near] = torch.lerp(rows.rewards[near], values.min(), risks)
@@ -54,9 +52,7 @@ def keep_clear_of_obstacles(
     return values[:, None] + (rows.rewards - rows.rewards.amax(1, keepdim=True))
 
 
-def _crash_risks(
-    problem: ControlProblem, mesh: KuhnMesh, hold: Hold, vertices: Tensor, worst: Tensor
-) -> Tensor:
+def _crash_risks(problem: ControlProblem, mesh: Mesh, hold: Hold, vertices: Tensor, worst: Tensor) -> Tensor:
     """`[B, m]`: the share of states around each vertex that run into a terminal state paying below `worst`."""
     axes, m = torch.eye(mesh.dimension, dtype=torch.float64), len(problem.actions)
     diagonals = (

@@ -5,14 +5,15 @@ from torch import Tensor
 
 from torchrl_fe.equations.integration import MIDPOINT, advance
 from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.equations.schemes import Scheme, every_action
-from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.equations.rows import every_action
+from torchrl_fe.equations.schemes import Scheme
+from torchrl_fe.geometry.mesh import Mesh
 
 _PROBES = 1 << 18
 
 
 def require_visible_targets(
-    problem: ControlProblem, mesh: KuhnMesh, scheme: Scheme, seen: Tensor, pays: bool
+    problem: ControlProblem, mesh: Mesh, scheme: Scheme, seen: Tensor, pays: bool
 ) -> None:
     """`seen` is the range of prizes that the rows met in the terminal set; `pays`, whether any row earns."""
     if problem.is_terminal is None and pays:

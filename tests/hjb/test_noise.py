@@ -1,0 +1,120 @@
+import math
+
+import problems
+import pytest
+import torch
+
+import torchrl_fe as fe
+
+RATE = math.log(2)  # of the discount, for gamma 0.5
+
+
+def constant(matrix):
+    return lambda x, u: x.new_tensor(matrix).expand(len(x), -1, -1)
+
+
+def linear_quadratic():
+    """dx = u dt + 0.5 dW with cost x^2 + u^2 has V = -p (x^2 + 0.25 / RATE), where p^2 + RATE p = 1."""
+    problem = fe.ControlProblem(
+        lambda x, u: u[:, None],
+        torch.linspace(-2, 2, 81),
+        fe.Box([-3], [3], "wall"),
+        0.5,
+        lambda x, u: -(x[:, 0] ** 2) - u**2,
+        noise=constant([[0.5]]),
+    )
+    x, p = problems.uniform([-1], [1]), (math.sqrt(RATE**2 + 4) - RATE) / 2
+    return problem, x, -p * (x[:, 0] ** 2 + 0.25 / RATE)
+
+
+def exit_time(boundary="exit"):
+    """E gamma^tau for a Brownian motion with drift 0.3 along the first axis. The second axis only stirs."""
+    problem = fe.ControlProblem(
+        lambda x, u: x.new_tensor([0.3, 0]).expand_as(x),
+        [0],
+        fe.Box([0, 0], [1, 1], [boundary, "periodic"]),
+        0.5,
+        terminal_reward=lambda x: 1,
+        noise=constant([[0.3, 0.4], [0.2, -0.1]]),
+    )
+    x = problems.uniform([0, 0], [1, 1])
+    roots = torch.tensor(
+        [(-0.3 + sign * math.sqrt(0.09 + 0.5 * RATE)) / 0.25 for sign in (1, -1)], dtype=x.dtype
+    )
+    left = (torch.ones_like(roots), 1) if boundary == "exit" else (roots, 0)
+    blend = torch.linalg.solve(torch.stack([left[0], roots.exp()]), roots.new_tensor([left[1], 1]))
+    return problem, x, (x[:, :1] * roots).exp() @ blend
+
+
+def leaving_a_disc():
+    """V = 1 - |x|^2 solves this by design, and the terminal set cuts the mesh at every angle."""
+    problem = fe.ControlProblem(
+        lambda x, u: 0 * x,
+        [0],
+        fe.Box([-1.1, -1.1], [1.1, 1.1], "wall"),
+        0.5,
+        lambda x, u: RATE * (1 - x.square().sum(1)) + 0.5,
+        is_terminal=lambda x: x.norm(dim=1) >= 1,
+        noise=constant([[0.5, 0], [0, 0.5]]),
+    )
+    x = problems.uniform([-0.7, -0.7], [0.7, 0.7])
+    return problem, x, 1 - x.square().sum(1)
+
+
+@pytest.mark.parametrize(
+    ("case", "meshes", "error"),
+    [
+        (linear_quadratic, (48, 192, 768), 0.02),
+        (exit_time, (8, 16, 32, 64), 0.003),
+        (lambda: exit_time(("wall", "exit")), (8, 16, 32, 64), 0.005),
+        (leaving_a_disc, (16, 32, 64), 0.02),
+    ],
+)
+def test_order_and_final_error(device, case, meshes, error):
+    problem, x, exact = case()
+    errors = [
+        (fe.solve_hjb(problem, cells, device=device).value(x).cpu() - exact).abs().mean() for cells in meshes
+    ]
+    assert problems.fitted_order(meshes, errors) > 0.5
+    assert errors[-1] < error
+
+
+@pytest.mark.parametrize(
+    ("case", "cells", "dt", "steps"), [(linear_quadratic, 768, 0.05, 240), (exit_time, 64, 0.1, 80)]
+)
+def test_the_value_is_the_mean_of_simulated_returns(case, cells, dt, steps):
+    problem, x, exact = case()
+    policy = fe.solve_hjb(problem, cells)
+    misses = fe.rollout(policy, problem.simulator(dt, substeps=4), x, steps, gamma=0.5).returns - exact
+    assert misses.mean().abs() < 4 * misses.std() / len(x) ** 0.5
+    assert (policy.value(x) - exact - misses).mean().abs() < 0.03
+
+
+def test_the_simulator_is_seeded_and_has_the_right_covariance():
+    problem, x = exit_time("periodic")[0], torch.full((20_000, 2), 0.5)
+    first, again, other = (problem.simulator(0.02, seed=seed)(x, x[:, 0]).next_states for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert (first.T.cov() / 0.02).flatten().tolist() == pytest.approx([0.25, 0.02, 0.02, 0.05], abs=0.006)
+
+
+@pytest.mark.parametrize("make", [fe.systems.pendulum, fe.systems.double_integrator])
+def test_zero_noise_gives_the_deterministic_answer(make):
+    plain, quiet = make(), make().replace(noise=constant([[0, 0], [0, 0]]))
+    first, second = (fe.solve_hjb(problem, 24, tol=1e-9) for problem in (plain, quiet))
+    torch.testing.assert_close(first.values, second.values, rtol=0, atol=1e-6)
+    runs = [fe.rollout(first, problem.simulator(0.1), plain.starts[:5], 20) for problem in (plain, quiet)]
+    torch.testing.assert_close(runs[0].states, runs[1].states)
+
+
+def test_methods_that_cannot_honour_noise_refuse_it():
+    problem = fe.systems.pendulum(gusts=0.3)
+    for use in (
+        lambda: fe.solve_hjb(problem, 8, method="paper"),
+        lambda: fe.learn_ferl(problem, 8, 100),
+        lambda: fe.lookahead(fe.solve_hjb(problem, 8), problem, 0.1),
+    ):
+        with pytest.raises(ValueError, match="cannot honour the problem's noise"):
+            use()
+    with pytest.raises(ValueError, match=r"noise returned shape .* must return \[\d+, 2, q\]"):
+        fe.solve_hjb(problem.replace(noise=lambda x, u: x), 8)

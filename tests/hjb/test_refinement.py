@@ -1,0 +1,50 @@
+import problems
+import pytest
+import torch
+
+import torchrl_fe as fe
+from torchrl_fe.geometry.tree import TreeMesh
+
+
+@pytest.mark.parametrize("dimension", [1, 2, 3])
+def test_a_tree_split_everywhere_is_the_uniform_mesh(device, dimension):
+    domain = fe.Box([-1] * dimension, [2] * dimension, ["periodic", "wall", "exit"][:dimension])
+    tree, uniform = TreeMesh(fe.KuhnMesh(domain, 3, device)), fe.KuhnMesh(domain, 12, device)
+    for _ in range(2):
+        tree = tree.split(tree.leaves)
+    points = problems.uniform([-2] * dimension, [3] * dimension).to(device)
+    values = uniform.states().sum(1).sin()
+    torch.testing.assert_close(tree.states(), uniform.states())
+    torch.testing.assert_close(tree.interpolate(values, points), uniform.interpolate(values, points))
+
+
+def test_an_uneven_tree_fills_the_box_and_interpolates_linear_functions_exactly(device):
+    tree = TreeMesh(fe.KuhnMesh(fe.Box([0, 0, 0], [1, 2, 3], "wall"), [2, 1, 3], device))
+    for _ in range(4):
+        tree = tree.split(tree.leaves[::5])
+    points = problems.uniform([0, 0, 0], [1, 2, 3]).to(device)
+    assert tree.leaf_boxes()[1].prod(1).sum().item() == pytest.approx(6)
+    assert (tree.corners(points)[1] >= 0).all()
+    torch.testing.assert_close(tree.interpolate(tree.states(), points), points)
+
+
+def test_refinement_beats_a_uniform_mesh_of_four_times_the_vertices(device):
+    problem, x, exact = problems.double_integrator()
+    refined = fe.solve_hjb(problem, 16, max_vertices=129**2 // 4, device=device)
+    assert 0.9 * 129**2 / 4 < refined.report["vertices"] <= 129**2 // 4
+    assert (refined.value(x).cpu() - exact).abs().mean() < (
+        fe.solve_hjb(problem, 128).value(x) - exact
+    ).abs().mean()
+    assert [panel.get_title() for panel in fe.plot_policy(refined).axes[:3]] == ["Value", "Action", "Cells"]
+
+
+def test_the_line():
+    policy = fe.solve_hjb(fe.systems.line(1, gamma=0.9), 4, max_vertices=60)
+    assert policy.act([[0.25], [0.75]]).tolist() == [-1, 1]
+    assert policy.value([0.5]).item() == pytest.approx(0.948683, abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"max_vertices": 20}, {"method": "paper"}, {"horizon": 1}])
+def test_what_it_cannot_do_is_refused(options):
+    with pytest.raises(ValueError, match="max_vertices"):
+        fe.solve_hjb(fe.systems.pendulum(), 8, **{"max_vertices": 200} | options)

@@ -1,0 +1,40 @@
+"""What the solvers and policies need of a mesh."""
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.inputs.box import Box
+from torchrl_fe.kernels.rows import Rows
+
+
+class Mesh:
+    """Simplices that fill a box. `cells` and `widths` give its resolution, which time steps are chosen by."""
+
+    domain: Box
+    dimension: int
+    size: int  # vertices
+    cells: list[int]
+    widths: Tensor
+    device: torch.device
+    backend: str
+
+    def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
+        """Where vertices `[...]` are: `[..., d]`."""
+        raise NotImplementedError
+
+    def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The vertices of each point's simplex and its barycentric coordinates, both `[B, d + 1]`.
+
+        A point outside the box counts as the nearest one inside.
+        """
+        raise NotImplementedError
+
+    def reading(self, points: Tensor, code_type: torch.dtype, weights: Tensor | None = None) -> Rows:
+        """Rows `[B]` that just read V at each point, or with other `weights` on the same corners."""
+        vertices, own = self.corners(points)
+        return Rows(points.new_zeros(len(points)), vertices.int(), own if weights is None else weights)
+
+    def interpolate(self, values: Tensor, points: Tensor) -> Tensor:
+        """`values` `[vertices, ...]` at each point, linear inside each simplex."""
+        vertices, weights = self.corners(points)
+        return (values[vertices] * weights.view(*weights.shape, *[1] * (values.ndim - 1))).sum(1)

@@ -1,0 +1,96 @@
+"""A mesh of variable resolution: a tree of boxes with a Kuhn triangulation in each leaf (Munos and Moore 2002).
+
+The roots are the cells of a uniform mesh, and a split halves a box along every axis. Values may jump where a
+leaf meets smaller ones, which does the scheme no harm.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.geometry.kuhn import KuhnMesh, vertex_shape
+from torchrl_fe.geometry.mesh import Mesh
+
+
+class TreeMesh(Mesh):
+    """Attributes:
+    children: for each box, the first of its 2^d consecutive children, or -1 for a leaf.
+    origins, levels: each box's low corner, in units of the smallest boxes, and its number of halvings.
+    leaves, box_corners: which boxes are leaves, and the vertices `[boxes, 2^d]` at their corners.
+    """
+
+    def __init__(self, roots: KuhnMesh, children: Tensor | None = None) -> None:
+        self.roots, self.domain, self.dimension = roots, roots.domain, roots.dimension
+        self.device, self.backend, count = roots.device, roots.backend, math.prod(roots.cells)
+        self.children = torch.full((count,), -1, device=self.device) if children is None else children
+        self.bits = 1 << torch.arange(self.dimension, device=self.device)
+        self.root_strides = _strides(roots.cells, self.device)
+        halves = (torch.arange(1 << self.dimension, device=self.device)[:, None] & self.bits > 0).long()
+
+        boxes = torch.arange(count, device=self.device)
+        places, self.levels = (
+            boxes.new_empty(len(self.children), self.dimension),
+            torch.zeros_like(self.children),
+        )
+        places[boxes], self.depth = boxes[:, None] // self.root_strides % roots.grid.counts[0], 0
+        while len(parents := boxes[self.children[boxes] >= 0]):
+            self.depth += 1
+            boxes = (self.children[parents, None] + torch.arange(len(halves), device=self.device)).flatten()
+            places[boxes], self.levels[boxes] = (2 * places[parents, None] + halves).flatten(0, 1), self.depth
+        self.spans = 1 << self.depth - self.levels
+        self.origins, self.leaves = places * self.spans[:, None], (self.children < 0).nonzero()[:, 0]
+        self.cells, self.widths = (
+            [cells << self.depth for cells in roots.cells],
+            roots.widths / (1 << self.depth),
+        )
+
+        shape = vertex_shape(self.domain, self.cells)
+        strides, counts = _strides(shape, self.device), boxes.new_tensor(shape)
+        lattice = (self.origins[self.leaves, None] + self.spans[self.leaves, None, None] * halves) % counts
+        keys, numbers = (lattice * strides).sum(2).unique(return_inverse=True)
+        self.box_corners = numbers.new_zeros(len(self.children), len(halves)).index_copy_(
+            0, self.leaves, numbers
+        )
+        shares = (keys[:, None] // strides % counts).double() / boxes.new_tensor(self.cells)
+        self.size, self._states = (
+            len(keys),
+            torch.lerp(roots.grid.ends[0], self.domain.high.to(self.device), shares),
+        )
+
+    def split(self, leaves: Tensor) -> "TreeMesh":
+        many = 1 << self.dimension
+        children = torch.cat([self.children, self.children.new_full((many * len(leaves),), -1)])
+        children[leaves] = len(self.children) + many * torch.arange(len(leaves), device=self.device)
+        return TreeMesh(self.roots, children)
+
+    def leaf_boxes(self) -> tuple[Tensor, Tensor]:
+        """The low corner and the widths of each leaf."""
+        lows = torch.addcmul(self.roots.grid.ends[0], self.origins[self.leaves].double(), self.widths)
+        return lows, self.spans[self.leaves, None] * self.widths
+
+    def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
+        return self._states[vertices].clone()
+
+    def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        (low, density), cells = self.roots.grid.ends, self.roots.grid.counts[0]
+        position = (
+            ((self.domain.confine_(points.to(torch.float64, copy=True)) - low) * density)
+            .clamp(min=0)
+            .minimum(cells)
+        )
+        cell = position.long().minimum(cells - 1)
+        box, fractions = (cell * self.root_strides).sum(1), position - cell
+        for _ in range(self.depth):
+            child, upper = self.children[box], fractions >= 0.5
+            box = (child + (upper * self.bits).sum(1)).where(child >= 0, box)
+            fractions = (2 * fractions - upper.double()).where(child[:, None] >= 0, fractions)
+        fractions, axes = fractions.sort(descending=True, stable=True)
+        path = torch.nn.functional.pad(self.bits[axes].cumsum(1), (1, 0))
+        fractions = torch.nn.functional.pad(fractions, (1, 1))
+        fractions[:, 0] = 1
+        return self.box_corners[box[:, None], path], -fractions.diff()
+
+
+def _strides(shape: list[int], device: torch.device) -> Tensor:
+    return torch.tensor([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], device=device)
