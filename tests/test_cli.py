@@ -124,9 +124,7 @@ def test_ferl_from_a_log_and_from_a_config(command, tmp_path):
 
 def test_trust_from_the_command_line(command, tmp_path):
     (tmp_path / "rules.py").write_text("def left(x):\n    return (x > -9) & (x.new_tensor([1, 0]) > 0)\n")
-    assert (
-        "too small" in command("fit log.csv -o p --allowed rules.py:left --json")["held_out"]["no_estimate"]
-    )
+    assert command("fit log.csv -o p --allowed rules.py:left --json")["held_out"]["estimated_return"] == 0
     assert "--allowed" in command("act p 1", status=1)
     decision = command("inspect p --at 9 --allowed rules.py:left --json")
     assert (decision["action"], decision["outside_the_data"]) == ("$\\left$", True)

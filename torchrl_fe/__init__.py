@@ -22,12 +22,14 @@ from torchrl_fe.policies.rollout import rollout
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.progress import show_progress
+from torchrl_fe.team import Checkpoint
 from torchrl_fe.trust import certify, estimate_return, sparsity
 from torchrl_fe.version import __version__
 
 __all__ = [
     "FERL",
     "Box",
+    "Checkpoint",
     "ControlProblem",
     "KuhnMesh",
     "MeshPolicy",

@@ -62,20 +62,20 @@ def leaving_a_disc():
 
 
 @pytest.mark.parametrize(
-    ("case", "meshes", "error"),
+    ("case", "meshes", "order", "error"),
     [
-        (linear_quadratic, (48, 192, 768), 0.02),
-        (exit_time, (8, 16, 32, 64), 0.003),
-        (lambda: exit_time(("wall", "exit")), (8, 16, 32, 64), 0.005),
-        (leaving_a_disc, (16, 32, 64), 0.02),
+        (linear_quadratic, (48, 192, 768), 0.5, 0.02),
+        (exit_time, (8, 16, 32, 64), 0.5, 0.003),
+        (lambda: exit_time(("wall", "exit")), (8, 16, 32, 64), 0.5, 0.005),
+        (leaving_a_disc, (16, 32, 64), 0.4, 0.02),  # about 1/2, since V has a kink inside the edge cells
     ],
 )
-def test_order_and_final_error(device, case, meshes, error):
+def test_order_and_final_error(device, case, meshes, order, error):
     problem, x, exact = case()
     errors = [
         (fe.solve_hjb(problem, cells, device=device).value(x).cpu() - exact).abs().mean() for cells in meshes
     ]
-    assert problems.fitted_order(meshes, errors) > 0.5
+    assert problems.fitted_order(meshes, errors) > order
     assert errors[-1] < error
 
 

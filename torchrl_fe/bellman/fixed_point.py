@@ -1,6 +1,8 @@
 """Infinite horizons: the discounted fixed point, with a proven bound on the error."""
 
 import math
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from torchrl_fe.progress import stage
 
 RELATIVE_TOLERANCE = 1e-6
 WORKING_VECTORS = 2 * MEMORY + 8
+_KIND = "checkpoint of discounted values"
 _ROUNDING = 2.0**-53
 _PATIENCE = 2 * MEMORY  # rounds without a better bound, after which extrapolation starts afresh
 
@@ -33,8 +36,13 @@ def solve_fixed_point(
     if beta >= 1:
         raise ValueError("some step is not discounted at all; use a smaller gamma, or give a horizon")
     values = torch.zeros(table.size, dtype=torch.float64, device=table.device) if start is None else start
+    # Any start is safe. Smaller tables that lead up to the saved one must not overwrite it.
+    saved = (table.team.recall(_KIND) or [{"values": values[:0]}])[0]["values"]
+    values = saved.to(table.device) if len(saved) == table.size else values
     anderson, progress = Anderson(values), _Progress()
-    pairs = 3 if table.device.type == "cpu" else 16  # a round ends by waiting for the device
+    pairs = (
+        3 if table.device.type == "cpu" and table.team.size == 1 else 16
+    )  # a round ends by waiting for the device
     best, best_bound, sweeps, idle = values, math.inf, 0, 0
     with stage("Solving for the values") as reached:
         while True:
@@ -51,7 +59,7 @@ def solve_fixed_point(
             bound = beta / (1 - beta) * change + floor
             goal = RELATIVE_TOLERANCE * size if tol is None else tol
             if bound <= goal:
-                return Solution(result[None], sweeps, bound)
+                return Solution(result[None], sweeps, bound, table.footprint())
             best, best_bound, idle = (
                 (result, bound, 0) if bound < best_bound else (best, best_bound, idle + 1)
             )
@@ -65,12 +73,18 @@ def solve_fixed_point(
                     f"after {sweeps} sweeps the error may still be {best_bound:.3g}, above tol = {goal:.3g}; "
                     "raise max_sweeps or tol"
                 )
+            if table.size >= len(saved):
+                table.team.keep(_KIND, partial(_state, best))
             reached(progress.share(best_bound, goal))
             if idle >= _PATIENCE:
                 anderson.forget()
                 values, pairs, idle = best, 2 * pairs, 0
             else:
                 values = anderson.extrapolate(values, result)
+
+
+def _state(values: Tensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    return {"values": values}, {}
 
 
 class _Progress:

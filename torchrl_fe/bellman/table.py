@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchrl_fe import kernels
 from torchrl_fe.kernels.rows import Rows
+from torchrl_fe.team import ALONE, current_team
 
 _NODES_PER_CHUNK = 1 << 16
 
@@ -26,25 +27,48 @@ class Solution(NamedTuple):
     values: Tensor  # [layers, size]: with a horizon, layer s has s steps to go; otherwise there is one
     sweeps: int
     error_bound: float  # on the distance to the table's exact solution
+    footprint: dict[str, int]  # of the table, for the report
 
 
 class Table:
-    def __init__(self, rows: Rows, mixtures: Mixtures | None = None, backend: str = "auto") -> None:
-        self.rows, self.mixtures = rows, mixtures
-        self.device = rows.rewards.device
-        self.node_count = len(rows.rewards)
+    """Given `node_count`, the rows are this rank's share of that many nodes; otherwise they are all there is.
+
+    Values are always whole, on every rank. Q-values are like the rows.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        mixtures: Mixtures | None = None,
+        backend: str = "auto",
+        node_count: int | None = None,
+    ) -> None:
+        self.rows, self.mixtures, self.device = rows, mixtures, rows.rewards.device
+        self.team = ALONE if node_count is None else current_team()
+        self.node_count = node_count or len(rows.rewards)
         self.size = self.node_count + (0 if mixtures is None else len(mixtures.offsets) - 1)
         self._kernels = kernels.select(backend, self.device)
 
+    def whole(self, part: Tensor) -> Tensor:
+        """Something that this rank has for each of its rows, for all nodes."""
+        return self.team.gather(part, self.node_count)
+
+    def footprint(self) -> dict[str, int]:
+        held = sum(field.nbytes for field in self.rows if field is not None)
+        return {"ranks": self.team.size, "table_bytes_per_rank": held}
+
     def contraction(self) -> float:
         """The largest discount of any row."""
-        starts = range(0, self.node_count, _NODES_PER_CHUNK)
+        starts = range(0, len(self.rows.rewards), _NODES_PER_CHUNK)
         parts = (self.rows.part(slice(start, start + _NODES_PER_CHUNK)) for start in starts)
-        return float(torch.stack([part.discounts().max() for part in parts]).max())
+        return float(self.team.reduce(torch.stack([part.discounts().max() for part in parts]).max(), "MAX"))
 
     def backup(self, values: Tensor, out: Tensor) -> None:
         """out = T values."""
-        self._kernels.backup(self.rows, values, out[: self.node_count])
+        own = out[self.team.share(self.node_count)]
+        self._kernels.backup(self.rows, values, own)
+        if self.team.size > 1:
+            out[: self.node_count] = self.whole(own)
         self.mix(out)
 
     def q_values(self, values: Tensor, out: Tensor) -> None:
@@ -60,7 +84,7 @@ class Table:
 
     def relax(self, values: Tensor, spare: Tensor, pairs: int) -> None:
         """Move `values` towards the fixed point by `2 * pairs` sweeps of whatever kind is fastest."""
-        if not hasattr(self._kernels, "relax"):
+        if self.team.size > 1 or not hasattr(self._kernels, "relax"):
             for _ in range(pairs):
                 self.backup(values, spare)
                 self.backup(spare, values)

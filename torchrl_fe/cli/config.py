@@ -44,6 +44,7 @@ class Plot(_Section):
 class Config(_Section):
     algorithm: Literal["vrl", "hjb", "ferl"]
     seed: int = Field(0, ge=0)
+    checkpoint_seconds: float = Field(default=60, ge=0)
     source: Source
     options: dict[str, Any] = {}  # for the algorithm's function
     evaluation: Evaluation = Evaluation()

@@ -2,6 +2,7 @@
 
 import platform
 import time
+import zlib
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from torchrl_fe import systems
+from torchrl_fe.archives import replacing
 from torchrl_fe.cli.config import Config, Source, read_config
 from torchrl_fe.cli.output import as_json
 from torchrl_fe.cli.summaries import describe_returns
@@ -26,18 +28,18 @@ from torchrl_fe.methods.hjb import solve_hjb
 from torchrl_fe.methods.vrl import fit_vrl
 from torchrl_fe.plots import plot_coverage, plot_learning, plot_policy, plot_trajectories, save_figure
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.policies.files import replacing
 from torchrl_fe.policies.lookahead import lookahead
 from torchrl_fe.policies.rollout import rollout
 from torchrl_fe.policies.trajectories import Trajectories
+from torchrl_fe.team import Checkpoint
 from torchrl_fe.version import __version__
 
 Model = ControlProblem | System
 _CELLS_FOR_A_DEFAULT_DT = 64
 
 
-def run_config(path: Path, out: Path, device: torch.device) -> dict[str, Any]:
-    """Write the policy, its figures and a record into `out`, and return the record."""
+def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[str, Any]:
+    """Write the policy, its figures and a record into `out`, and return the record. Only rank 0 writes."""
     started = time.perf_counter()
     config = read_config(path)
     settings = config.model_dump()
@@ -47,11 +49,20 @@ def run_config(path: Path, out: Path, device: torch.device) -> dict[str, Any]:
     system = (
         _stepped(model, config.source.dt, config.seed, device) if isinstance(model, ControlProblem) else model
     )
-    policy = _learn(config, model, system, path.parent, device)
+    # Named after the config's text, so that a changed config starts afresh.
+    checkpoint = Checkpoint(
+        out / f"checkpoint-{zlib.crc32(path.read_bytes()):08x}.safetensors", config.checkpoint_seconds
+    )
+    policy = _learn(config, model, system, path.parent, device, group=group, checkpoint=checkpoint)
+    writes = group is None or group.rank() == 0
     files = [out / "policy.safetensors"]
-    policy.save(files[0])  # before anything else can fail
+    if writes:
+        policy.save(files[0])  # before anything else can fail
+        checkpoint.path.unlink(missing_ok=True)
     policy = policy.obeying(config.options.get("allowed") or getattr(model, "allowed", None))
-    results, trajectories = _score(config, system, policy)
+    results, trajectories = _score(config, system, policy, group)
+    if not writes:
+        return {}
     figures = {"policy.png": plot_policy(policy, trajectories, **config.plot.model_dump())}
     if trajectories is not None:
         figures["trajectories.png"] = plot_trajectories(trajectories, policy.state_names)
@@ -121,13 +132,18 @@ def _data(config: Config, system: System | None, folder: Path, device: torch.dev
 
 
 def _learn(
-    config: Config, model: Model | None, system: System | None, folder: Path, device: torch.device
+    config: Config,
+    model: Model | None,
+    system: System | None,
+    folder: Path,
+    device: torch.device,
+    **team: Any,
 ) -> Policy:
     options = config.options
     if config.algorithm == "hjb":
         if not isinstance(model, ControlProblem):
             raise ValueError('algorithm "hjb" needs an equation; name a fe.ControlProblem as source.system')
-        return call_with(solve_hjb, "options", options, problem=model, device=device)
+        return call_with(solve_hjb, "options", options, problem=model, device=device, **team)
     if config.algorithm == "ferl":
         source = config.source
         if source.env is not None and source.options:
@@ -138,19 +154,23 @@ def _learn(
         fixed = {"source": given, "total_steps": source.total_steps, "seed": config.seed, "device": device}
         if "domain" in options:
             options = options | {"domain": call_with(Box, "options.domain", options["domain"])}
-        return call_with(learn_ferl, "options", options, **fixed)
+        return call_with(learn_ferl, "options", options, **fixed, **team)
     inherited = {} if system is None else {"gamma": system.gamma, "allowed": getattr(model, "allowed", None)}
     options = inherited | options
-    return call_with(fit_vrl, "options", options, data=_data(config, system, folder, device), device=device)
+    return call_with(
+        fit_vrl, "options", options, data=_data(config, system, folder, device), device=device, **team
+    )
 
 
 def _score(
-    config: Config, system: System | None, policy: Policy
+    config: Config, system: System | None, policy: Policy, group: Any
 ) -> tuple[dict[str, Any], Trajectories | None]:
     """Returns are discounted in a system, which has its own gamma, and not in an environment."""
     evaluation, seed = config.evaluation, config.seed + 1
     if env := evaluation.env or config.source.env:
-        return describe_returns(evaluate(policy, env, evaluation.episodes, seed=seed).returns), None
+        return describe_returns(
+            evaluate(policy, env, evaluation.episodes, seed=seed, group=group).returns
+        ), None
     if system is None:
         return {}, None
     starts: Any = system.starts if evaluation.starts is None else evaluation.starts
@@ -166,5 +186,5 @@ def _score(
                 "evaluation.lookahead needs an equation; name a fe.ControlProblem as source.system"
             )
         policy = lookahead(policy, simulator.problem, simulator.dt)
-    trajectories = rollout(policy, system.step, starts, steps, gamma=policy.gamma)
+    trajectories = rollout(policy, system.step, starts, steps, gamma=policy.gamma, group=group)
     return describe_returns(trajectories.returns), trajectories

@@ -1,8 +1,12 @@
 """`torchrl-fe run`."""
 
+import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
+import torch
+import torch.distributed as dist
 from typer import Argument, Option
 
 from torchrl_fe.cli.options import DeviceName, Json, choose_device
@@ -19,6 +23,17 @@ def run(
     """Run the experiment that a config file describes."""
     from torchrl_fe.cli.experiment import run_config  # only this command needs pydantic
 
-    with show_progress():
-        record = run_config(config, out or Path("runs") / config.stem, choose_device(device))
-    show(record if json else {key: record[key] for key in ("report", "results", "files")}, json)
+    chosen, group = choose_device(device), None
+    if "LOCAL_RANK" in os.environ:  # started by torchrun
+        if chosen.type == "cuda":
+            chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+            torch.cuda.set_device(chosen)
+        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+        group = dist.group.WORLD
+    with show_progress() if group is None or group.rank() == 0 else nullcontext():
+        record = run_config(config, out or Path("runs") / config.stem, chosen, group)
+    # Not after a failure: that must exit at once, which makes torchrun and the other ranks stop.
+    if group is not None:
+        dist.destroy_process_group()
+    if record:
+        show(record if json else {key: record[key] for key in ("report", "results", "files")}, json)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from torchrl_fe import environments
+from torchrl_fe.archives import looks_like_archive
 from torchrl_fe.cli.options import (
     AllowedName,
     DeviceName,
@@ -29,7 +30,6 @@ from torchrl_fe.cli.summaries import (
 from torchrl_fe.cli.user_code import optional_function
 from torchrl_fe.logs import read_log, read_states
 from torchrl_fe.plots import plot_coverage, plot_policy, save_figure
-from torchrl_fe.policies.files import looks_like_archive
 from torchrl_fe.policies.loading import load
 from torchrl_fe.progress import show_progress
 from torchrl_fe.text import csv_line

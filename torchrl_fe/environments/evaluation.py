@@ -15,6 +15,7 @@ from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.policies.adapters import time_of_step
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.progress import stage
+from torchrl_fe.team import cooperative, current_team
 
 _MOST_COPIES = 128
 
@@ -36,6 +37,7 @@ class Score:
         return float(self.returns.std(correction=0))
 
 
+@cooperative
 def evaluate(
     policy: Policy,
     env: Any,
@@ -46,6 +48,7 @@ def evaluate(
     max_steps: int = 10_000,
     action_names: Sequence[str] | None = None,
     allowed: Allowed | None = None,
+    group: Any = None,
 ) -> Score:
     """Run `episodes` episodes side by side; episode i starts from the seed `seed + i`.
 
@@ -59,6 +62,9 @@ def evaluate(
     max_steps = as_count("max_steps", max_steps)
     if policy.horizon is not None:
         max_steps = min(max_steps, policy.steps)
+    team, total = current_team(), episodes
+    own = team.share(total)
+    episodes, seed = own.stop - own.start, seed + own.start
     results, translate = [], _translator(policy, action_names)
     with open_fleet(env, min(episodes, _MOST_COPIES)) as fleet, stage("Evaluating") as reached:
         if fleet.dimension != policy.dimension:
@@ -82,7 +88,7 @@ def evaluate(
                     break
             results.append((returns, lengths, running))
     fields = (np.concatenate(field)[:episodes] for field in zip(*results, strict=True))
-    return Score(*(torch.from_numpy(field).to(policy.device) for field in fields))
+    return Score(*(team.gather(torch.from_numpy(field).to(policy.device), total) for field in fields))
 
 
 def _translator(policy: Policy, names: Sequence[str] | None) -> Callable[[Tensor], np.ndarray]:

@@ -131,7 +131,7 @@ def checked_call(
         if answer.ndim or len(shape) > 1:
             raise ValueError(
                 f"{name} returned shape {list(answer.shape)} for {len(states)} states such as "
-                f"{states[0].tolist()}; it must return [{', '.join('q' if size is None else str(size) for size in shape)}]"
+                f"{states[0].tolist()}; it must return {str(list(shape)).replace('None', 'q')}"
             )
         answer = answer.expand(len(states))
     if flags:

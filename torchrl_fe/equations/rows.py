@@ -1,6 +1,7 @@
 """Turns a problem into the rows of a Bellman table on a mesh: where each vertex goes under each action."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.kernels.rows import Rows
 from torchrl_fe.progress import chunks
+from torchrl_fe.team import ALONE, current_team
 
 _ROWS_PER_CHUNK = {"cpu": 1 << 17}
 _ROWS_PER_DEVICE_CHUNK = 1 << 22
@@ -21,13 +23,19 @@ _ROWS_PER_DEVICE_CHUNK = 1 << 22
 def build_rows(
     problem: ControlProblem, mesh: Mesh, scheme: Scheme, starts: Tensor | None = None
 ) -> tuple[Rows, Tensor]:
-    """The rows of the vertices, or of other `starts`; and the lowest and highest prize met in the terminal set."""
-    m, count = len(problem.actions), mesh.size if starts is None else len(starts)
-    seen, fields = mesh.widths.new_tensor([math.inf, -math.inf]), []
+    """This rank's rows, or those of other `starts`; and the range of the prizes met in the terminal set."""
+    team = current_team() if starts is None else ALONE
+    m, own = len(problem.actions), range(mesh.size)[team.share(mesh.size)]
+    count = len(own if starts is None else starts)
+    seen = mesh.widths.new_tensor([math.inf, -math.inf])
+    fields: list[Any] = []
     for part in chunks(
         "Following the flow", count, _ROWS_PER_CHUNK.get(mesh.device.type, _ROWS_PER_DEVICE_CHUNK) // m + 1
     ):
-        states, held = every_action(mesh.states(part) if starts is None else starts[part], problem.actions)
+        states, held = every_action(
+            mesh.states(slice(own[part].start, own[part].stop)) if starts is None else starts[part],
+            problem.actions,
+        )
         for number, hold in enumerate(scheme.holds):
             outcomes = _follow(problem, mesh, scheme, hold, states, held, obey=number + 1 < len(scheme.holds))
             for _, arrival in outcomes if problem.is_terminal else ():
@@ -40,6 +48,7 @@ def build_rows(
             ]
             for field, column in zip(fields, columns, strict=True):
                 field[part, number * m : (number + 1) * m] = column.unflatten(0, (m, -1)).transpose(0, 1)
+    seen = torch.stack([team.reduce(seen[0], "MIN"), team.reduce(seen[1], "MAX")])
     return rows._replace(**dict(zip(Rows._fields, fields, strict=False))), seen
 
 

@@ -5,11 +5,11 @@ import os
 
 import numpy as np
 
+from torchrl_fe.archives import replacing
 from torchrl_fe.export.graph import Graph, Value
 from torchrl_fe.export.mesh import mesh_values
 from torchrl_fe.export.voronoi import voronoi_values
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.policies.files import replacing
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 

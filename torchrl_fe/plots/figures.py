@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchrl_fe.policies.files import replacing
+from torchrl_fe.archives import replacing
 from torchrl_fe.text import printable
 
 if TYPE_CHECKING:

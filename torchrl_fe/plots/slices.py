@@ -62,7 +62,7 @@ class Slice:
             return
         squares = lows[:, None] + widths[:, None] * torch.tensor([[0, 0], [1, 0], [1, 1], [0, 1]])
         panel.add_collection(
-            PolyCollection(squares.numpy(), facecolors="none", edgecolors="black", linewidths=0.15)
+            PolyCollection(list(squares.numpy()), facecolors="none", edgecolors="black", linewidths=0.15)
         )
         panel.set(xlim=self.ticks[0][[0, -1]], ylim=self.ticks[1][[0, -1]], ylabel=self.names[self.axes[1]])
 

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from torchrl_fe.archives import write_archive
 from torchrl_fe.checks import as_floats, as_states
 from torchrl_fe.inputs.constraints import Allowed, permitted, require_a_way_on
 from torchrl_fe.policies import adapters
-from torchrl_fe.policies.files import write_archive
 
 Time = float | Tensor  # since the start: one for all states, or one for each
 

@@ -2,10 +2,10 @@
 
 import os
 
+from torchrl_fe.archives import read_archive
 from torchrl_fe.checks import Device, as_device
 from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.policies.files import read_archive
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchrl_fe.checks import as_count, as_number, as_states
 from torchrl_fe.discounting import step_worth
@@ -11,10 +12,12 @@ from torchrl_fe.inputs.steps import StepFunction, is_sound, take_step
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Recorder, Trajectories
 from torchrl_fe.progress import stage
+from torchrl_fe.team import cooperative, current_team
 
 _STEPS_BETWEEN_WAITS = 32  # on a GPU, where looking at a result stalls the queue
 
 
+@cooperative
 def rollout(
     policy: Policy,
     step: StepFunction,
@@ -23,17 +26,24 @@ def rollout(
     gamma: float | None = None,
     *,
     allowed: Allowed | None = None,
+    group: Any = None,
 ) -> Trajectories:
     """Follow `policy` from each of `x0` `[..., d]` for `steps` steps, or until the system terminates.
 
     `step(x [B, d], u)` returns `(next x, reward, terminated)` or a `fe.Step`. It always gets the whole
     batch; what it says of a trajectory that has ended is ignored. Returns are discounted only if `gamma`
-    is given.
+    is given. With a process `group`, each rank follows its share of the states and all get the whole result.
     """
     policy = policy.obeying(allowed)
     starts, batch = as_states("x0", x0, policy.dimension, policy.device)
     steps = as_count("steps", steps)
     gamma = 1.0 if gamma is None else as_number("gamma", gamma, high=1, ends="(]")
+    team = current_team()
+    fields = team.divided(lambda own: list(vars(_follow(policy, step, own, steps, gamma)).values()), starts)
+    return Trajectories(*(field.reshape(batch + field.shape[1:]) for field in fields))
+
+
+def _follow(policy: Policy, step: StepFunction, starts: Tensor, steps: int, gamma: float) -> Trajectories:
     recorder = Recorder(starts, policy.actions, steps)
     times = starts.new_zeros(len(starts), dtype=torch.float64)
     broken, late = torch.zeros_like(recorder.running), torch.zeros_like(recorder.running)
@@ -60,4 +70,4 @@ def rollout(
         raise ValueError(
             f"steps = {steps} goes past the policy's horizon, {policy.horizon:g}; take fewer steps"
         )
-    return recorder.finish(batch)
+    return recorder.finish(starts.shape[:1])

@@ -103,10 +103,10 @@ def certify(
     (found, lengths), taken, guarantees = first, [], []
     for slope, values in zip(reversed(slopes), reversed(lower), strict=True):
         guarantee, choice = bounds(found, lengths, -slope, values).flatten(1).max(1)
-        row = found.flatten(1).gather(1, choice[:, None])[:, 0]
-        taken.append(data.actions[row])
+        site = found.flatten(1).gather(1, choice[:, None])[:, 0]
+        taken.append(data.actions[site])
         guarantees.append(guarantee)
-        found, lengths = onward[0][row], onward[1][row]
+        found, lengths = onward[0][site], onward[1][site]
     rounding = 8 * horizon * 2.0**-52 * (most - guarantees[0] + horizon * rewards.abs().max()).abs()
     fields = torch.stack(taken, 1), guarantees[0] - rounding, most + rounding
     return Certificate(*(field.reshape(batch + field.shape[1:]) for field in fields))

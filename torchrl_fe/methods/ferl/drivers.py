@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torchrl_fe.inputs.steps import Step, StepFunction, is_sound, take_step
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.methods.ferl.crossings import ON_A_FACE, cells_moved
 from torchrl_fe.methods.ferl.learner import FERL, LONGEST_CROSSING
+from torchrl_fe.team import current_team
 
 Chooser = Callable[[Tensor], Tensor]  # from states to places in the action set
 
@@ -75,7 +77,7 @@ class StepDriver(Driver):
     def _advance(self, choose: Chooser, wanted: int) -> dict[str, Tensor]:
         states, mesh = self.states[:wanted].clone(), self.learner.mesh
         actions = self.learner.actions[choose(states)]
-        step = take_step(self.step, states, actions)
+        step = Step(*current_team().divided(partial(take_step, self.step), states, actions))
         if not (sound := is_sound(step)).all():
             raise ValueError(
                 f"step returned NaN, infinity or a negative duration from the state {states[~sound][0].tolist()}"

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from torchrl_fe.archives import read_archive, write_archive
 from torchrl_fe.bellman import Table, solve_fixed_point
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
 from torchrl_fe.checks import Device, as_count, as_device, as_number, require_choice
@@ -22,12 +23,12 @@ from torchrl_fe.methods.ferl.ledger import Ledger
 from torchrl_fe.methods.ferl.replay import replay_rows
 from torchrl_fe.methods.ferl.rules import DirectValues
 from torchrl_fe.methods.ferl.segments import read_segments
-from torchrl_fe.policies.files import read_archive, write_archive
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.progress import chunks
+from torchrl_fe.team import cooperative
 
 LONGEST_CROSSING = 1.001  # cells
-_KIND = "FERL learner"
+KIND = "FERL learner"
 _REPLAY_BATCH = {"cpu": 1 << 15}  # what stays in the cache
 _DEVICE_BATCH = 1 << 22
 _OPTIONS = ("gamma", "method", "step_size", "least_coordinate", "batch_size", "state_names", "action_names")
@@ -92,7 +93,8 @@ class FERL:
             return _REPLAY_BATCH.get(self.device.type, _DEVICE_BATCH)
         return self.batch_size or max(1024, self.direct.q.numel() // 2)
 
-    def observe(self, data: Transitions) -> None:
+    @cooperative
+    def observe(self, data: Transitions, *, group: Any = None) -> None:
         """Learn from more segments. Those that start outside the box, or take no time, are skipped."""
         if not isinstance(data, Transitions) or data.dimension != self.mesh.dimension:
             raise ValueError(
@@ -124,7 +126,8 @@ class FERL:
     def coverage(self) -> float:
         return float(self.visited().double().mean())
 
-    def policy(self, *, longer_step: bool = True, tol: float | None = None) -> MeshPolicy:
+    @cooperative
+    def policy(self, *, longer_step: bool = True, tol: float | None = None, group: Any = None) -> MeshPolicy:
         """The policy so far. A pair that was never visited is valued below the lowest possible return.
 
         Replay solves its table to within `tol`, by the longer step or else by scheme (3).
@@ -137,11 +140,11 @@ class FERL:
         solved: dict[str, Any] = {"sweeps": 0, "error_bound": None}
         if self.direct is None:
             rows = replay_rows(self.ledger, self.ledger.endings(), lowest, longer_step)
-            table = Table(rows, backend=self.mesh.backend)
+            table = Table(rows, backend=self.mesh.backend, node_count=self.mesh.size)
             solution = solve_fixed_point(table, None if tol is None else as_number("tol", tol))
             table.q_values(solution.values[0], rows.rewards)
-            q = best_hold(rows.rewards, len(self.actions))
-            solved = {"sweeps": solution.sweeps, "error_bound": solution.error_bound}
+            q = table.whole(best_hold(rows.rewards, len(self.actions)))
+            solved = {"sweeps": solution.sweeps, "error_bound": solution.error_bound, **solution.footprint}
         else:
             q = self.direct.filled(lowest)
         report = {
@@ -180,24 +183,43 @@ class FERL:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that is needed to go on learning; `FERL.load` reads it."""
-        tensors = {name: getattr(part, name) for part in self._parts() for name in part.TENSORS}
-        tensors |= {"actions": self.actions, "low": self.domain.low, "high": self.domain.high}
-        options = {name: getattr(self, name) for name in (*_OPTIONS, "cells")}
-        counts = {"segments": self.segments, "skipped": self.skipped}
-        write_archive(path, _KIND, tensors, {"options": options, "boundary": self.domain.faces, **counts})
+        write_archive(path, KIND, *self.state())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Device = None) -> Self:
         kind, tensors, contents = read_archive(path)
-        if kind != _KIND:
-            raise ValueError(f"{path} holds a {kind} policy, not a learner; open it with fe.load")
+        if kind != KIND:
+            raise ValueError(f"{path} holds a {kind}, not a learner; a policy opens with fe.load")
         domain = Box(tensors["low"], tensors["high"], contents["boundary"])
         learner = cls(domain, tensors["actions"], **contents["options"], device=device)
-        learner.segments, learner.skipped = contents["segments"], contents["skipped"]
-        for part in learner._parts():
+        learner.restore(tensors, contents)
+        return learner
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors = {name: getattr(part, name) for part in self._parts() for name in part.TENSORS}
+        tensors |= {"actions": self.actions, "low": self.domain.low, "high": self.domain.high}
+        options = {name: getattr(self, name) for name in (*_OPTIONS, "cells")}
+        boundary = [list(faces) for faces in self.domain.faces]
+        return tensors, {
+            "options": options,
+            "boundary": boundary,
+            "segments": self.segments,
+            "skipped": self.skipped,
+        }
+
+    def restore(self, tensors: dict[str, Tensor], contents: dict[str, Any]) -> None:
+        """Take over the `state` of a learner with the same settings."""
+        own_tensors, own = self.state()
+        differing = [name for name in ("options", "boundary") if own[name] != contents[name]]
+        differing += [n for n in ("actions", "low", "high") if own_tensors[n].tolist() != tensors[n].tolist()]
+        if differing:
+            raise ValueError(
+                f"the checkpoint is of a learner with other {differing[0]}; delete it, or choose another"
+            )
+        self.segments, self.skipped = contents["segments"], contents["skipped"]
+        for part in self._parts():
             for name in part.TENSORS:
                 getattr(part, name).copy_(tensors[name])
-        return learner
 
     def _parts(self) -> list[Ledger | DirectValues]:
         return [self.ledger] if self.direct is None else [self.ledger, self.direct]

@@ -21,9 +21,10 @@ from torchrl_fe.inputs.system import System
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.methods.ferl import drivers
 from torchrl_fe.methods.ferl.exploration import optimistic_chooser
-from torchrl_fe.methods.ferl.learner import FERL
+from torchrl_fe.methods.ferl.learner import FERL, KIND
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.progress import stage
+from torchrl_fe.team import ALONE, cooperative, current_team, run_as
 
 DEFAULT_GAMMA = 0.99
 _PLANS = 64  # how often optimism looks again at what is still unseen
@@ -33,6 +34,7 @@ _MOST_PASSES = 2000
 _SETTLED = 1e-6  # the change over a pass, as a share of the largest value
 
 
+@cooperative
 def learn_ferl(
     source: Any,
     cells: Any = None,
@@ -53,6 +55,8 @@ def learn_ferl(
     step_size: float | None = None,
     device: Device = None,
     backend: str | None = None,
+    group: Any = None,
+    checkpoint: Any = None,
 ) -> MeshPolicy:
     """Learn a policy on a mesh from trajectories, without the equation.
 
@@ -72,6 +76,8 @@ def learn_ferl(
         trajectories: how many run side by side.
         episode_steps: after how many steps a trajectory of a simulator starts afresh.
         score: is given the policy now and then; its results join `report["curve"]`.
+        group: a torch.distributed process group whose ranks all make this call, and share the work.
+        checkpoint: a path or a `fe.Checkpoint`, to resume from after a kill.
         learner: one to go on with, in place of `cells` and the other arguments of `FERL`.
     """
     started = time.perf_counter()
@@ -105,6 +111,10 @@ def learn_ferl(
                 f"the learner's gamma is {learner.gamma:g}, but the problem's is {source.gamma:g}"
             )
         learner = learner or _new_learner(source, given)
+        team, seen_before = current_team(), learner.segments
+        if saved := team.recall(KIND):
+            learner.restore(*saved)
+            total_steps = total_steps and max(0, total_steps - (learner.segments - seen_before))
         # A learner that goes on must not draw the same samples again.
         mixed = np.random.SeedSequence([seed, learner.segments]).generate_state(1)[0]
         generator = torch.Generator(learner.device).manual_seed(int(mixed))
@@ -117,10 +127,12 @@ def learn_ferl(
         next_point = 2.0 ** (-_CURVE_POINTS / 2)
         for share in shares:
             reached(share)
+            if total_steps is not None:  # a log that is read by default takes no time worth saving
+                team.keep(KIND, learner.state)
             if share >= next_point and share < 1:
-                curve.append(_curve_point(learner, score and learner.policy(), score))
+                curve.append(_curve_point(learner, score and learner.policy(group=group), score))
                 next_point = share * math.sqrt(2)
-    policy = learner.policy()
+    policy = learner.policy(group=group)
     policy.report["curve"] = [*curve, _curve_point(learner, policy, score)]
     policy.report["seconds"] = time.perf_counter() - started
     return policy
@@ -218,11 +230,15 @@ def _drive(driver: drivers.Driver, total_steps: int, optimistic: bool) -> Iterat
     next_plan = 0
     while done < total_steps:
         if done >= next_plan:
-            choose = optimistic_chooser(driver) if optimistic and learner.segments else driver.random_actions
+            choose = (
+                run_as(ALONE, optimistic_chooser, driver)
+                if optimistic and learner.segments
+                else driver.random_actions
+            )
             choose = drivers.holding_within_simplices(choose, learner.mesh) if sampled else choose
             next_plan = done + between_plans if optimistic else total_steps
         count = min(batch, total_steps - done)
-        learner.observe(driver.gather(count, choose))
+        learner.observe(driver.gather(count, choose), group=current_team().group)
         done += count
         yield done / total_steps
 
@@ -237,14 +253,14 @@ def _read_log(
 ) -> Iterator[float]:
     """The direct rules move values one simplex at a time, so they need the log many times over."""
     data, direct = data.to(learner.device), learner.direct
-    budget = total_steps or len(data) * (1 if direct is None else _MOST_PASSES)
+    budget = len(data) * (1 if direct is None else _MOST_PASSES) if total_steps is None else total_steps
     if learner.method == "online":  # a stretch of one trajectory would update the same few pairs
         data = data[torch.randperm(len(data), generator=generator, device=learner.device)]
     done = 0
     while done < budget:
         before = direct.q.clone() if direct else 0
         count = min(len(data), budget - done)
-        learner.observe(data if count == len(data) else data[:count])
+        learner.observe(data if count == len(data) else data[:count], group=current_team().group)
         done += count
         yield done / budget
         if (

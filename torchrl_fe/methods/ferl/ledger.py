@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.methods.ferl.segments import Segments
+from torchrl_fe.team import current_team
 
 _TRACE = 1e-6  # of an end: marks a pair as leading to one, without adding to its rate of ending
 _MARGIN = 1e-3  # by which an unvisited pair is worse than the worst return, so that it loses ties too
@@ -40,6 +41,17 @@ class Ledger:
         self.ends = mesh.widths.new_zeros(mesh.size, actions + 1, 4)
 
     def add(self, segments: Segments) -> None:
+        """Each rank credits its share of the segments, and the sums are added up."""
+        team = current_team()
+        if team.size == 1:
+            self._credit(segments)
+            return
+        part = Ledger(self.mesh, self.flow.shape[1], self.gamma)
+        part._credit(segments.select(slice(team.rank, None, team.size)))
+        self.flow += team.reduce(part.flow, "SUM")
+        self.ends += team.reduce(part.ends, "SUM")
+
+    def _credit(self, segments: Segments) -> None:
         mesh, endings = self.mesh, segments.terminated.nonzero()[:, 0]
         if len(endings):
             last = segments.select(endings)

@@ -12,20 +12,23 @@ from torchrl_fe.kernels.rows import Rows
 from torchrl_fe.methods.ferl.ledger import Endings, Ledger
 from torchrl_fe.methods.ferl.projection import project
 from torchrl_fe.progress import chunks
+from torchrl_fe.team import current_team
 
 _PAIRS_PER_CHUNK = {"cpu": 1 << 16}
 _PAIRS_PER_DEVICE_CHUNK = 1 << 22
 
 
 def replay_rows(ledger: Ledger, endings: Endings, unvisited_value: Tensor | float, longer_step: bool) -> Rows:
-    """Scheme (3) on the mean flow, or else one longer step through it for each hold."""
+    """This rank's rows: scheme (3) on the mean flow, or else one longer step through it for each hold."""
     mesh, means, visited = ledger.mesh, ledger.means(), ledger.visited(endings)
     m, flow = visited.shape[1], _LearnedFlow(ledger, endings, means) if longer_step else None
     holds = flow.holds if flow else [(0.0, 0)]
-    shape = (mesh.size, len(holds), m, mesh.dimension + 1)
+    own_vertices = range(mesh.size)[current_team().share(mesh.size)]
+    shape = (len(own_vertices), len(holds), m, mesh.dimension + 1)
     rows = Rows(means.new_empty(shape[:3]), means.new_empty(shape, dtype=torch.int32), means.new_empty(shape))
     size = _PAIRS_PER_CHUNK.get(mesh.device.type, _PAIRS_PER_DEVICE_CHUNK) // m + 1
-    for part in chunks("Replaying the flow", mesh.size, size):
+    for local in chunks("Replaying the flow", len(own_vertices), size):
+        part = slice(own_vertices[local].start, own_vertices[local].stop)
         pairs = torch.arange(part.start * m, part.stop * m, device=mesh.device)
         vertices, columns, own, seen = (
             pairs // m,
@@ -38,7 +41,7 @@ def replay_rows(ledger: Ledger, endings: Endings, unvisited_value: Tensor | floa
         for number, hold in enumerate(holds):
             filled = flow.follow(vertices, columns, *hold, short) if flow else short
             for field, column in zip(rows[:3], filled[:3], strict=True):
-                field[part, number] = column.unflatten(0, (-1, m))
+                field[local, number] = column.unflatten(0, (-1, m))
     return Rows(*(field.flatten(1, 2) for field in rows[:3]))
 
 

@@ -10,6 +10,7 @@ from torchrl_fe.bellman import close_dead_ends
 from torchrl_fe.equations.problem import ControlProblem
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.kernels.rows import Rows
+from torchrl_fe.team import current_team
 
 
 class Restriction:
@@ -33,7 +34,9 @@ class Restriction:
             yield
             return
         free, holds = rows.rewards.clone(), rows.rewards.shape[1] // self.permitted.shape[1]
-        rows.rewards.masked_fill_(~self.permitted.repeat(1, holds), -torch.inf)
+        rows.rewards.masked_fill_(
+            ~self.permitted[current_team().share(len(self.permitted))].repeat(1, holds), -torch.inf
+        )
         dead = close_dead_ends(rows, self.steps)
         yield
         rows.rewards[~dead] = free[~dead]

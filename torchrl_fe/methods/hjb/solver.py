@@ -17,8 +17,10 @@ from torchrl_fe.methods.hjb.constraints import Restriction
 from torchrl_fe.methods.hjb.refinement import refine
 from torchrl_fe.methods.hjb.solving import require_room, solve_for_ever, solve_over_time
 from torchrl_fe.policies.mesh import MeshPolicy
+from torchrl_fe.team import ALONE, cooperative, run_as
 
 
+@cooperative
 def solve_hjb(
     problem: ControlProblem,
     cells: Any,
@@ -33,6 +35,8 @@ def solve_hjb(
     max_sweeps: int | None = None,
     device: Device = None,
     backend: str = "auto",
+    group: Any = None,
+    checkpoint: Any = None,
 ) -> MeshPolicy:
     """The value function and a feedback law for a problem whose equation is known.
 
@@ -48,6 +52,8 @@ def solve_hjb(
         tol: a bound on the distance to the scheme's fixed point; by default 1e-6 of the largest |value|.
         max_sweeps: raise `NotConverged` rather than sweep more often.
         device: where to compute; the CPU by default.
+        group: a torch.distributed process group whose ranks all make this call, and share the work.
+        checkpoint: a path or a `fe.Checkpoint`, to resume from after a kill.
         backend: "torch" selects the reference kernels.
     """
     started = time.perf_counter()
@@ -77,7 +83,10 @@ def solve_hjb(
     mesh: Mesh = KuhnMesh(problem.domain, cells, device, backend)
     start = None
     if max_vertices is not None:
-        mesh, start = refine(problem, KuhnMesh(problem.domain, cells, device, backend), vertices, dt)
+        # Every rank chooses the cells by itself, so that the mesh does not depend on their number.
+        mesh, start = run_as(
+            ALONE, refine, problem, KuhnMesh(problem.domain, cells, device, backend), vertices, dt
+        )
     scheme = choose_scheme(problem, mesh, method == "paper", dt, horizon)
     restriction = Restriction(problem, mesh, scheme.steps)
     if scheme.steps:
@@ -95,6 +104,7 @@ def solve_hjb(
         "substeps": scheme.holds[0].substeps,
         "coverage": 1.0,
         **restriction.report,
+        **solution.footprint,
         "sweeps": solution.sweeps,
         "error_bound": solution.error_bound,
         "backend": mesh.backend,

@@ -19,6 +19,7 @@ from torchrl_fe.methods.hjb.constraints import Restriction
 from torchrl_fe.methods.hjb.trials import keep_clear_of_obstacles, shorter_hold_pays
 from torchrl_fe.methods.hjb.visibility import require_visible_targets
 from torchrl_fe.progress import chunks
+from torchrl_fe.team import current_team
 
 _COARSENING = 4
 _WORTH_A_COARSE_START = 1 << 15  # vertices
@@ -32,8 +33,9 @@ def _build_table(problem: ControlProblem, mesh: Mesh, scheme: Scheme, pays: bool
         problem, mesh.size, scheme, mesh.device, isinstance(mesh, KuhnMesh) or branches > 1, branches
     )
     rows, seen = build_rows(problem, mesh, scheme)
-    require_visible_targets(problem, mesh, scheme, seen, pays or bool(rows.rewards.any()))
-    return Table(rows, backend=mesh.backend)
+    table = Table(rows, backend=mesh.backend, node_count=mesh.size)
+    require_visible_targets(problem, mesh, scheme, seen, pays or bool(table.whole(rows.rewards.any(1)).any()))
+    return table
 
 
 def solve_over_time(
@@ -49,10 +51,14 @@ def solve_over_time(
     final[ended] = problem.prizes(states[ended])
     with restriction.applied(table.rows):
         solution = solve_backwards(table, scheme.steps + 1, final)
-    q = final.new_empty(scheme.steps + 1, *table.rows.rewards.shape)
+    q, own = (
+        final.new_empty(scheme.steps + 1, mesh.size, len(problem.actions)),
+        torch.empty_like(table.rows.rewards),
+    )
     q[0] = final[:, None]
     for layer in range(scheme.steps):
-        table.q_values(solution.values[layer], q[layer + 1])
+        table.q_values(solution.values[layer], own)
+        q[layer + 1] = table.whole(own)
     return q, solution
 
 
@@ -84,7 +90,7 @@ def solve_for_ever(
             **{name: field[:, m:].clone() for name, field in fields if torch.is_tensor(field)}
         )
     table.q_values(solution.values[0], rows.rewards)
-    q = best_hold(rows.rewards, m)
+    q = table.whole(best_hold(rows.rewards, m))
     if short is not None:
         q = keep_clear_of_obstacles(problem, mesh, used.holds[1], short, q)
     return q[None], solution, used
@@ -103,7 +109,8 @@ def require_room(
     copies = 1.5 if problem.is_terminal or problem.allowed else 1
     vectors = (scheme.steps + 1) * (actions + 1) if scheme.steps else WORKING_VECTORS
     require_memory(
-        vertices * (copies * actions * len(scheme.holds) * (8 + branches * entry) + 8 * vectors),
+        vertices
+        * (copies * actions * len(scheme.holds) * (8 + branches * entry) / current_team().size + 8 * vectors),
         device,
         f"a mesh of {vertices:,} vertices" + (f" over {scheme.steps:,} steps" if scheme.steps else ""),
         "use fewer" + (", shorten the horizon or raise dt" if scheme.steps else ""),
@@ -122,7 +129,8 @@ def _coarse_start(problem: ControlProblem, mesh: Mesh, frozen: bool, holds: int)
     scheme = choose_scheme(problem, coarse, frozen)
     rows = build_rows(problem, coarse, scheme._replace(holds=scheme.holds[:holds]))[0]
     solution: Solution = solve_fixed_point(
-        Table(rows, backend=mesh.backend), start=_coarse_start(problem, coarse, frozen, holds)
+        Table(rows, backend=mesh.backend, node_count=coarse.size),
+        start=_coarse_start(problem, coarse, frozen, holds),
     )
     parts = chunks("Refining the values", mesh.size, 1 << 18)
     return torch.cat([coarse.interpolate(solution.values[0], mesh.states(part)) for part in parts])

@@ -14,6 +14,7 @@ from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.kernels.reference import q_values
 from torchrl_fe.kernels.rows import Rows
 from torchrl_fe.progress import chunks
+from torchrl_fe.team import current_team
 
 _SAMPLED_VERTICES = 512
 _NEGLIGIBLE_GAIN = 0.005  # on average, as a share of the range of the values
@@ -42,14 +43,16 @@ def keep_clear_of_obstacles(problem: ControlProblem, mesh: Mesh, hold: Hold, row
     values = q.amax(1)
     worst = values.min() + _CRASH * (values.max() - values.min())
     near = (rows.discounts() == 0).any(1).nonzero()[:, 0]
-    risks = _crash_risks(problem, mesh, hold, near, worst) * (rows.part(near).discounts() > 0)
-    if not risks.any():
+    risks = _crash_risks(problem, mesh, hold, near + current_team().share(mesh.size).start, worst) * (
+        rows.part(near).discounts() > 0
+    )
+    if not current_team().reduce(risks.sum(), "SUM"):
         return q
     rows.rewards[near] = torch.lerp(rows.rewards[near], values.min(), risks)
     rows.weights[near] *= 1 - risks[..., None]
-    table = Table(rows, backend=mesh.backend)
+    table = Table(rows, backend=mesh.backend, node_count=mesh.size)
     table.q_values(solve_fixed_point(table, start=values).values[0], rows.rewards)
-    return values[:, None] + (rows.rewards - rows.rewards.amax(1, keepdim=True))
+    return values[:, None] + table.whole(rows.rewards - rows.rewards.amax(1, keepdim=True))
 
 
 def _crash_risks(problem: ControlProblem, mesh: Mesh, hold: Hold, vertices: Tensor, worst: Tensor) -> Tensor:

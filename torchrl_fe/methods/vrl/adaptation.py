@@ -60,5 +60,5 @@ def weigh_by_relevance(metric: Metric, states: Tensor, values: Tensor, backend: 
     slopes = torch.linalg.solve(gram, offsets.mT @ rises[..., None])[..., 0].abs().mean(0)
     if not slopes.max() > 0:
         return metric
-    relevance = (slopes / slopes.max()).clamp(min=_LEAST_RELEVANCE)
+    relevance = (slopes / slopes.max()).clamp(min=_LEAST_RELEVANCE).round(decimals=2)  # more is noise
     return Metric(tuple((weights * relevance).tolist()), metric.periods, metric.norm)

@@ -21,6 +21,7 @@ from torchrl_fe.memory import require_memory
 from torchrl_fe.methods.vrl.adaptation import FEWEST_ROWS_PER_AXIS, weigh_by_relevance
 from torchrl_fe.methods.vrl.model import Recipe, build_model, build_rows
 from torchrl_fe.policies.voronoi import VoronoiPolicy
+from torchrl_fe.team import ALONE, cooperative, current_team, run_as
 
 DEFAULT_GAMMA = 0.99
 _PILOT_ROWS = 20_000
@@ -45,6 +46,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+@cooperative
 def fit_vrl(
     data: Transitions,
     *,
@@ -67,6 +69,8 @@ def fit_vrl(
     max_sweeps: int | None = None,
     device: Device = None,
     backend: str = "auto",
+    group: Any = None,
+    checkpoint: Any = None,
 ) -> VoronoiPolicy:
     """Learn a controller from a log by Voronoi reinforcement learning.
 
@@ -95,6 +99,8 @@ def fit_vrl(
         tol: a bound on the distance to the fixed point; by default 1e-6 of the largest |value|.
         max_sweeps: raise `NotConverged` rather than sweep more often.
         device: where to compute; by default where the log lives.
+        group: a torch.distributed process group whose ranks all make this call, and share the work.
+        checkpoint: a path or a `fe.Checkpoint`, to resume from after a kill.
         backend: "torch" selects the reference kernels.
     """
     started = time.perf_counter()
@@ -122,7 +128,13 @@ def fit_vrl(
     counts = columns.bincount().tolist()
     k = min(as_count("neighbours", options["neighbours"]), max(counts))
     require_memory(
-        len(data) * (len(counts) * (12 + 12 * k) + 8 * (steps or WORKING_VECTORS) + 40 * data.dimension + 64),
+        len(data)
+        * (
+            len(counts) * (12 + 12 * k) / current_team().size
+            + 8 * (steps or WORKING_VECTORS)
+            + 40 * data.dimension
+            + 64
+        ),
         data.device,
         f"fitting {len(data):,} transitions" + (f" over {steps:,} steps" if steps else ""),
         "use fewer transitions or neighbours" + (", or gamma in place of the horizon" if steps else ""),
@@ -137,12 +149,12 @@ def fit_vrl(
     )
     recipe = Recipe(gamma, averaging, backend, bool(options["merge_repeats"]), options["displacement"], trend)
     if isinstance(options["scale"], str) and options["scale"] == "learned":
-        metric = _learn_metric(data, action_set, columns, metric, recipe, horizon)
+        metric = run_as(ALONE, _learn_metric, data, action_set, columns, metric, recipe, horizon)
     model = build_model(data, action_set, columns, metric, recipe)
     rows, cells = build_rows(model, len(counts), allowed)
-    coverage = float(rows.rewards.isfinite().count_nonzero()) / rows.rewards.numel()
-    dead_ends = {} if allowed is None else {"dead_ends": int(close_dead_ends(rows, steps).sum())}
-    table = Table(rows, model.mixtures, backend)
+    table = Table(rows, model.mixtures, backend, len(model.node_states))
+    coverage = float(table.whole(rows.rewards.isfinite()).count_nonzero()) / (table.node_count * len(counts))
+    dead_ends = {} if allowed is None else {"dead_ends": int(table.whole(close_dead_ends(rows, steps)).sum())}
     solution = solve_backwards(table, steps) if steps else solve_fixed_point(table, tol, max_sweeps)
 
     report = {
@@ -158,6 +170,7 @@ def fit_vrl(
         "spacing": model.sites.averaging.spacing,
         "coverage": coverage,
         **dead_ends,
+        **solution.footprint,
         "sweeps": solution.sweeps,
         "error_bound": solution.error_bound,
         "backend": backend,
@@ -166,7 +179,7 @@ def fit_vrl(
     policy = VoronoiPolicy.from_sites(
         model.sites,
         solution.values,
-        cells if model.sites.is_plain and model.mixtures is None else None,
+        table.whole(cells) if model.sites.is_plain and model.mixtures is None else None,
         action_set,
         report,
         gamma=gamma,

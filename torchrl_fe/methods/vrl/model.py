@@ -19,6 +19,7 @@ from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import Rows
 from torchrl_fe.methods.vrl.adaptation import FEWEST_ROWS_PER_AXIS, moves_are_predictable
 from torchrl_fe.progress import chunks
+from torchrl_fe.team import current_team
 
 _MOST_AXES_FOR_A_TREND = 16
 _SPACING_SAMPLE = 1 << 14  # nodes
@@ -159,36 +160,31 @@ def _merge(logged: Sites, node_states: Tensor, first_rows: Tensor) -> Model:
 
 
 def build_rows(model: Model, action_count: int, allowed: Allowed | None = None) -> tuple[Rows, Tensor]:
-    """The table's rows, and each node's nearest site `[N, m]`: the matrix V of Algorithm 1.
+    """This rank's rows, and the nearest sites `[N, m]` of their nodes: the matrix V of Algorithm 1.
 
     This also measures the spacing of the data, and stores it in the sites' averaging.
     """
     sites, states = model.sites, model.node_states
-    shape = (len(states), action_count, sites.averaging.neighbours)
-    rows = Rows(
-        states.new_empty(shape[:2], dtype=torch.float64),
-        states.new_empty(shape, dtype=torch.int32),
-        states.new_empty(shape, dtype=torch.float64),
-    )
-    entries = _ENTRIES_PER_CHUNK.get(states.device.type, _ENTRIES_PER_DEVICE_CHUNK)
-    size = max(1, entries // (shape[1] * shape[2]))
-    # Weights need the spacing of all the data, so the searches wait in the table until it is known.
-    found, separations = rows.nodes, rows.weights
-    for part in chunks("Finding neighbours", len(states), size):
-        found[part], separations[part] = sites.search(states[part], ordered=True)
-    cells = found[..., 0].clone()
-    sample = slice(None, None, len(states) // _SPACING_SAMPLE + 1)
-    searched = found[sample].clone(), separations[sample].contiguous()
+    sample = states[:: len(states) // _SPACING_SAMPLE + 1]
+    searched = sites.search(sample, ordered=True)
     sites.averaging = _with_spacing(sites, sites.averaging, *searched)
     if sites.arriving is not None:
-        rewards, _, arrivals = sites.displace(states[sample], *searched)
+        rewards, _, arrivals = sites.displace(sample, *searched)
         around = sites.node_index.search(arrivals[rewards.flatten().isfinite()], sites.arriving.neighbours)
         sites.arriving = _with_spacing(sites, sites.arriving, *around)
-    for part in chunks("Weighing neighbours", len(states), size):
-        mask = None if allowed is None else permitted(allowed, states[part], action_count)
-        filled = sites.rows(states[part], found[part], separations[part], mask)
-        rows.rewards[part], rows.nodes[part], rows.weights[part] = filled[:3]
-    return rows, cells
+    states = states[current_team().share(len(states))]
+    shape = (len(states), action_count, sites.averaging.neighbours)
+    rewards, weights = (states.new_empty(size, dtype=torch.float64) for size in (shape[:2], shape))
+    cells, nodes = (states.new_empty(size, dtype=torch.int32) for size in (shape[:2], shape))
+    entries = _ENTRIES_PER_CHUNK.get(states.device.type, _ENTRIES_PER_DEVICE_CHUNK)
+    for part in chunks("Finding neighbours", len(states), max(1, entries // (shape[1] * shape[2]))):
+        found, separations = sites.search(states[part], ordered=True)
+        cells[part], mask = (
+            found[..., 0],
+            None if allowed is None else permitted(allowed, states[part], action_count),
+        )
+        rewards[part], nodes[part], weights[part] = sites.rows(states[part], found, separations, mask)[:3]
+    return Rows(rewards, nodes, weights), cells
 
 
 def _with_spacing(sites: Sites, averaging: Averaging, found: Tensor, separations: Tensor) -> Averaging:

@@ -1,0 +1,141 @@
+"""Real processes on loopback."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import torchrl_fe as fe
+
+WORK = Path(__file__).with_name("shared_work.py")
+PROBLEM = """
+import os
+import torchrl_fe as fe
+
+def make(failing_rank="none"):
+    pendulum = fe.systems.pendulum()
+    def dynamics(x, u):
+        if os.environ.get("RANK") == failing_rank and len(x) > 4000:
+            raise ValueError("this rank's own fault")
+        return pendulum.dynamics(x, u)
+    return pendulum.replace(dynamics=dynamics)
+"""
+
+
+def torchrun(ranks, *arguments, **options):
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    command = [sys.executable, *launch, f"--nproc-per-node={ranks}", *map(str, arguments)]
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def finish(job):
+    try:
+        return *job.communicate(timeout=300), job.returncode
+    finally:
+        job.terminate()
+
+
+def write_config(folder, text):
+    (folder / "mine.py").write_text(PROBLEM)
+    (folder / "job.toml").write_text(text + '\nsource.system = "mine.py:make"\nevaluation.steps = 5\n')
+    return (
+        "-m",
+        "torchrl_fe",
+        "run",
+        folder / "job.toml",
+        "--out",
+        folder / "out",
+        "--device",
+        "cpu",
+        "--json",
+    )
+
+
+def test_three_ranks_give_the_results_of_one_with_a_third_of_the_table(tmp_path):
+    expected, table_bytes = runpy.run_path(str(WORK))["run_all"](None)
+    _, errors, status = finish(torchrun(3, WORK, tmp_path))
+    assert status == 0, errors
+    for rank in range(3):
+        results, held = torch.load(tmp_path / f"{rank}.pt")
+        assert held == pytest.approx(table_bytes / 3, rel=0.01)
+        for name, found in results.items():
+            tolerance = (
+                2e-5 if name in ("replay", "obstacles") else 2e-9
+            )  # those two are solved to the default tol
+            torch.testing.assert_close(found, expected[name], rtol=0, atol=tolerance, msg=name)
+
+
+def test_a_rank_that_fails_ends_the_job_with_its_error(tmp_path):
+    command = write_config(
+        tmp_path, 'algorithm = "hjb"\noptions.cells = 64\nsource.options.failing_rank = "1"'
+    )
+    _, errors, status = finish(torchrun(2, *command))
+    assert status != 0
+    assert "error: this rank's own fault" in errors
+
+
+def test_a_killed_job_resumes_on_another_number_of_ranks(tmp_path):
+    settings = 'algorithm = "ferl"\ncheckpoint_seconds = 0\nsource.total_steps = 40001'
+    command = write_config(tmp_path, settings + "\noptions = {cells = 8, trajectories = 100}")
+    job, deadline = torchrun(2, *command), time.monotonic() + 200
+    while not list(tmp_path.glob("out/checkpoint-*")) and job.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+        process.kill()
+    job.communicate()
+    (checkpoint,) = tmp_path.glob("out/checkpoint-*")
+    reached = fe.FERL.load(checkpoint).segments
+    assert 0 < reached < 40_001
+    printed, errors, status = finish(torchrun(1, *command))
+    assert status == 0, errors
+    report = json.loads(printed)["report"]
+    assert report["segments"] == 40_001
+    assert not checkpoint.exists()
+    assert (report["curve"][0]["segments"] - reached) / (40_001 - reached) < 2**-5
+
+
+def test_a_solve_resumes_from_its_checkpoint(tmp_path):
+    problem, checkpoint = fe.systems.pendulum(), fe.Checkpoint(tmp_path / "checkpoint", seconds=0)
+    whole = fe.solve_hjb(problem, 64, tol=1e-9)
+    with pytest.raises(fe.NotConverged):
+        fe.solve_hjb(problem, 64, tol=1e-9, max_sweeps=whole.report["sweeps"] - 10, checkpoint=checkpoint)
+    resumed = fe.solve_hjb(problem, 64, tol=1e-9, checkpoint=checkpoint.path)
+    assert resumed.report["sweeps"] < whole.report["sweeps"] / 2
+    torch.testing.assert_close(resumed.values, whole.values, rtol=0, atol=2e-9)
+
+
+def test_backward_induction_resumes_only_for_the_same_problem(tmp_path):
+    data, checkpoint = (
+        fe.systems.car_on_the_hill().sample(300),
+        fe.Checkpoint(tmp_path / "checkpoint", seconds=0),
+    )
+    fe.fit_vrl(data, horizon=6, checkpoint=checkpoint)
+    for gamma, sweeps in ((1, 3), (0.9, 8)):
+        resumed = fe.fit_vrl(data, horizon=9, gamma=gamma, checkpoint=checkpoint.path)
+        assert resumed.report["sweeps"] == sweeps
+        assert torch.equal(resumed.values, fe.fit_vrl(data, horizon=9, gamma=gamma).values)
+
+
+def test_a_checkpoint_never_overwrites_another_kind_of_file(tmp_path):
+    fe.solve_hjb(fe.systems.line(), 4).save(tmp_path / "policy")
+    with pytest.raises(ValueError, match="choose another checkpoint"):
+        fe.solve_hjb(fe.systems.line(), 4, checkpoint=tmp_path / "policy")
