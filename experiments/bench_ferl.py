@@ -11,7 +11,7 @@ CELLS = 128
 def main(device):
     problem = fe.systems.pendulum()
     system = fe.System(problem.simulator(0.01), problem.actions, problem.domain, problem.gamma)
-    data, results = system.sample(10**6, device=device), {}
+    data, results, sums = system.sample(10**6, device=device), {}, []
     if device.type == "cpu":
         torch.set_num_threads(1)
     for method, backend in (("replay", "auto"), ("replay", "torch"), ("online", "auto"), ("paper", "auto")):
@@ -21,6 +21,8 @@ def main(device):
         learner.observe(data[:1000])
         seconds = harness.timed(lambda learner=learner: learner.observe(data))[0]
         results[f"{method}, {backend}"] = {"million_segments_per_second": len(data) / seconds / 1e6}
+        sums.append(learner.ledger.flow)
+    torch.testing.assert_close(sums[0], sums[1])
     learner, sizes = fe.FERL(problem.domain, problem.actions, problem.gamma, CELLS, device=device), {}
     for millions in range(1, 101):
         learner.observe(data)

@@ -8,7 +8,7 @@ import torchrl_fe as fe
 TIME_LIMITS = {"CartPole-v1": 500, "MountainCar-v0": 200, "Acrobot-v1": 500, "Pendulum-v1": 200}
 
 
-def main(device, file, seed=11):
+def main(device, file, seed=31):
     logs = {
         name: (env, fe.collect(env, steps, seed=seed, keep_action=keep, device=device))
         for name, (env, steps, keep) in LOGS.items()

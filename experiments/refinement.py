@@ -10,7 +10,7 @@ from torchrl_fe.systems.simple import least_time
 CASES = {
     "double integrator": (fe.systems.double_integrator, 128, 16, None, 0.02),
     "car on the hill": (fe.systems.continuous_car_on_the_hill, 128, 16, 640, 0.005),
-    "Dubins car": (fe.systems.dubins_car, 48, 6, 112, 0.04),
+    "Dubins car": (fe.systems.dubins_car, 48, 6, 96, 0.04),
     "pendulum": (fe.systems.pendulum, 128, 16, 768, 0.05),
 }
 

@@ -61,7 +61,7 @@ def main(device, seeds, peer_seeds):
 if __name__ == "__main__":
     options = harness.parser(__doc__)
     options.add_argument(
-        "--seeds", type=int, nargs="+", default=[11, 12, 13], help="none was used for tuning"
+        "--seeds", type=int, nargs="+", default=[31, 32, 33, 34, 35], help="none was used for tuning"
     )
     options.add_argument(
         "--peer-seeds", type=int, default=0, help="on how many of the seeds to run the peers"

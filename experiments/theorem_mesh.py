@@ -12,7 +12,10 @@ LEARNERS = ("replay", "online", "paper")
 
 
 def square():
-    """Leave the unit square soonest. Every action crosses the mesh's edges, as the published rule needs."""
+    """Leave the unit square soonest. Every action crosses the mesh's edges, as the published rule needs.
+
+    The flow is constant, so a learner that covers the mesh reaches scheme (3) exactly, whatever its seed.
+    """
     actions = [[1, 0.5], [-1, -0.5], [-0.5, 1], [0.5, -1]]
     problem = fe.ControlProblem(
         lambda x, u: u, actions, fe.Box([0, 0], [1, 1], "exit"), 0.3, None, lambda x: 1

@@ -53,7 +53,7 @@ class Team:
         if self.size == 1:
             return part
         each = self._bounds(total, 0)[1]
-        padded = part.new_empty(each, *part.shape[1:], device=self._wire(part))
+        padded = part.new_empty(each, *part.shape[1:], device=self._wire())
         padded[: len(part)] = part
         whole = padded.new_empty(self.size, *padded.shape)
         # As bytes, since not every backend carries every type.
@@ -72,12 +72,12 @@ class Team:
         """The "SUM", "MIN" or "MAX" over all ranks."""
         if self.size == 1:
             return tensor
-        carried = tensor.to(self._wire(tensor), copy=True)
+        carried = tensor.to(self._wire(), copy=True)
         dist.all_reduce(carried, getattr(dist.ReduceOp, operation), self.group)
         return carried.to(tensor.device)
 
-    def _wire(self, tensor: Tensor) -> torch.device:
-        return tensor.device if "nccl" in dist.get_backend(self.group) else torch.device("cpu")
+    def _wire(self) -> torch.device:
+        return torch.device("cuda" if "nccl" in dist.get_backend(self.group) else "cpu")
 
     def keep(self, kind: str, state: Callable[[], tuple[dict[str, Tensor], dict[str, Any]]]) -> None:
         """Have rank 0 write the checkpoint, if one is due."""
@@ -85,6 +85,10 @@ class Team:
         if checkpoint and self.rank == 0 and time.monotonic() - checkpoint.written >= checkpoint.seconds:
             write_archive(checkpoint.path, kind, *state())
             checkpoint.written = time.monotonic()
+
+    def discard_checkpoint(self) -> None:
+        if self.checkpoint and self.rank == 0:
+            self.checkpoint.path.unlink(missing_ok=True)
 
     def recall(self, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         """What rank 0 finds in the checkpoint, if it is of this kind. Other ranks need not see its disk."""

@@ -33,6 +33,8 @@ def run_all(group):
     results["rollout"] = fe.rollout(policies["paper"], car.step, car.starts, 9, **options).states
     balancer = fe.fit_vrl(fe.collect("CartPole-v1", 200), horizon=30, method="paper")
     results["evaluate"] = fe.evaluate(balancer, "CartPole-v1", 7, **options).returns
+    gusty = fe.systems.pendulum(gusts=0.5).simulator(0.1)
+    assert len(fe.rollout(policies["hjb"], gusty, [[1, 0]] * 6, 3, **options).returns.unique()) == 6
     return results, policies["hjb"].report["table_bytes_per_rank"]
 
 

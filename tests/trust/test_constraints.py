@@ -110,3 +110,10 @@ def test_an_exported_policy_asks_for_the_mask(from_a_log, tmp_path):
     )
     np.testing.assert_allclose(q, policy.q_values(x, allowed=allowed), atol=1e-9)
     np.testing.assert_allclose(values, policy.value(x, allowed=allowed), atol=1e-9)
+
+
+def test_a_constraint_that_a_file_would_lose_is_not_saved(tmp_path):
+    policy = fe.solve_hjb(fe.systems.line(), 8).obeying(only_the_first)
+    for write in (policy.save, policy.export):
+        with pytest.raises(ValueError, match="make the policy with allowed="):
+            write(tmp_path / "file")

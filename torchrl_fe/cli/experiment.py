@@ -49,10 +49,10 @@ def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[
     system = (
         _stepped(model, config.source.dt, config.seed, device) if isinstance(model, ControlProblem) else model
     )
-    # Named after the config's text, so that a changed config starts afresh.
-    checkpoint = Checkpoint(
-        out / f"checkpoint-{zlib.crc32(path.read_bytes()):08x}.safetensors", config.checkpoint_seconds
-    )
+    # Named after the text of the config and of the user's system, so that a change starts afresh.
+    code = (config.source.system or "").rpartition(":")[0]
+    text = path.read_bytes() + ((path.parent / code).read_bytes() if code else b"")
+    checkpoint = Checkpoint(out / f"checkpoint-{zlib.crc32(text):08x}.safetensors", config.checkpoint_seconds)
     policy = _learn(config, model, system, path.parent, device, group=group, checkpoint=checkpoint)
     writes = group is None or group.rank() == 0
     files = [out / "policy.safetensors"]

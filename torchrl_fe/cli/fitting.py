@@ -54,6 +54,9 @@ def fit(
     ] = None,
     allowed: AllowedName = None,
     estimate: Annotated[bool, Option(help="Estimate the return from held-out episodes.")] = True,
+    estimate_steps: Annotated[
+        int | None, Option(help="Over how many; by default the longest episode's.")
+    ] = None,
     device: DeviceName = None,
     json: Json = False,
     *,
@@ -88,7 +91,9 @@ def fit(
         result: dict[str, Any] = {"log": describe_log(data), "policy": describe_policy(policy)}
         try:
             result["held_out"] = (
-                describe_estimate(estimate_return(data, learn, **options)) if estimate else None
+                describe_estimate(estimate_return(data, learn, steps=estimate_steps, **options))
+                if estimate
+                else None
             )
         except (ValueError, NotConverged) as error:  # the policy is saved, and stands without it
             result["held_out"] = {"no_estimate": str(error)}

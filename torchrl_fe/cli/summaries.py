@@ -95,9 +95,11 @@ def describe_sparsity(data: Transitions) -> dict[str, Any]:
 
 def describe_estimate(estimate: Estimate) -> dict[str, Any]:
     return {
-        "steps": estimate.steps,
         "the_logs_own_return": estimate.logged,
+        "over_mean_steps": estimate.logged_steps,
         "estimated_return": estimate.mean,
+        "over_at_most_steps": estimate.steps,
+        "share_that_ran_so_long": estimate.unfinished,
         "std_over_episodes": estimate.std,
         "from_each_half": list(estimate.halves),
     }

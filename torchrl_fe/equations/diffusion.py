@@ -30,7 +30,7 @@ def branches(
     actions: Tensor,
     dt: float,
     substeps: int,
-    widths: Tensor,
+    checks: int,
     obey: bool,
 ) -> list[tuple[Tensor, Arrival]]:
     """The chance and the arrival of each branch: a jump of +-sqrt(q dt) sigma_j, and then the flow.
@@ -40,7 +40,6 @@ def branches(
     """
     noise = _noise_outside_the_terminal_set(problem, states, actions)
     jumps = math.sqrt(noise.shape[2] * dt) * noise.permute(2, 0, 1)
-    checks = max(1, math.ceil(2 * float((jumps / widths).norm(dim=2).max())))
     pairs = [[_jump(problem, states, sign * jump, checks) for sign in (1, -1)] for jump in jumps]
     shares = torch.stack([torch.stack([side.durations for side in pair]) for pair in pairs]).clamp(min=1e-9)
     times = shares.prod(1)

@@ -64,7 +64,7 @@ def _follow(
         assert isinstance(mesh, KuhnMesh)
         return [(1.0, _cross_simplex(problem, mesh, scheme, states, held))]
     if problem.noise is not None:
-        return [*branches(problem, states, held, *hold, mesh.widths, obey)]
+        return [*branches(problem, states, held, *hold, scheme.jump_checks, obey)]
     return [(1.0, advance(problem, states, held, *hold, MIDPOINT, problem.gamma, obey))]
 
 

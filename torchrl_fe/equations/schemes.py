@@ -32,6 +32,7 @@ class Scheme(NamedTuple):
     frozen: bool
     holds: tuple[Hold, ...]
     steps: int = 0  # in the horizon, which needs every row to last exactly `dt`
+    jump_checks: int = 1  # how often a jump by noise looks for the terminal set
 
     @property
     def code_type(self) -> torch.dtype:
@@ -61,6 +62,7 @@ def choose_scheme(
         durations = hold_times(
             found.speeds, found.steady, mesh.cells, pace, (1 / 3,) if horizon else TWO_HOLDS
         )
+        durations = [mesh.hold_scale * time for time in durations]
         if found.diffusion > 0:  # noise smooths the values, so that one hold of about a cell's time is best
             durations = [min(durations[0], _NOISE_STRIDE**2 / (found.diffusion * max(mesh.cells)))]
     else:
@@ -78,7 +80,10 @@ def choose_scheme(
     if problem.is_terminal is None and problem.allowed is None:
         per_time = float(cells_per_time.max()) / max(0.5, found.smooth_cells)
     per_time = max(per_time, 0 if frozen else 4 * found.variation)
-    return Scheme(frozen, tuple(Hold(time, max(1, math.ceil(time * per_time))) for time in durations), steps)
+    holds = tuple(Hold(time, max(1, math.ceil(time * per_time))) for time in durations)
+    return Scheme(
+        frozen, holds, steps, math.ceil(2 * max(mesh.cells) * math.sqrt(found.diffusion * durations[0])) or 1
+    )
 
 
 def hold_times(

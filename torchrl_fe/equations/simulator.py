@@ -12,6 +12,7 @@ from torchrl_fe.equations.integration import RUNGE_KUTTA_4, advance
 from torchrl_fe.equations.problem import ControlProblem
 from torchrl_fe.equations.survey import survey
 from torchrl_fe.inputs.steps import Step
+from torchrl_fe.team import current_team
 
 _SURVEY_CELLS = 64
 _SUBSTEPS_PER_BOX = 32
@@ -46,7 +47,8 @@ class Simulator:
         if problem.noise is None:
             arrival = advance(problem, states, actions, durations, self.substeps, RUNGE_KUTTA_4, 1.0)
         else:
-            self._generator = self._generator or torch.Generator(states.device).manual_seed(self.seed)
+            seed = self.seed + (current_team().rank << 20)  # or every rank would draw the same paths
+            self._generator = self._generator or torch.Generator(states.device).manual_seed(seed)
             arrival = wander(problem, states, actions, durations, self.substeps, self._generator)
         fields = arrival.states, arrival.rewards, arrival.ended, arrival.durations, arrival.prizes
         return Step(*(field.reshape(batch + field.shape[1:]).contiguous() for field in fields))

@@ -17,10 +17,7 @@ _MOST_BYTES = 2**31 - 2**20  # of one protobuf message
 
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
-    if policy._allowed is not None and not policy.constrained:
-        raise ValueError(
-            "the function given to obeying cannot be exported; fit with allowed= to get an input for it"
-        )
+    policy.require_no_bound_function("exported")
     size = sum(tensor.nbytes for tensor in policy.buffers())
     if size > _MOST_BYTES:
         raise ValueError(

@@ -17,6 +17,7 @@ class Mesh:
     widths: Tensor
     device: torch.device
     backend: str
+    hold_scale = 1.0
 
     def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
         """Where vertices `[...]` are: `[..., d]`."""

@@ -20,6 +20,8 @@ class TreeMesh(Mesh):
     leaves, box_corners: which boxes are leaves, and the vertices `[boxes, 2^d]` at their corners.
     """
 
+    hold_scale = 2.0  # `cells` counts the smallest leaves, but a step must clear the larger ones too
+
     def __init__(self, roots: KuhnMesh, children: Tensor | None = None) -> None:
         self.roots, self.domain, self.dimension = roots, roots.domain, roots.dimension
         self.device, self.backend, count = roots.device, roots.backend, math.prod(roots.cells)

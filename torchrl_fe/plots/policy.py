@@ -38,7 +38,9 @@ def plot_policy(
     if isinstance(mesh, TreeMesh):
         view.outline(more[0], *mesh.leaf_boxes())
     view.draw(left, policy.value(view.states, t), "Value")
-    view.draw(right, policy.q_values(view.states, t).argmax(-1), "Action", action_labels(policy))
+    best, choices = policy.q_values(view.states, t).max(-1)
+    title = "Action" if best.isfinite().all() else "Action (blank: none is allowed)"
+    view.draw(right, choices.double().where(best.isfinite(), np.nan), title, action_labels(policy))
     if isinstance(policy, VoronoiPolicy):
         for panel in (left, right):
             view.hatch(panel, policy.remoteness(view.states) > 1)

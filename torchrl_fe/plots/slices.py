@@ -70,13 +70,13 @@ class Slice:
         mask = outside.cpu().numpy()
         if not mask.any():
             return
-        style = {"facecolor": (1, 1, 1, 0.55), "edgecolor": "0.4", "linewidth": 0}
+        style: dict[str, Any] = {"facecolor": (1, 1, 1, 0.55), "edgecolor": "0.4", "linewidth": 0}
         if len(self.axes) == 1:
             panel.fill_between(
                 self.ticks[0], 0, 1, mask, hatch="//", transform=panel.get_xaxis_transform(), **style
             )
         else:
-            panel.contourf(*self.ticks, mask, [0.5, 1.5], hatches=["//"]).set(**style)
+            panel.contourf(*self.ticks, mask, [0.5, 1.5], hatches=["//"], colors=[style["facecolor"]])
         panel.set_title("hatched: outside the data", loc="right", fontsize="x-small")
 
     def draw(self, panel: Any, field: Tensor, title: str, labels: Sequence[str] | None = None) -> None:

@@ -90,9 +90,15 @@ class Policy(torch.nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `fe.load` reads. An existing file is replaced whole or not at all."""
+        self.require_no_bound_function("saved")
         write_archive(
             path, self.kind, dict(self.named_buffers()), {"settings": self.settings, "report": self.report}
         )
+
+    def require_no_bound_function(self, use: str) -> None:
+        """A file would silently lose a constraint that the policy was not made with."""
+        if self._allowed is not None and not self.constrained:
+            raise ValueError(f"the function given to obeying cannot be {use}; make the policy with allowed=")
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX file that takes float32 `state` `[B, d]` and gives `action`, `value` and `q_values`."""

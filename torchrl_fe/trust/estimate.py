@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrl_fe.checks import as_count
 from torchrl_fe.geometry.trend import own_moves
 from torchrl_fe.inputs.actions import infer_actions, places_in
+from torchrl_fe.inputs.constraints import Allowed, permitted
 from torchrl_fe.inputs.steps import Step, StepFunction
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.methods.vrl import fit_vrl
@@ -29,6 +30,8 @@ class Estimate:
     ]  # the mean with each half held out; a wide gap means that the log is too small
     steps: int  # the length of a simulated episode
     logged: float  # the log's own mean return over at most as many steps
+    logged_steps: float  # and the mean length of the episodes behind it
+    unfinished: float  # the share of simulated episodes that `steps` cut off
 
     @property
     def mean(self) -> float:
@@ -63,7 +66,7 @@ def estimate_return(
     actions, columns = infer_actions(data.actions)
     if len((2 * columns + sides[episodes]).unique()) < 2 * len(actions):
         raise ValueError("the log is too small to split: each half of its episodes must take every action")
-    returns = []
+    returns, ended, allowed = [], [], options.get("allowed")
     for side in (0, 1):
         held_out = sides[episodes] == side
         policy = learn(data[~held_out], **options)
@@ -71,10 +74,33 @@ def estimate_return(
         starts = data.states[order[firsts[sides == side]]]
         starts = starts[:: len(starts) // _MOST_STARTS + 1].to(policy.device)
         simulator = _simulator(data[held_out].to(policy.device), policy, options.get("periods"), generator)
-        returns.append(rollout(policy, simulator, starts, steps, allowed=options.get("allowed")).returns)
+        if allowed is not None:
+            starts, simulator = (
+                starts[permitted(allowed, starts, len(actions)).any(1)],
+                _until_stuck(simulator, allowed, len(actions)),
+            )
+        if not len(starts):
+            raise ValueError("no action is allowed where the held-out episodes start")
+        run = rollout(policy, simulator, starts, steps, allowed=allowed)
+        returns.append(run.returns)
+        ended.append(run.terminated)
     early = rows - firsts[episodes[order]] < steps
     logged = float(data.total_rewards()[order][early].sum()) / len(lengths)
-    return Estimate(torch.cat(returns), (float(returns[0].mean()), float(returns[1].mean())), steps, logged)
+    halves, unfinished = (
+        (float(returns[0].mean()), float(returns[1].mean())),
+        1 - float(torch.cat(ended).double().mean()),
+    )
+    return Estimate(torch.cat(returns), halves, steps, logged, int(early.sum()) / len(lengths), unfinished)
+
+
+def _until_stuck(step: StepFunction, allowed: Allowed, action_count: int) -> StepFunction:
+    def stopping(states: Tensor, actions: Tensor) -> Step:
+        taken = step(states, actions)
+        return taken._replace(
+            terminated=taken.terminated | ~permitted(allowed, taken.next_states, action_count).any(1)
+        )
+
+    return stopping
 
 
 def _simulator(data: Transitions, policy: Policy, periods: Any, generator: torch.Generator) -> StepFunction:

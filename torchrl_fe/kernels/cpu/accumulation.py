@@ -18,24 +18,24 @@ def _accumulate(
     sums: NDArray,
     shape: tuple,
 ) -> None:
-    unit, axes, features = shape
-    for point in range(np.uint64(len(first))):
-        vertex, above, column = np.int64(first[point]), unit, np.uint64(columns[point])
+    unit, axes, features, column_count = shape
+    count, per_unit = len(first), 1 / unit
+    for point in range(count):
+        vertex, above = np.int64(first[np.uint64(point)]), unit
+        column = columns[np.uint64(point)]
         for corner in range(len(axes) + 1):
-            code = codes[point, corner] if corner < len(axes) else 0
-            weight = (above - (code >> MOVE_BITS)) * (1 / unit)
-            if weight > LEAST_WEIGHT:
-                for feature in range(len(features)):
-                    sums[np.uint64(vertex), column, feature] += weight * amounts[feature, point]
+            code = codes[np.uint64(point * len(axes) + corner)] if corner < len(axes) else 0
+            weight = (above - (code >> MOVE_BITS)) * per_unit
+            weight = weight if weight > LEAST_WEIGHT else 0.0
+            place = (vertex * column_count + column) * len(features)
+            for feature in range(len(features)):
+                sums[np.uint64(place + feature)] += weight * amounts[np.uint64(feature * count + point)]
             vertex, above = vertex + moves[np.uint64(code & (1 << MOVE_BITS) - 1)], code >> MOVE_BITS
 
 
 def accumulate(
     first: Tensor, codes: Tensor, moves: Tensor, columns: Tensor, amounts: Tensor, sums: Tensor
 ) -> None:
-    shape = code_unit(codes.dtype), (0,) * codes.shape[1], (0,) * len(amounts)
-    _accumulate(
-        *(field.contiguous().numpy() for field in (first, codes, moves, columns, amounts)),
-        sums.numpy(),
-        shape,
-    )
+    shape = code_unit(codes.dtype), (0,) * codes.shape[1], (0,) * len(amounts), sums.shape[1]
+    flat = (field.reshape(-1).numpy() for field in (first, codes, moves, columns, amounts))
+    _accumulate(*flat, sums.view(-1).numpy(), shape)

@@ -29,7 +29,7 @@ from torchrl_fe.team import cooperative
 
 LONGEST_CROSSING = 1.001  # cells
 KIND = "FERL learner"
-_REPLAY_BATCH = {"cpu": 1 << 15}  # what stays in the cache
+_REPLAY_BATCH = {"cpu": 30_000}  # what stays in the cache; columns of a power of two would evict each other
 _DEVICE_BATCH = 1 << 22
 _OPTIONS = ("gamma", "method", "step_size", "least_coordinate", "batch_size", "state_names", "action_names")
 

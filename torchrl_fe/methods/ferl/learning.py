@@ -133,6 +133,7 @@ def learn_ferl(
                 curve.append(_curve_point(learner, score and learner.policy(group=group), score))
                 next_point = share * math.sqrt(2)
     policy = learner.policy(group=group)
+    team.discard_checkpoint()  # nothing in it tells one source from another
     policy.report["curve"] = [*curve, _curve_point(learner, policy, score)]
     policy.report["seconds"] = time.perf_counter() - started
     return policy

@@ -21,7 +21,7 @@ from torchrl_fe.methods.hjb.constraints import Restriction
 from torchrl_fe.progress import stage
 
 _GROWTH = 1.7  # of the vertices, in one round
-_FINEST = 80  # no leaf is smaller than those of a uniform mesh with this many times the budget
+_FINEST = 20  # no leaf is smaller than those of a uniform mesh with this many times the budget
 _ELSEWHERE = 0.02  # the weight of states outside the box around the problem's starts
 _INFLUENCE_STEPS = 60
 _ROUGHLY = 1e-4  # of the largest value

@@ -17,7 +17,7 @@ from torchrl_fe.methods.hjb.constraints import Restriction
 from torchrl_fe.methods.hjb.refinement import refine
 from torchrl_fe.methods.hjb.solving import require_room, solve_for_ever, solve_over_time
 from torchrl_fe.policies.mesh import MeshPolicy
-from torchrl_fe.team import ALONE, cooperative, run_as
+from torchrl_fe.team import ALONE, cooperative, current_team, run_as
 
 
 @cooperative
@@ -79,7 +79,16 @@ def solve_hjb(
             )
         vertices = as_count("max_vertices", max_vertices, least=vertices)
     least = Scheme(method == "paper", (Hold(0, 0),) * (1 if max_vertices is None else 2))
-    require_room(problem, vertices, least, device, compact=max_vertices is None)  # before any work
+    # Before any work. Refining is not shared, so each rank then needs room for a whole table.
+    run_as(
+        ALONE if max_vertices else current_team(),
+        require_room,
+        problem,
+        vertices,
+        least,
+        device,
+        not max_vertices,
+    )
     mesh: Mesh = KuhnMesh(problem.domain, cells, device, backend)
     start = None
     if max_vertices is not None:

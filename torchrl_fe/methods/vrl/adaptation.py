@@ -11,6 +11,7 @@ FEWEST_ROWS_PER_AXIS = 100  # below this a log is too small to judge by
 _SAMPLE = 2048
 _WORTHWHILE = 0.9  # the error of displacement, as a share of that of a jump
 _LEAST_RELEVANCE = 0.1
+_FULLY_RELEVANT = 0.7  # of the steepest slope
 
 
 def _spread_rows(count: int, device: torch.device) -> Tensor:
@@ -60,5 +61,8 @@ def weigh_by_relevance(metric: Metric, states: Tensor, values: Tensor, backend: 
     slopes = torch.linalg.solve(gram, offsets.mT @ rises[..., None])[..., 0].abs().mean(0)
     if not slopes.max() > 0:
         return metric
-    relevance = (slopes / slopes.max()).clamp(min=_LEAST_RELEVANCE).round(decimals=2)  # more is noise
+    # Squared, since noise in the values makes even an idle axis show some slope. More digits are noise too.
+    relevance = (
+        (slopes / (_FULLY_RELEVANT * slopes.max())).square().clamp(_LEAST_RELEVANCE, 1).round(decimals=2)
+    )
     return Metric(tuple((weights * relevance).tolist()), metric.periods, metric.norm)
