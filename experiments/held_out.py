@@ -1,5 +1,7 @@
 """How the held-out estimate compares with the true return, for a good and a bad learner on each log."""
 
+from pathlib import Path
+
 import harness
 from returns_on_logs import LOGS
 
@@ -15,7 +17,7 @@ def main(device, file, seed=31):
     }
     for path, env in file:
         log = fe.read_log(path, device=device)
-        logs[path] = env, log.with_action_levels(5) if log.actions.is_floating_point() else log
+        logs[Path(path).name] = env, log.with_action_levels(5) if log.actions.is_floating_point() else log
     results = {}
     for name, (env, log) in logs.items():
         for method in ("default", "paper"):

@@ -63,6 +63,11 @@ def estimate_return(
     steps = min(int(lengths.max()), _MOST_STEPS) if steps is None else as_count("steps", steps)
     order, firsts = episodes.argsort(stable=True), lengths.cumsum(0) - lengths
     sides = (torch.randperm(len(lengths), generator=generator) % 2).to(data.device)
+    flagged = data
+    if not data.terminated.any() and (lengths == lengths.max()).sum() > 1:
+        # Returns can only be compared if the model stops where the log did, short of its time limit.
+        stopped = order[(firsts + lengths - 1)[:-1][lengths[:-1] < lengths.max() - 1]]
+        flagged = data.replace(terminated=data.terminated.index_fill(0, stopped, True))
     actions, columns = infer_actions(data.actions)
     if len((2 * columns + sides[episodes]).unique()) < 2 * len(actions):
         raise ValueError("the log is too small to split: each half of its episodes must take every action")
@@ -73,12 +78,10 @@ def estimate_return(
         steps = steps if policy.horizon is None else min(steps, policy.steps)
         starts = data.states[order[firsts[sides == side]]]
         starts = starts[:: len(starts) // _MOST_STARTS + 1].to(policy.device)
-        simulator = _simulator(data[held_out].to(policy.device), policy, options.get("periods"), generator)
+        simulator = _simulator(flagged[held_out].to(policy.device), policy, options.get("periods"), generator)
         if allowed is not None:
-            starts, simulator = (
-                starts[permitted(allowed, starts, len(actions)).any(1)],
-                _until_stuck(simulator, allowed, len(actions)),
-            )
+            starts = starts[permitted(allowed, starts, len(actions)).any(1)]
+            simulator = _until_stuck(simulator, allowed, len(actions))
         if not len(starts):
             raise ValueError("no action is allowed where the held-out episodes start")
         run = rollout(policy, simulator, starts, steps, allowed=allowed)
