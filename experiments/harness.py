@@ -83,6 +83,10 @@ def draw(name, panels):
                 x, np.min(runs, 0), np.max(runs, 0), color=line.get_color(), alpha=0.2, linewidth=0
             )
         axes.set(title=title, xlabel=x_label, ylabel=y_label, xscale=scales[0], yscale=scales[1])
+        axes.tick_params("x", which="minor", labelbottom=False)
+        if scales[0] == "log" and max(x) < 1000:
+            ticks = sorted({point for points, _ in curves.values() for point in points})
+            axes.set_xticks(ticks, map(str, ticks))
         axes.legend(fontsize="small")
     RESULTS.mkdir(parents=True, exist_ok=True)
     figure.savefig(RESULTS / f"{name}.png")

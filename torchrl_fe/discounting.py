@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+DEFAULT_GAMMA = 0.99
+
 
 def discounted_time(durations: Tensor, gamma: float) -> Tensor:
     """The integral of gamma**t over each duration: what a reward rate of 1 is worth."""

@@ -14,6 +14,7 @@ from torchrl_fe.inputs.actions import place_of_word
 from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.policies.adapters import time_of_step
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.trajectories import Returns
 from torchrl_fe.progress import stage
 from torchrl_fe.team import cooperative, current_team
 
@@ -21,20 +22,11 @@ _MOST_COPIES = 128
 
 
 @dataclass(frozen=True)
-class Score:
+class Score(Returns):
     """One entry for each episode."""
 
-    returns: Tensor
     lengths: Tensor
     unfinished: Tensor  # stopped by the policy's horizon or by `max_steps`, not by the environment
-
-    @property
-    def mean(self) -> float:
-        return float(self.returns.mean())
-
-    @property
-    def std(self) -> float:
-        return float(self.returns.std(correction=0))
 
 
 @cooperative

@@ -9,6 +9,19 @@ from torchrl_fe.memory import require_memory
 
 
 @dataclass(frozen=True)
+class Returns:
+    returns: Tensor  # one for each episode
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std(self) -> float:
+        return float(self.returns.std(correction=0))
+
+
+@dataclass(frozen=True)
 class Trajectories:
     """One trajectory for each initial state. Past its end it keeps its last state and action, and earns 0."""
 

@@ -16,6 +16,7 @@ from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.methods.vrl import fit_vrl
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.rollout import rollout
+from torchrl_fe.policies.trajectories import Returns
 
 _FEWEST_EPISODES = 4
 _STRETCHES = 10  # that a log with fewer episodes is cut into
@@ -23,8 +24,9 @@ _MOST_STARTS, _MOST_STEPS = 100, 1000
 
 
 @dataclass(frozen=True)
-class Estimate:
-    returns: Tensor  # undiscounted, one for each simulated episode
+class Estimate(Returns):
+    """`returns` are those of the simulated episodes, undiscounted."""
+
     halves: tuple[
         float, float
     ]  # the mean with each half held out; a wide gap means that the log is too small
@@ -32,14 +34,6 @@ class Estimate:
     logged: float  # the log's own mean return over at most as many steps
     logged_steps: float  # and the mean length of the episodes behind it
     unfinished: float  # the share of simulated episodes that `steps` cut off
-
-    @property
-    def mean(self) -> float:
-        return float(self.returns.mean())
-
-    @property
-    def std(self) -> float:
-        return float(self.returns.std(correction=0))
 
 
 def estimate_return(

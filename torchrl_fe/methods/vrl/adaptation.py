@@ -1,20 +1,16 @@
-"""What the default method reads off a log: whether states move predictably, and which axes matter."""
+"""Tests on the log itself whether its states move predictably enough for displacement."""
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.sites import Sites
-from torchrl_fe.kernels import Neighbours
-from torchrl_fe.kernels.metric import Metric
 
 FEWEST_ROWS_PER_AXIS = 100  # below this a log is too small to judge by
 _SAMPLE = 2048
 _WORTHWHILE = 0.9  # the error of displacement, as a share of that of a jump
-_LEAST_RELEVANCE = 0.1
-_FULLY_RELEVANT = 0.7  # of the steepest slope
 
 
-def _spread_rows(count: int, device: torch.device) -> Tensor:
+def spread_rows(count: int, device: torch.device) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_SAMPLE].to(device)
 
 
@@ -24,7 +20,7 @@ def moves_are_predictable(sites: Sites) -> bool:
     Where noise is larger than the spacing it does not, and only the jump keeps the spread of the outcomes.
     """
     going_on = (sites.discounts > 0).nonzero()[:, 0]
-    rows, k = going_on[_spread_rows(len(going_on), going_on.device)], sites.averaging.neighbours
+    rows, k = going_on[spread_rows(len(going_on), going_on.device)], sites.averaging.neighbours
     if not len(rows) or sites.moves is None:
         return False
     if (sites.index.search(sites.next_states[rows], 1)[1] == 0).all(1).double().mean() > 0.5:
@@ -43,26 +39,3 @@ def moves_are_predictable(sites: Sites) -> bool:
         0
     )
     return bool(predictable[[weight > 0 for weight in sites.metric.weights]].all())
-
-
-def weigh_by_relevance(metric: Metric, states: Tensor, values: Tensor, backend: str) -> Metric:
-    """Shrink the axes along which `values` change least, so that neighbours agree on the others."""
-    centres = states[_spread_rows(len(states), states.device)]
-    found = Neighbours(states, None, metric, backend).search(centres, min(10 * states.shape[1], len(states)))[
-        0
-    ][:, 0]
-    weights = values.new_tensor(metric.weights)
-    offsets = metric.wrap(states[found] - centres[:, None]) * weights
-    offsets -= offsets.mean(1, keepdim=True)
-    gram = offsets.mT @ offsets
-    diagonal = gram.diagonal(dim1=1, dim2=2)
-    diagonal += 1e-2 * diagonal.mean(1, keepdim=True) + 1e-300
-    rises = values[found] - values[found[:, :1]]
-    slopes = torch.linalg.solve(gram, offsets.mT @ rises[..., None])[..., 0].abs().mean(0)
-    if not slopes.max() > 0:
-        return metric
-    # Squared, since noise in the values makes even an idle axis show some slope. More digits are noise too.
-    relevance = (
-        (slopes / (_FULLY_RELEVANT * slopes.max())).square().clamp(_LEAST_RELEVANCE, 1).round(decimals=2)
-    )
-    return Metric(tuple((weights * relevance).tolist()), metric.periods, metric.norm)

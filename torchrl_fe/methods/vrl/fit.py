@@ -4,7 +4,6 @@ import math
 import time
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchrl_fe import kernels
@@ -16,16 +15,13 @@ from torchrl_fe.inputs.actions import as_action_set, holds_words, infer_actions,
 from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.kernels.averaging import Averaging
-from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.memory import require_memory
-from torchrl_fe.methods.vrl.adaptation import FEWEST_ROWS_PER_AXIS, weigh_by_relevance
 from torchrl_fe.methods.vrl.model import Recipe, build_model, build_rows
+from torchrl_fe.methods.vrl.relevance import learn_metric
+from torchrl_fe.methods.vrl.timing import choose_timing
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.team import ALONE, cooperative, current_team, run_as
 
-DEFAULT_GAMMA = 0.99
-_PILOT_ROWS = 20_000
-_CLOCK_JITTER = 0.05
 _PRESETS: dict[str, dict[str, Any]] = {
     "default": {
         "neighbours": 16,
@@ -123,7 +119,7 @@ def fit_vrl(
     max_sweeps = None if max_sweeps is None else as_count("max_sweeps", max_sweeps)
     data = data if device is None else data.to(device)
     backend = kernels.resolve_backend(backend, data.device)
-    gamma, horizon, steps = _timing(data, gamma, horizon)
+    gamma, horizon, steps = choose_timing(data, gamma, horizon)
     action_set, columns = _action_columns(data, actions)
     counts = columns.bincount().tolist()
     k = min(as_count("neighbours", options["neighbours"]), max(counts))
@@ -149,7 +145,7 @@ def fit_vrl(
     )
     recipe = Recipe(gamma, averaging, backend, bool(options["merge_repeats"]), options["displacement"], trend)
     if isinstance(options["scale"], str) and options["scale"] == "learned":
-        metric = run_as(ALONE, _learn_metric, data, action_set, columns, metric, recipe, horizon)
+        metric = run_as(ALONE, learn_metric, data, action_set, columns, metric, recipe, horizon)
     model = build_model(data, action_set, columns, metric, recipe)
     rows, cells = build_rows(model, len(counts), allowed)
     table = Table(rows, model.mixtures, backend, len(model.node_states))
@@ -190,52 +186,6 @@ def fit_vrl(
     )
     policy.report["seconds"] = time.perf_counter() - started
     return policy
-
-
-def _learn_metric(
-    data: Transitions, actions: Tensor, columns: Tensor, metric: Metric, recipe: Recipe, horizon: float | None
-) -> Metric:
-    """Solve part of the log roughly, to see which axes the value depends on."""
-    if data.dimension < 3 or len(data) < FEWEST_ROWS_PER_AXIS * data.dimension:
-        return metric  # in one or two dimensions, neighbours are close on every axis anyway
-    shuffled = torch.randperm(len(data), generator=torch.Generator().manual_seed(0)).to(data.device)
-    one_of_each = columns.new_zeros(len(actions)).scatter_reduce_(0, columns[shuffled], shuffled, "amax")
-    rows = torch.cat([shuffled[:_PILOT_ROWS], one_of_each]).unique()
-    step = 1.0 if data.durations is None else float(data.durations.mean()) or 1.0
-    # A hundred steps ahead is enough to tell, and keeps this quick.
-    gamma = min(recipe.gamma, math.exp(-1 / min(horizon or math.inf, 100 * step)))
-    pilot = build_model(data[rows], actions, columns[rows], metric, recipe._replace(gamma=gamma))
-    table = Table(build_rows(pilot, len(actions))[0], pilot.mixtures, recipe.backend)
-    values = solve_fixed_point(table).values[0, : table.node_count]
-    return weigh_by_relevance(metric, pilot.node_states, values, recipe.backend)
-
-
-def _timing(data: Transitions, gamma: float | None, horizon: float | None) -> tuple[float, float | None, int]:
-    """The discount, the horizon rounded to whole steps, and their number (0 without a horizon)."""
-    if gamma is None:
-        gamma = DEFAULT_GAMMA if horizon is None else 1.0
-    gamma = as_number("gamma", gamma, high=1, ends="(]")
-    if gamma == 1 and horizon is None:
-        raise ValueError("gamma = 1 needs a horizon; give horizon=, or a gamma below 1")
-    if data.durations is None:
-        steps = 0 if horizon is None else as_count("horizon", horizon)
-        return gamma, steps or None, steps
-    whole = data.durations[~data.terminated]  # a last step may end early
-    dt = float(whole.median()) if len(whole) else float(data.durations.max()) or 1.0
-    durations = data.durations.where(~data.terminated, dt)
-    if durations.min() == 0:
-        raise ValueError(f"row {int(durations.argmin())} takes no time and ends nothing; drop such rows")
-    if horizon is None:
-        return gamma, None, 0
-    row = int((durations - dt).abs().argmax())
-    if abs(durations[row] - dt) > _CLOCK_JITTER * dt:
-        raise ValueError(
-            f"a horizon needs evenly sampled steps, but row {row} lasts {float(durations[row]):g} where most "
-            f"last {dt:g}; use gamma alone, or resample the log"
-        )
-    horizon = as_number("horizon", horizon)
-    steps = max(1, round(horizon / dt))
-    return gamma, horizon if math.isclose(horizon, steps * dt, rel_tol=1e-6) else steps * dt, steps
 
 
 def _action_columns(data: Transitions, actions: Any) -> tuple[Tensor, Tensor]:
