@@ -76,5 +76,8 @@ class AsPolicy:
     def __init__(self, choose, actions, dimension):
         self.choose, self.actions, self.dimension = choose, actions.cpu(), dimension
 
+    def obeying(self, allowed):
+        return self
+
     def act(self, states, t):
         return self.actions[self.choose(states)]

@@ -45,7 +45,7 @@ def main(device, seeds, peer_seeds):
         results[name] = {}
         for learner in ("default", "paper", *peers.PEERS):
             used = seeds[:peer_seeds] if learner in peers.PEERS else seeds
-            if not used or (learner == "Extra-Trees" and steps > 50_000):  # it would take many minutes
+            if not used or (learner in peers.PEERS and steps > 50_000):  # they would take many minutes
                 continue
             if learner not in peers.PEERS:
                 fit(learner, logs[seeds[0]][:2000], 0)  # compiles

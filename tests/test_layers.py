@@ -23,9 +23,8 @@ def test_kernels_import_nothing_else():
 
 def test_methods_do_not_import_each_other():
     for method in ("vrl", "hjb", "ferl"):
-        assert {
-            name.split(".")[1] for name in imported_by(f"methods/{method}") if name.startswith("methods.")
-        } == {method}
+        names = imported_by(f"methods/{method}")
+        assert {name.split(".")[1] for name in names if name.startswith("methods.")} == {method}
 
 
 def test_nothing_imports_the_command_line():

@@ -18,7 +18,7 @@ def make_mesh(dimension, **options):
 @pytest.mark.parametrize("dimension", [1, 4])
 def test_tuned_location_and_compact_backups_equal_the_reference(tuned, dimension, dtype):
     mesh, plain = make_mesh(dimension, **tuned), make_mesh(dimension, backend="torch")
-    points = uniform([-1] * dimension, [2] * dimension, 3 * 2 * plain.size)
+    points = uniform([-2] * dimension, [3] * dimension, 3 * 2 * plain.size)
     points[::2] = (4 * points[::2]).round() / 4  # on faces and diagonals
     first, codes = mesh.locate(points.to(mesh.device), dtype)
     for found, expected in zip((first, codes), plain.locate(points, dtype), strict=True):

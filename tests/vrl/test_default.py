@@ -144,6 +144,14 @@ def test_a_rare_random_event_is_not_averaged_away():
     assert not fe.fit_vrl(data.replace(states=x, next_states=y), gamma=0.5).report["displacement"]
 
 
+@pytest.mark.parametrize("periods", [None, {1: 2}])
+def test_the_quick_path_for_acting_gives_the_values_of_the_table(periods):
+    data = linear_log(0, 600)
+    policy = fe.fit_vrl(data, horizon=3, displacement=True, periods=periods)
+    each_its_own_time = policy.q_values(1.2 * data.states, t=torch.ones(600))
+    torch.testing.assert_close(policy.q_values(1.2 * data.states, t=1), each_its_own_time, rtol=0, atol=1e-12)
+
+
 def test_axes_that_the_value_ignores_are_shrunk():
     scale = fe.fit_vrl(linear_log(0), gamma=0.9).report["scale"]
     assert scale[0] == pytest.approx(1 / math.sqrt(3), rel=0.05)

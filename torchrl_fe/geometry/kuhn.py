@@ -66,13 +66,11 @@ class KuhnMesh(Mesh):
         return torch.stack([ticks.take(vertices // stride % count) for ticks, stride, count in axes], -1)
 
     def locate(self, points: Tensor, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
-        """The compact form of points `[B, d]` that lie in the box: see `Rows`."""
+        """The compact form of points `[B, d]`: see `Rows`."""
         return kernels.select(self.backend, self.device).locate(self.grid, points, dtype)
 
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        if any(self.domain.periodic):
-            points = self.domain.confine_(points.to(torch.float64, copy=True))
-        return reference.corners(*self.locate(points), self.moves)
+        return kernels.select(self.backend, self.device).corners(*self.locate(points), self.moves)
 
     def reading(self, points: Tensor, code_type: torch.dtype, weights: Tensor | None = None) -> Rows:
         """In compact form."""
@@ -88,13 +86,13 @@ class KuhnMesh(Mesh):
         )
 
     def credit(self, sums: Tensor, points: Tensor, columns: Tensor, amounts: Tensor) -> None:
-        """Share `amounts` `[F, B]` among the corners of points in the box, into `sums` `[vertices, columns, F]`."""
+        """Share `amounts` `[F, B]` among the corners of points, into `sums` `[vertices, columns, F]`."""
         accumulate = kernels.select(self.backend, self.device).accumulate
         accumulate(*self.locate(points), self.moves, columns, amounts.contiguous(), sums)
 
     def simplex_along(self, points: Tensor, moves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`corners`, and how much the coordinates in that simplex would change over each move."""
-        first, codes = self.locate(self.domain.confine_(points.clone()))
+        first, codes = self.locate(points)
         axes = (codes & (1 << MOVE_BITS) - 1) % self.dimension
         changes = -torch.nn.functional.pad((moves / self.widths).gather(1, axes), (1, 1)).diff()
         return *reference.corners(first, codes, self.moves), changes

@@ -72,7 +72,7 @@ class Sites:
         return kernels.select(self.backend, self.states.device)
 
     @cached_property
-    def _outcomes(self) -> Tensor:
+    def outcomes(self) -> Tensor:
         """The reward, the discount and the discounted move, side by side so that one pass averages them."""
         assert self.moves is not None
         return torch.cat(
@@ -126,6 +126,6 @@ class Sites:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The reward and the discount `[B, m]`, and where each pair arrives `[B * m, d]`."""
         weights, costs = self.weigh(found, separations, self.averaging, permitted)
-        known = states, raw_features(states, self.metric), self.trend, found, weights, self._outcomes
+        known = states, raw_features(states, self.metric), self.trend, found, weights, self.outcomes
         rewards, discounts, arrivals = self._kernels.displace(*known)
         return rewards - costs, discounts, arrivals

@@ -59,9 +59,14 @@ def spatial_order(points: Tensor, metric: Metric) -> Tensor:
 
 
 def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The first corner `[B]` and the codes `[B, d]` of each point's simplex. Points must be in the box."""
+    """The first corner `[B]` and the codes `[B, d]` of each point's simplex.
+
+    Periodic axes wrap, and on the others a point outside the box counts as the nearest one inside.
+    """
     (low, density), (cells, vertices, strides) = grid
-    position = ((points - low) * density).clamp(min=0).minimum(cells)
+    position = (points - low) * density
+    position = (position - cells * (position / cells).floor()).where(cells == vertices, position)
+    position = position.clamp(min=0).minimum(cells)
     cell = position.long().minimum(cells - 1)
     # The simplex is the one that takes the axes in order of falling fraction.
     fractions, axes = (position - cell).sort(descending=True, stable=True)

@@ -10,6 +10,7 @@ from torchrl_fe.checks import as_count, as_states
 from torchrl_fe.geometry.sites import Sites
 from torchrl_fe.geometry.trend import own_moves
 from torchrl_fe.inputs.constraints import Allowed
+from torchrl_fe.kernels import resolve_backend
 from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.reference import q_values
@@ -138,7 +139,19 @@ class VoronoiPolicy(Policy):
         return self._read(states, found, separations, t), found[..., 0]
 
     def _q_values(self, states: Tensor, t: Time) -> Tensor:
-        return self._read(states, *self.sites.search(states), t)
+        sites, layer = self.sites, self._layer(t)
+        plain_query = self._allowed is None and isinstance(layer, int)
+        if (
+            plain_query
+            and sites.moves is not None
+            and resolve_backend(sites.backend, states.device) == "numba"
+        ):
+            if "quick" not in self._derived:
+                from torchrl_fe.policies.quick import QuickValues  # it loads numba
+
+                self._derived["quick"] = QuickValues(sites, self.values)
+            return self._derived["quick"](states, layer)
+        return self._read(states, *sites.search(states), t)
 
     def _read(self, states: Tensor, found: Tensor, separations: Tensor, t: Time) -> Tensor:
         rows = self.sites.rows(states, found, separations, self._permitted(states))

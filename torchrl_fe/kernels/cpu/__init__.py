@@ -2,7 +2,7 @@
 
 from torchrl_fe.kernels.cpu.accumulation import accumulate
 from torchrl_fe.kernels.cpu.backups import backup, relax
-from torchrl_fe.kernels.cpu.location import locate
+from torchrl_fe.kernels.cpu.location import corners, locate
 from torchrl_fe.kernels.cpu.neighbours import Index
 from torchrl_fe.kernels.cpu.ordering import spatial_order
 from torchrl_fe.kernels.cpu.weighing import displace, weigh
@@ -14,6 +14,7 @@ __all__ = [
     "Index",
     "accumulate",
     "backup",
+    "corners",
     "displace",
     "locate",
     "relax",

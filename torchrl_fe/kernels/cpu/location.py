@@ -12,6 +12,8 @@ from torchrl_fe.kernels.rows import MOVE_BITS, Grid, code_unit
 @inlined
 def _split(coordinate: float, ends: NDArray, counts: NDArray, axis: int) -> tuple[int, float]:
     position = (coordinate - ends[0, axis]) * ends[1, axis]
+    if counts[0, axis] == counts[1, axis] and not 0 <= position < counts[0, axis]:
+        position -= counts[0, axis] * np.floor(position / counts[0, axis])
     position = position if position > 0 else 0.0
     position = position if position < counts[0, axis] else float(counts[0, axis])
     cell = min(int(position), counts[0, axis] - 1)
@@ -48,3 +50,22 @@ def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tens
 
     run_all(work, spans(len(coordinates), least=1 << 14, per_thread=1))
     return torch.from_numpy(first), torch.from_numpy(codes)
+
+
+@kernel
+def _corners(
+    first: NDArray, codes: NDArray, moves: NDArray, unit: int, vertices: NDArray, weights: NDArray
+) -> None:
+    for point in range(len(first)):
+        vertex, above = np.int64(first[point]), unit
+        for corner in range(vertices.shape[1]):
+            code = codes[point, corner] if corner < codes.shape[1] else 0
+            vertices[point, corner], weights[point, corner] = vertex, (above - (code >> MOVE_BITS)) / unit
+            vertex, above = vertex + moves[code & (1 << MOVE_BITS) - 1], code >> MOVE_BITS
+
+
+def corners(first: Tensor, codes: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
+    shape = codes.shape[0], codes.shape[1] + 1
+    vertices, weights = np.empty(shape, np.int64), np.empty(shape)
+    _corners(first.numpy(), codes.numpy(), moves.numpy(), code_unit(codes.dtype), vertices, weights)
+    return torch.from_numpy(vertices), torch.from_numpy(weights)

@@ -211,7 +211,11 @@ class Index:
         self.forest: Forest = build_forest(sites.numpy(), groups, metric.weights, sort=self.is_tree)
 
     def search(self, queries: Tensor, k: int, ordered: bool) -> tuple[Tensor, Tensor]:
-        points, metric = queries.numpy(), self.metric
+        rows, separations = self.search_arrays(queries.numpy(), k, ordered)
+        return torch.from_numpy(rows), torch.from_numpy(separations)
+
+    def search_arrays(self, points: NDArray, k: int, ordered: bool = False) -> tuple[NDArray, NDArray]:
+        metric = self.metric
         if self.is_tree and not ordered and len(points) > _SORT_ABOVE:
             points, places = order_queries(points, metric)
         else:
@@ -228,4 +232,4 @@ class Index:
             search(*fixed, points[part], places[part], rows, separations, floats, integers)
 
         run_all(work, spans(len(points), least=256 // k + 16, per_thread=8))
-        return torch.from_numpy(rows), torch.from_numpy(separations)
+        return rows, separations

@@ -50,8 +50,14 @@ def _weigh(found: NDArray, separations: NDArray, settings: tuple, weights: NDArr
             costs[query, action] = np.inf if ruled_out else reach / total * (penalty / spacing)
 
 
-def weigh(found: Tensor, separations: Tensor, metric: Metric, averaging: Averaging) -> tuple[Tensor, Tensor]:
-    rows, gaps, settings = found.numpy(), separations.numpy(), (metric.norm == 2, *averaging[1:])
+def weigh(found: Tensor, separations: Tensor, metric: Metric, averaging: Averaging) -> tuple[Tensor, ...]:
+    return tuple(map(torch.from_numpy, weigh_arrays(found.numpy(), separations.numpy(), metric, averaging)))
+
+
+def weigh_arrays(
+    rows: NDArray, gaps: NDArray, metric: Metric, averaging: Averaging
+) -> tuple[NDArray, NDArray]:
+    settings = (metric.norm == 2, *averaging[1:])
     weights, costs = np.empty(rows.shape), np.empty(rows.shape[:2])
 
     def work(span: tuple[int, int]) -> None:
@@ -59,7 +65,7 @@ def weigh(found: Tensor, separations: Tensor, metric: Metric, averaging: Averagi
         _weigh(rows[part], gaps[part], settings, weights[part], costs[part])
 
     run_all(work, spans(len(rows), least=1 << 10))
-    return torch.from_numpy(weights), torch.from_numpy(costs)
+    return weights, costs
 
 
 @kernel
@@ -94,21 +100,22 @@ def _displace(queries: tuple, model: tuple, scratch: NDArray, results: tuple) ->
 
 def displace(
     states: Tensor, features: Tensor, trend: Trend, found: Tensor, weights: Tensor, outcomes: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    queries = [field.contiguous().numpy() for field in (states, features, found, weights)]
-    model = trend.frame.numpy(), trend.coefficients.numpy(), outcomes.numpy()
-    (count, m, _), dimension = found.shape, states.shape[1]
+) -> tuple[Tensor, ...]:
+    queries = tuple(field.contiguous().numpy() for field in (states, features, found, weights))
+    return tuple(
+        map(torch.from_numpy, displace_arrays(queries, tuple(field.numpy() for field in (*trend, outcomes))))
+    )
+
+
+def displace_arrays(queries: tuple, model: tuple) -> tuple[NDArray, NDArray, NDArray]:
+    (count, m, _), dimension = queries[2].shape, queries[0].shape[1]
     results = np.empty((count, m)), np.empty((count, m)), np.empty((count, m * dimension))
 
     def work(span: tuple[int, int]) -> None:
-        part, scratch = slice(*span), np.empty(2 * dimension + 2)
-        _displace(
-            tuple(field[part] for field in queries), model, scratch, tuple(field[part] for field in results)
+        given, wanted = (
+            tuple([field[span[0] : span[1]] for field in fields]) for fields in (queries, results)
         )
+        _displace(given, model, np.empty(2 * dimension + 2), wanted)
 
     run_all(work, spans(count, least=1 << 10))
-    return (
-        torch.from_numpy(results[0]),
-        torch.from_numpy(results[1]),
-        torch.from_numpy(results[2].reshape(-1, dimension)),
-    )
+    return results[0], results[1], results[2].reshape(-1, dimension)

@@ -7,8 +7,18 @@ from torchrl_fe.kernels.cuda.backups import backup
 from torchrl_fe.kernels.cuda.location import locate
 from torchrl_fe.kernels.cuda.neighbours import Index
 from torchrl_fe.kernels.cuda.tree import spatial_order
-from torchrl_fe.kernels.reference import displace, weigh
+from torchrl_fe.kernels.reference import corners, displace, weigh
 
 DEVICES = ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
 
-__all__ = ["DEVICES", "Index", "accumulate", "backup", "displace", "locate", "spatial_order", "weigh"]
+__all__ = [
+    "DEVICES",
+    "Index",
+    "accumulate",
+    "backup",
+    "corners",
+    "displace",
+    "locate",
+    "spatial_order",
+    "weigh",
+]

@@ -14,6 +14,8 @@ def _split(points: tl.tensor, live: tl.tensor, ends: tl.tensor, counts: tl.tenso
     """The cell and the fraction on the axis that the three pointers are at."""
     cells = tl.load(counts)
     position = (tl.load(points, live, 0).to(tl.float64) - tl.load(ends)) * tl.load(ends + D)
+    turns = tl.where(cells == tl.load(counts + D), tl.floor(position / cells.to(tl.float64)), 0)
+    position -= cells.to(tl.float64) * turns
     position = tl.minimum(tl.maximum(position, 0), cells.to(tl.float64))
     cell = tl.minimum(position.to(tl.int64), cells - 1)
     return cell, position - cell.to(tl.float64)

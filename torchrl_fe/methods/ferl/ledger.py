@@ -60,16 +60,14 @@ class Ledger:
                 segments = segments.select(segments.durations > 0)
         if len(segments.durations):
             amounts = torch.stack([segments.durations, segments.rewards, *segments.moves.T])
-            mesh.credit(self.flow, mesh.domain.confine_(segments.middles), segments.columns, amounts)
+            mesh.credit(self.flow, segments.middles, segments.columns, amounts)
 
     def _add_ends(self, last: Segments) -> None:
         mesh, moved, exits = self.mesh, last.durations > 0, left_the_box(self.mesh, last)
         counts = torch.stack([~exits, ~exits * last.prizes, exits, exits * last.prizes]).double()
         columns = last.columns.where(moved | exits, self.flow.shape[1])
-        mesh.credit(self.ends, mesh.domain.confine_(last.starts + last.moves), columns, counts)
-        mesh.credit(
-            self.ends, mesh.domain.confine_(last.middles), columns, counts * _TRACE * (moved & ~exits)
-        )
+        mesh.credit(self.ends, last.starts + last.moves, columns, counts)
+        mesh.credit(self.ends, last.middles, columns, counts * _TRACE * (moved & ~exits))
 
     @property
     def times(self) -> Tensor:
