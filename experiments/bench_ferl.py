@@ -19,7 +19,9 @@ def main(device):
         options["batch_size"] = None if device.type == "cpu" else len(data)
         learner = fe.FERL(problem.domain, problem.actions, problem.gamma, CELLS, **options)
         learner.observe(data[:1000])
-        seconds = harness.timed(lambda learner=learner: learner.observe(data))[0]
+        seconds = harness.timed(
+            lambda learner=learner: learner.observe(data), 10 if method == "replay" else 3
+        )[0]
         results[f"{method}, {backend}"] = {"million_segments_per_second": len(data) / seconds / 1e6}
         sums.append(learner.ledger.flow)
     torch.testing.assert_close(sums[0], sums[1])

@@ -1,11 +1,40 @@
 """Credits amounts to the corners of simplices on the CPU, in row order so that sums repeat to the bit."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
 from torchrl_fe.kernels.cpu.runtime import kernel
 from torchrl_fe.kernels.rows import LEAST_WEIGHT, MOVE_BITS, code_unit
+
+
+@intrinsic
+def _add_scaled(
+    typing: Any, sums: Any, place: Any, weight: Any, amounts: Any, start: Any, stride: Any, features: Any
+) -> Any:
+    """sums[place + f] += weight * amounts[start + f * stride], as one vector. The compiler cannot tell that
+    the two arrays are distinct, and would go one number at a time."""
+
+    def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
+        vector, number = ir.VectorType(ir.DoubleType(), len(features)), ir.IntType(64)
+        target, source = (
+            context.make_array(signature.args[i])(context, builder, operands[i]).data for i in (0, 3)
+        )
+        scaled = vector(None)
+        for feature in map(number, range(len(features))):
+            amount = builder.load(
+                builder.gep(source, [builder.add(operands[4], builder.mul(operands[5], feature))])
+            )
+            scaled = builder.insert_element(scaled, builder.fmul(operands[2], amount), feature)
+        address = builder.bitcast(builder.gep(target, [operands[1]]), vector.as_pointer())
+        builder.store(builder.fadd(builder.load(address, align=8, typ=vector), scaled), address, align=8)
+
+    return types.void(sums, types.int64, types.float64, amounts, types.int64, types.int64, features), emit
 
 
 @kernel
@@ -28,8 +57,7 @@ def _accumulate(
             weight = (above - (code >> MOVE_BITS)) * per_unit
             weight = weight if weight > LEAST_WEIGHT else 0.0
             place = (vertex * column_count + column) * len(features)
-            for feature in range(len(features)):
-                sums[np.uint64(place + feature)] += weight * amounts[np.uint64(feature * count + point)]
+            _add_scaled(sums, place, weight, amounts, point, count, features)
             vertex, above = vertex + moves[np.uint64(code & (1 << MOVE_BITS) - 1)], code >> MOVE_BITS
 
 
