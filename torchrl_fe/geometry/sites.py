@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe import kernels
-from torchrl_fe.geometry.trend import raw_features
+from torchrl_fe.geometry.trend import own_moves, raw_features
 from torchrl_fe.kernels import Neighbours
 from torchrl_fe.kernels.averaging import Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
@@ -120,6 +120,12 @@ class Sites:
         if weighed is None:
             return Rows(rewards[..., 0], successors, discounts)
         return Rows(rewards.mul_(weighed[0]).sum(-1).sub_(weighed[1]), successors, discounts.mul_(weighed[0]))
+
+    def follow(self, states: Tensor, columns: Tensor, site: Tensor) -> Tensor:
+        """Where each state goes if it does as one site did, under that site's action."""
+        if self.moves is None:
+            return self.next_states[site]
+        return states + own_moves(self.trend, states, columns, self.metric) + self.moves[site]
 
     def displace(
         self, states: Tensor, found: Tensor, separations: Tensor, permitted: Tensor | None = None

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from torchrl_fe.checks import as_count, as_states
 from torchrl_fe.geometry.sites import Sites
-from torchrl_fe.geometry.trend import own_moves
 from torchrl_fe.inputs.constraints import Allowed
 from torchrl_fe.kernels import resolve_backend
 from torchrl_fe.kernels.averaging import Averaging
@@ -117,10 +116,7 @@ class VoronoiPolicy(Policy):
                 q = sites.rewards[options] + following
             column = self._best(recorder.current, q, recorder.running)
             site = options.gather(1, column[:, None])[:, 0]
-            arrivals = sites.next_states[site]
-            if sites.moves is not None:
-                trend = own_moves(sites.trend, recorder.current, column, sites.metric)
-                arrivals = recorder.current + trend + sites.moves[site]
+            arrivals = sites.follow(recorder.current, column, site)
             rewards, discounts = sites.rewards[site], sites.discounts[site]
             recorder.add(self.actions[column], arrivals, rewards, rewards, discounts, discounts == 0)
         return recorder.finish(batch)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.checks import as_count
-from torchrl_fe.geometry.trend import own_moves
 from torchrl_fe.inputs.actions import infer_actions, places_in
 from torchrl_fe.inputs.constraints import Allowed, permitted
 from torchrl_fe.inputs.steps import Step, StepFunction
@@ -27,9 +26,7 @@ _MOST_STARTS, _MOST_STEPS = 100, 1000
 class Estimate(Returns):
     """`returns` are those of the simulated episodes, undiscounted."""
 
-    halves: tuple[
-        float, float
-    ]  # the mean with each half held out; a wide gap means that the log is too small
+    halves: tuple[float, float]  # the mean with each half held out; far apart if the log is too small
     steps: int  # the length of a simulated episode
     logged: float  # the log's own mean return over at most as many steps
     logged_steps: float  # and the mean length of the episodes behind it
@@ -116,9 +113,7 @@ def _simulator(data: Transitions, policy: Policy, periods: Any, generator: torch
         draws = torch.rand(len(states), 1, generator=generator).to(states.device)
         ranks = (weights[each, columns].cumsum(1) < draws).sum(1).clamp(max=found.shape[2] - 1)
         site = found[each, columns, ranks]
-        arrivals = sites.next_states[site]
-        if sites.moves is not None:
-            arrivals = states + own_moves(sites.trend, states, columns, sites.metric) + sites.moves[site]
+        arrivals = sites.follow(states, columns, site)
         return Step(arrivals, sites.rewards[site], sites.discounts[site] == 0, duration)  # type: ignore[arg-type]
 
     return step

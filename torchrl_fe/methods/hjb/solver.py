@@ -89,13 +89,12 @@ def solve_hjb(
         device,
         not max_vertices,
     )
-    mesh: Mesh = KuhnMesh(problem.domain, cells, device, backend)
+    roots = KuhnMesh(problem.domain, cells, device, backend)
+    mesh: Mesh = roots
     start = None
     if max_vertices is not None:
         # Every rank chooses the cells by itself, so that the mesh does not depend on their number.
-        mesh, start = run_as(
-            ALONE, refine, problem, KuhnMesh(problem.domain, cells, device, backend), vertices, dt
-        )
+        mesh, start = run_as(ALONE, refine, problem, roots, vertices, dt)
     scheme = choose_scheme(problem, mesh, method == "paper", dt, horizon)
     restriction = Restriction(problem, mesh, scheme.steps)
     if scheme.steps:
