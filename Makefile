@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint reference
 
 demo: $(VENV)/installed
 	$(BIN)/python experiments/demo.py
@@ -14,6 +14,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+reference: $(VENV)/installed
+	$(BIN)/python docs/make_reference.py
 
 # A torch wheel in pip's local wheelhouse, if there is one, saves a download of several GB.
 $(VENV)/installed: pyproject.toml

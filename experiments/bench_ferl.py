@@ -16,14 +16,14 @@ def main(device):
         torch.set_num_threads(1)
     for method, backend in (("replay", "auto"), ("replay", "torch"), ("online", "auto"), ("paper", "auto")):
         options = {"method": method, "backend": backend, "device": device}
-        options["batch_size"] = None if device.type == "cpu" else len(data)
+        options["batch_size"] = None if device.type == "cpu" or method == "replay" else len(data)
         learner = fe.FERL(problem.domain, problem.actions, problem.gamma, CELLS, **options)
         learner.observe(data[:1000])
         seconds = harness.timed(
             lambda learner=learner: learner.observe(data), 10 if method == "replay" else 3
         )[0]
         results[f"{method}, {backend}"] = {"million_segments_per_second": len(data) / seconds / 1e6}
-        sums.append(learner.ledger.flow)
+        sums.append(learner.statistics.flow)
     torch.testing.assert_close(sums[0], sums[1])
     learner, sizes = fe.FERL(problem.domain, problem.actions, problem.gamma, CELLS, device=device), {}
     for millions in range(1, 101):

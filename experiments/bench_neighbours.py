@@ -6,7 +6,7 @@ import harness
 import numpy as np
 import torch
 
-from torchrl_fe.kernels import Neighbours
+from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.kernels.metric import Metric
 
 

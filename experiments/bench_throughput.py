@@ -2,24 +2,23 @@
 
 import harness
 import torch
+from tables import two_pendulums
 
 import torchrl_fe as fe
-from torchrl_fe.bellman import Table
-from torchrl_fe.equations.rows import build_rows
-from torchrl_fe.equations.schemes import choose_scheme
+from torchrl_fe.bellman.operators import Expectation
 
 
 def backup(device, cells):
-    problem = fe.systems.pendulum(2)
-    mesh = fe.KuhnMesh(problem.domain, cells, device)
-    scheme = choose_scheme(problem, mesh, frozen=False)
-    rows = build_rows(problem, mesh, scheme._replace(holds=scheme.holds[:1]))[0]
-    values = mesh.states().sum(1)
-    table, out, expected = Table(rows), torch.empty_like(values), values.new_empty(1000)
-    seconds = harness.timed(lambda: table.backup(values, out), repeats=10)[0]
-    Table(rows.part(slice(1000)), backend="torch").backup(values, expected)
+    table, values = two_pendulums(cells, device)
+    rows = table.rows
+    operator = table.operator()
+    out = torch.empty_like(values)
+    seconds = harness.timed(lambda: operator.apply(values, out), repeats=10)[0]
+    expected = values.new_empty(1000)
+    Expectation(rows.part(slice(1000)), backend="torch").apply(values, expected)
     torch.testing.assert_close(out[:1000], expected)
-    moved, copy = sum(field.nbytes for field in rows[:4]) + 2 * values.nbytes, torch.empty_like(rows.codes)
+    moved = rows.nbytes + 2 * values.nbytes
+    copy = torch.empty_like(rows.codes)
     bandwidth = 2 * copy.nbytes / harness.timed(lambda: copy.copy_(rows.codes), repeats=10)[0]
     return {
         "gigabytes": moved / 1e9,

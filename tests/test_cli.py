@@ -78,6 +78,10 @@ def test_a_config_writes_a_policy_a_figure_and_a_record(command, tmp_path):
     [
         ("fit missing.csv -o p", "missing.csv"),
         ("fit log.csv -o log.csv", "overwrite"),
+        ("fit -o log.csv tuesday.csv", "will not overwrite log.csv"),
+        ("fit log.csv -o c.onnx", "not a name for a policy"),
+        ("fit log.csv -o p --no-estimate --estimate-steps 5", "--estimate-steps does not apply"),
+        ("inspect log.csv --at 1", "--at does not apply to a log"),
         ("fit log.csv -o p --gamma 2", "gamma"),
         ("fit log.csv -o p --reward money", "money"),
         ("act log.csv 0", "damaged"),
@@ -130,3 +134,112 @@ def test_trust_from_the_command_line(command, tmp_path):
     assert (decision["action"], decision["outside_the_data"]) == ("$\\left$", True)
     assert decision["action =right"]["rows"] == [1, 0]
     assert command("inspect log.csv --sparsity --json")["sparsity"]["estimate"] == pytest.approx(1, abs=1e-4)
+
+
+def test_no_command_overwrites_a_file_of_another_kind(command, tmp_path):
+    code = "def r(x, u, next_x):\n    return x[:, 0]\n"
+    (tmp_path / "goal.py").write_text(code)
+    command("fit log.csv -o p")
+    for line in (
+        "fit log.csv --reward goal.py:r -o goal.py",
+        "export p -o log.csv",
+        "plot p -o p",
+        "export p -o p",
+    ):
+        assert "will not overwrite" in command(line, status=1)
+    assert ((tmp_path / "goal.py").read_text(), (tmp_path / "log.csv").read_text()) == (code, CORRIDOR)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "act p 0 --t 1",
+        "inspect p --sparsity",
+        "inspect p --state obs_0",
+        "inspect p --allowed rules.py:left",
+        "plot p -o p.png --coverage --t 1",
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(command, line):
+    command("fit log.csv -o p --no-estimate")
+    assert "does not apply" in command(line, status=1)
+
+
+def test_fit_offers_every_setting_and_passes_it_on(command):
+    settings = (
+        "--neighbours 1 --weighting uniform --scale 4 --periods 9 --norm 1 --support 2 --no-merge-repeats"
+    )
+    command(
+        f"fit log.csv -o p {settings} --displacement --no-trend --penalty 0 --horizon 3 --max-sweeps 9 --tol 1"
+    )
+    stored = fe.load("p").settings
+    assert stored["metric"] == {"weights": [0.25], "periods": [9], "norm": 1}
+    assert list(stored["averaging"].values())[:4] == [1, True, 0, 2]
+    assert (stored["horizon"], fe.load("p").site_trend_coefficients.any()) == (3, False)
+    assert command("fit log.csv -o p --scale std --json")["policy"]["report"]["scale"] == [0.5]
+
+
+LINE = 'algorithm = "hjb"\nsource.system = "line"\noptions.cells = 8\n'
+FROM_THE_LOG = 'algorithm = "vrl"\nsource.log = "log.csv"\n'
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (LINE + "source.total_steps = 5", "source.total_steps does not apply"),
+        (LINE + "evaluation = {episodes = 3, starts = [[0.5]]}", "not both"),
+        (LINE + 'evaluation = {env = "CartPole-v1", steps = 3}', "apply only to scoring in a system"),
+        (FROM_THE_LOG + "source.dt = 0.1", "source.dt does not apply"),
+        (FROM_THE_LOG + "evaluation.episodes = 3", "needs an env or a system"),
+        (
+            'algorithm = "vrl"\nsource = {system = "car_on_the_hill", total_steps = 9, dt = 1.0}',
+            "needs an equation",
+        ),
+    ],
+)
+def test_a_config_key_that_would_do_nothing_is_refused(command, tmp_path, config, message):
+    (tmp_path / "c.toml").write_text(config)
+    assert message in command("run c.toml", status=1)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_the_files_of_a_run_belong_together(command, tmp_path):
+    config, out = tmp_path / "c.toml", tmp_path / "out"
+    config.write_text(LINE + "plot.axes = [5]")
+    command("run c.toml --out out", status=1)
+    assert list(contents(out)) == ["policy.safetensors"]
+    config.write_text('algorithm = "ferl"\nsource = {system = "line", total_steps = 500}\noptions.cells = 4')
+    command("run c.toml --out out")
+    first = contents(out)
+    assert "coverage.png" in first
+    config.write_text(LINE + "plot.axes = [5]")
+    command("run c.toml --out out", status=1)
+    assert contents(out) == first
+    config.write_text(LINE)
+    record = command("run c.toml --out out --json")
+    assert sorted(f"out/{name}" for name in contents(out)) == sorted(record["files"])
+    (out / "record.json").write_text('{"mine": 1}')
+    before = contents(out)
+    assert "will not overwrite" in command("run c.toml --out out", status=1)
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("changed", [None, "goal.py", "log.csv"])
+def test_a_killed_run_resumes_only_if_its_log_and_its_code_are_the_same(
+    command, tmp_path, monkeypatch, changed
+):
+    (tmp_path / "goal.py").write_text("def r(x, u, next_x):\n    return 1 * x[:, 0]\n")
+    (tmp_path / "c.toml").write_text(
+        'algorithm = "ferl"\ncheckpoint_seconds = 0\n'
+        'source = {log = "log.csv", total_steps = 40, options = {reward = "goal.py:r"}}'
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(fe.FERL, "coverage", lambda _: sys.exit(9))
+        command("run c.toml --out out", status=9)
+    if changed:
+        (tmp_path / changed).write_text((tmp_path / changed).read_text().replace("1", "2", 1))
+    assert ("resumed_from" in command("run c.toml --out out --json")["report"]) == (changed is None)
+    assert not list(tmp_path.glob("out/checkpoint*"))

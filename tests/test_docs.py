@@ -15,6 +15,12 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r'^```(python|sh|toml)(?: title="(.+)")?\n(.*?)^```', re.M | re.S)
 
+STATED = re.compile(r"^(\S.*?)  # -> (about )?(\[.*\]|-?\d+(?:\.\d+)?|True|False).*", re.M)
+
+
+def require_stated(found, stated, about):
+    np.testing.assert_allclose(np.asarray(found, float), stated, rtol=0.05 if about else 1e-4)
+
 
 def write_the_files_that_pages_mention():
     random, angle, speed, rows = np.random.default_rng(0), np.pi, 0.0, []
@@ -41,10 +47,10 @@ def run_command(arguments):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_the_files_that_pages_mention()
-    names = {}
+    names = {"require_stated": require_stated}
     for language, title, code in BLOCK.findall(page.read_text()):
         source = Path(title or "example")
-        source.write_text(code)
+        source.write_text(STATED.sub(r"require_stated(\1, \3, about=bool('\2'))", code))
         if language == "toml":
             run_command(["run", str(source)])
         elif language == "python" and not title:
@@ -64,3 +70,8 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_reference_is_made_from_the_present_docstrings():
+    made = runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]()
+    assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == made, "run make reference"

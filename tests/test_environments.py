@@ -83,3 +83,23 @@ def test_word_actions_are_never_sent_in_alphabetical_order():
         fe.evaluate(policy, "CartPole-v1", 3)
     expected = fe.evaluate(fe.fit_vrl(data), "CartPole-v1", 3).returns
     assert torch.equal(fe.evaluate(policy, "CartPole-v1", 3, action_names=words).returns, expected)
+
+
+def test_a_list_of_infos_with_same_step_resets():
+    env = SyncVectorEnv([Counter] * 3, autoreset_mode=AutoresetMode.SAME_STEP)
+    data = fe.collect(gymnasium.wrappers.vector.DictInfoToList(env), 24)
+    assert sorted(torch.cat([data.states, data.next_states], 1).tolist()) == [[0, 1]] * 12 + [[1, 2]] * 12
+
+
+def test_a_natively_vectorised_environment_starts_each_episode_from_its_own_seed():
+    policy = fe.fit_vrl(fe.collect("CartPole-v1", 2000))
+    single = gymnasium.make("CartPole-v1", max_episode_steps=150)
+    native = gymnasium.make_vec("CartPole-v1", 3, max_episode_steps=150)
+    assert not hasattr(native, "envs")
+    for force in (10, 1):
+        single.unwrapped.force_mag = native.force_mag = force
+        expected = fe.evaluate(policy, single, 7, seed=4).returns
+        assert torch.equal(fe.evaluate(policy, native, 7, seed=4).returns, expected)
+    doubled = gymnasium.wrappers.vector.TransformReward(native, lambda rewards: 2 * rewards)
+    assert torch.equal(fe.evaluate(policy, doubled, 7, seed=4).returns, 2 * expected)
+    assert doubled.env is native

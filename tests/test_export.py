@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnx.reference import ReferenceEvaluator
 
 import torchrl_fe as fe
 
@@ -48,7 +48,10 @@ def test_onnx_runtime_gives_the_same_answers(name, tmp_path):
         x = (2.5 * random.normal(size=(count, policy.dimension))).astype(np.float32)
         x[::2] = np.round(4 * x[::2]) / 4
         t = random.integers(12, size=count).astype(np.float32) / 4
-        actions, values, q = session.run(None, {"state": x} | ({} if policy.horizon is None else {"t": t}))
+        actions, values, q, valid = session.run(
+            None, {"state": x} | ({} if policy.horizon is None else {"t": t})
+        )
+        assert valid.all()
         np.testing.assert_allclose(q, policy.q_values(x, t), rtol=0, atol=1e-10)
         np.testing.assert_allclose(values, policy.value(x, t), rtol=0, atol=1e-10)
         clear = np.diff(np.sort(q)[:, -2:].clip(-1e9))[:, 0]
@@ -57,11 +60,34 @@ def test_onnx_runtime_gives_the_same_answers(name, tmp_path):
         assert actions.dtype == policy.actions.numpy().dtype
 
 
-@pytest.mark.parametrize(("state", "t"), [(math.nan, 0), (math.inf, 0), (0.5, 3)])
-def test_a_bad_query_is_an_error_there_too(state, t, tmp_path):
-    POLICIES["mesh with a horizon"]().export(tmp_path / "c.onnx")
-    with pytest.raises(InvalidArgument):
-        onnxruntime.InferenceSession(tmp_path / "c.onnx").run(None, {"state": [[state]], "t": [t]})
+@pytest.mark.parametrize("runtime", [onnxruntime.InferenceSession, ReferenceEvaluator])
+@pytest.mark.parametrize(("name", "blank"), [("mesh with a horizon", math.nan), ("displacement", -(2**31))])
+def test_bad_rows_are_marked_and_get_no_action(runtime, name, blank, tmp_path):
+    policy = POLICIES[name]()
+    policy.export(tmp_path / "c.onnx")
+    x, t = np.full((7, policy.dimension), 0.25, np.float32), np.float32([1, 0, 0, 0, 3, -1, math.nan])
+    x[1:4, -1] = math.nan, math.inf, -math.inf
+    with np.errstate(all="ignore"):
+        actions, values, q, valid = runtime(str(tmp_path / "c.onnx")).run(None, {"state": x, "t": t})
+    assert valid.tolist() == [True] + [False] * 6
+    np.testing.assert_array_equal(actions, [policy.act(x[0], 1)] + [blank] * 6)
+    assert np.isnan(values[1:]).all()
+    assert np.isnan(q[1:]).all()
+
+
+@pytest.mark.parametrize("from_a_log", [False, True])
+def test_states_far_from_zero_are_refused_in_float32_and_agree_in_float64(from_a_log, tmp_path):
+    centre = 5e6
+    box = fe.Box([centre - 1], [centre + 1], "wall")
+    problem = fe.ControlProblem(lambda x, u: u[:, None], [-1, 1], box, 0.5, lambda x, u: (9 * x[:, 0]).sin())
+    data = fe.System(problem.simulator(0.05), [-1, 1], box, 0.5).sample(500)
+    policy = fe.fit_vrl(data, gamma=0.5) if from_a_log else fe.solve_hjb(problem, 64)
+    with pytest.raises(ValueError, match=r"too coarse for state variable 0.*precision='float64'"):
+        policy.export(tmp_path / "c.onnx")
+    policy.export(tmp_path / "c.onnx", precision="float64")
+    x = np.random.default_rng(0).uniform(centre - 0.9, centre + 0.9, (500, 1))
+    actions = onnxruntime.InferenceSession(tmp_path / "c.onnx").run(["action"], {"state": x})[0]
+    np.testing.assert_array_equal(actions, policy.act(x))
 
 
 def test_the_file_needs_no_torch(tmp_path):

@@ -1,29 +1,32 @@
 """Near-optimal controllers from logs, simulators and differential equations."""
 
 from torchrl_fe import systems
-from torchrl_fe.bellman import NotConverged
-from torchrl_fe.environments import Score, collect, evaluate
-from torchrl_fe.equations.problem import ControlProblem
+from torchrl_fe.bellman.solution import NotConverged
+from torchrl_fe.evaluation.certificate import certify
+from torchrl_fe.evaluation.episodes import Score, evaluate
+from torchrl_fe.evaluation.rollout import rollout
+from torchrl_fe.evaluation.sparsity import sparsity
+from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.inputs.box import Box
-from torchrl_fe.inputs.steps import Step
-from torchrl_fe.inputs.system import System
-from torchrl_fe.inputs.transitions import Transitions
-from torchrl_fe.logs import read_log
-from torchrl_fe.methods.ferl import FERL, learn_ferl
-from torchrl_fe.methods.hjb import solve_hjb
-from torchrl_fe.methods.vrl import fit_vrl
+from torchrl_fe.interop.collection import collect
+from torchrl_fe.methods.ferl.learner import FERL
+from torchrl_fe.methods.ferl.learning import learn_ferl
+from torchrl_fe.methods.held_out import estimate_return
+from torchrl_fe.methods.hjb.solver import solve_hjb
+from torchrl_fe.methods.vrl.fit import fit_vrl
+from torchrl_fe.models.steps import Step
 from torchrl_fe.plots import plot_coverage, plot_learning, plot_policy, plot_trajectories
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.loading import load
 from torchrl_fe.policies.lookahead import lookahead
 from torchrl_fe.policies.mesh import MeshPolicy
-from torchrl_fe.policies.rollout import rollout
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.policies.voronoi import VoronoiPolicy
-from torchrl_fe.progress import show_progress
-from torchrl_fe.team import Checkpoint
-from torchrl_fe.trust import certify, estimate_return, sparsity
+from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.problems.system import System
+from torchrl_fe.problems.transitions import Transitions, read_log
+from torchrl_fe.support.checkpoints import Checkpoint
+from torchrl_fe.support.progress import show_progress
 from torchrl_fe.version import __version__
 
 __all__ = [

@@ -1,3 +1,5 @@
+"""`python -m torchrl_fe`."""
+
 from torchrl_fe.cli import main
 
 if __name__ == "__main__":

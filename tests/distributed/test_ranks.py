@@ -110,32 +110,5 @@ def test_a_killed_job_resumes_on_another_number_of_ranks(tmp_path):
     report = json.loads(printed)["report"]
     assert report["segments"] == 40_001
     assert not checkpoint.exists()
-    assert (report["curve"][0]["segments"] - reached) / (40_001 - reached) < 2**-5
-
-
-def test_a_solve_resumes_from_its_checkpoint(tmp_path):
-    problem, checkpoint = fe.systems.pendulum(), fe.Checkpoint(tmp_path / "checkpoint", seconds=0)
-    whole = fe.solve_hjb(problem, 64, tol=1e-9)
-    with pytest.raises(fe.NotConverged):
-        fe.solve_hjb(problem, 64, tol=1e-9, max_sweeps=whole.report["sweeps"] - 10, checkpoint=checkpoint)
-    resumed = fe.solve_hjb(problem, 64, tol=1e-9, checkpoint=checkpoint.path)
-    assert resumed.report["sweeps"] < whole.report["sweeps"] / 2
-    torch.testing.assert_close(resumed.values, whole.values, rtol=0, atol=2e-9)
-
-
-def test_backward_induction_resumes_only_for_the_same_problem(tmp_path):
-    data, checkpoint = (
-        fe.systems.car_on_the_hill().sample(300),
-        fe.Checkpoint(tmp_path / "checkpoint", seconds=0),
-    )
-    fe.fit_vrl(data, horizon=6, checkpoint=checkpoint)
-    for gamma, sweeps in ((1, 3), (0.9, 8)):
-        resumed = fe.fit_vrl(data, horizon=9, gamma=gamma, checkpoint=checkpoint.path)
-        assert resumed.report["sweeps"] == sweeps
-        assert torch.equal(resumed.values, fe.fit_vrl(data, horizon=9, gamma=gamma).values)
-
-
-def test_a_checkpoint_never_overwrites_another_kind_of_file(tmp_path):
-    fe.solve_hjb(fe.systems.line(), 4).save(tmp_path / "policy")
-    with pytest.raises(ValueError, match="choose another checkpoint"):
-        fe.solve_hjb(fe.systems.line(), 4, checkpoint=tmp_path / "policy")
+    assert report["curve"][0]["segments"] > reached
+    assert "Resuming from the checkpoint" in errors

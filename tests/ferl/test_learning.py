@@ -29,11 +29,16 @@ def slanted_square():
     return problem.replace(actions=actions), x, 0.3 ** x.minimum(1 - x).amin(1)
 
 
-def test_theorem_4():
-    found, coverage = errors(slanted_square(), "paper", (4, 8, 16), 300)
-    assert coverage > 0.95
-    assert problems.fitted_order((4, 8, 16), found) > 0.9
-    assert found[-1] < 0.005
+def test_theorem_4_bounds_the_largest_error():
+    problem, x, exact = slanted_square()
+    meshes = (4, 8, 16)
+    policies = [fe.learn_ferl(problem, cells, 300 * (cells + 1) ** 2, method="paper") for cells in meshes]
+    misses = torch.stack([(policy.value(x) - exact).abs() for policy in policies]).numpy()
+    assert policies[-1].report["coverage"] > 0.95
+    assert problems.fitted_order(meshes, misses.mean(1)) > 0.9
+    assert misses[-1].mean() < 0.005
+    assert problems.fitted_order(meshes, misses.max(1)) > 0.5
+    assert misses[-1].max() < math.log(1 / 0.3) / 16  # what V changes by over one cell
 
 
 @pytest.mark.parametrize("method", ["replay", "online"])
@@ -138,7 +143,21 @@ def test_a_saved_learner_resumes_to_the_bit_and_a_refined_one_keeps_its_values(d
     assert after < before + 0.002 < 0.03
 
 
-def test_the_learner_never_calls_the_problem():
+@every_method
+def test_the_learner_uses_a_problem_only_through_its_simulator(method):
+    """The problem's own functions say nothing true. They are read only for a default dt, which is given."""
+    true = fe.systems.line(1, gamma=0.9)
+
+    def forbidden(*arguments):
+        raise AssertionError("the learner looked at the equation")
+
+    disguised = true.replace(dynamics=forbidden, running_reward=forbidden, terminal_reward=forbidden)
+    disguised.simulator = true.simulator
+    policy = fe.learn_ferl(disguised, 16, 6000, method=method, dt=1 / 16)
+    assert policy.value([0.5]).item() == pytest.approx(0.9**0.5, abs=1e-4)
+
+
+def test_observing_in_parts_is_observing_the_whole():
     problem = fe.systems.pendulum()
     data = fe.System(problem.simulator(0.1), problem.actions, problem.domain, 0.8).sample(3000)
     learner = fe.FERL(problem.domain, [-1, 0, 1], 0.8, 12)
@@ -190,3 +209,15 @@ def test_one_row_of_almost_no_duration_spoils_nothing():
     policy = fe.learn_ferl(data, 20, gamma=0.9, domain=fe.Box([0], [1], "wall"))
     assert policy.value([0.4]).item() == pytest.approx(9.49122, abs=0.01)
     assert policy.value([1]) > 9
+
+
+@pytest.mark.parametrize("method", ["replay", "online"])
+def test_the_next_state_of_a_terminated_row_does_not_matter(method):
+    data = fe.collect("MountainCar-v0", 30_000, keep_action=0.95)
+    assert data.terminated.sum() > 5
+    clean = fe.learn_ferl(data, 32, 150_000, method=method)
+    for garbage in ([-0.5, 0], [0, 0], [-999, -999]):
+        spoiled = data.next_states.where(~data.terminated[:, None], torch.tensor(garbage))
+        policy = fe.learn_ferl(data.replace(next_states=spoiled), 32, 150_000, method=method)
+        assert torch.equal(policy.bounds, clean.bounds)
+        assert (policy.value(data.states) - clean.value(data.states)).abs().mean() < 0.2

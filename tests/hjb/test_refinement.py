@@ -1,9 +1,16 @@
+import math
+
 import problems
 import pytest
 import torch
 
 import torchrl_fe as fe
+from torchrl_fe.bellman.fixed_point import solve_fixed_point
 from torchrl_fe.geometry.tree import TreeMesh
+from torchrl_fe.methods.hjb import refinement
+from torchrl_fe.methods.hjb.schemes import semi_lagrangian
+from torchrl_fe.methods.hjb.tables import Task, build_table
+from torchrl_fe.problems.control import equation_of
 
 
 @pytest.mark.parametrize("dimension", [1, 2, 3])
@@ -48,3 +55,42 @@ def test_the_line():
 def test_what_it_cannot_do_is_refused(options):
     with pytest.raises(ValueError, match="max_vertices"):
         fe.solve_hjb(fe.systems.pendulum(), 8, **{"max_vertices": 200} | options)
+
+
+def drift(**changes):
+    """Everything moves right through a reward that is as rough in one place as in another."""
+    problem = fe.ControlProblem(
+        lambda x, u: u[:, None],
+        [1.0],
+        fe.Box([0], [1], "exit"),
+        0.9,
+        lambda x, u: (16 * math.pi * x[:, 0]).sin(),
+    )
+    return problem.replace(**changes)
+
+
+def share_left_of(place, problem):
+    vertices = fe.solve_hjb(problem, 32, max_vertices=150).mesh.states()[:, 0]
+    return (vertices < place).double().mean()
+
+
+def test_cells_go_where_trajectories_lead():
+    """With no influence the two halves would be alike, but three times as many starts pass through the right."""
+    assert share_left_of(0.5, drift()) < 0.43
+    assert share_left_of(0.5, drift(actions=[-1.0])) > 0.57
+
+
+def test_cells_go_where_the_starts_lead():
+    assert share_left_of(0.7, drift(starts=[[0.75], [0.8]])) < share_left_of(0.7, drift()) - 0.05
+
+
+def test_a_leaf_counts_double_where_its_corners_disagree(monkeypatch):
+    problem = fe.systems.line(1, gamma=0.9)  # go left below 0.5, and right above
+    task = Task(equation_of(problem), None, None, None)
+    mesh = TreeMesh(fe.KuhnMesh(problem.domain, 5))
+    scheme = semi_lagrangian(task, mesh)
+    table = build_table(task, scheme)
+    arguments = task, mesh, scheme, table.rows, solve_fixed_point(table.operator()).values[0]
+    scores = refinement.leaf_scores(*arguments)
+    monkeypatch.setattr(refinement, "disagreement", lambda mesh, actions: 0)
+    assert (scores / refinement.leaf_scores(*arguments)).tolist() == [1, 1, 2, 1, 1]

@@ -65,7 +65,7 @@ def test_a_discount_near_1_takes_few_sweeps(method):
 
 def test_a_start_from_a_coarser_mesh_gives_the_same_values(monkeypatch):
     started = fe.solve_hjb(fe.systems.pendulum(), 200, tol=1e-8)
-    monkeypatch.setattr("torchrl_fe.methods.hjb.solving._WORTH_A_COARSE_START", math.inf)
+    monkeypatch.setattr("torchrl_fe.methods.hjb.coarse_start._WORTH_A_COARSE_START", math.inf)
     cold = fe.solve_hjb(fe.systems.pendulum(), 200, tol=1e-8)
     assert (started.values - cold.values).abs().max() <= 2e-8
     assert started.report["sweeps"] < cold.report["sweeps"]

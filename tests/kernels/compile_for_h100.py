@@ -13,7 +13,7 @@ from triton.runtime.jit import mangle_type
 
 from torchrl_fe.kernels import cuda
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.kernels.rows import Grid, Rows
+from torchrl_fe.kernels.rows import FlatRows, Grid
 
 
 def compile_instead(kernel, *arguments, grid, warmup, num_warps, enable_fp_fusion, **constants):
@@ -35,7 +35,7 @@ for metric, dtype, k in (
         cuda.Index(sites, [torch.arange(count)], metric).search(sites.to(dtype), k, False)
 values = torch.zeros(5, dtype=torch.float64)
 for k in (1, 10):
-    rows = Rows(torch.zeros(5, 3).double(), torch.zeros(5, 3, k).int(), torch.zeros(5, 3, k).double())
+    rows = FlatRows(torch.zeros(5, 3).double(), torch.zeros(5, 3, k).int(), torch.zeros(5, 3, k).double())
     cuda.backup(rows, values, values.clone())
 grid = Grid(torch.ones(2, 4).double(), torch.ones(3, 4).long())
 for dtype in (torch.int32, torch.int64):

@@ -3,8 +3,9 @@ import torch
 from problems import uniform
 
 import torchrl_fe as fe
-from torchrl_fe.bellman import Table, solve_backwards
-from torchrl_fe.kernels.rows import Rows
+from torchrl_fe.bellman.induction import solve_backwards
+from torchrl_fe.bellman.operators import Expectation
+from torchrl_fe.bellman.rows import Rows
 
 
 def make_mesh(dimension, **options):
@@ -23,10 +24,10 @@ def test_tuned_location_and_compact_backups_equal_the_reference(tuned, dimension
     first, codes = mesh.locate(points.to(mesh.device), dtype)
     for found, expected in zip((first, codes), plain.locate(points, dtype), strict=True):
         assert torch.equal(found.cpu(), expected)
-    shape = (mesh.size, 3, 2)
+    shape = (mesh.size, 1, 3, 2)
     noise = points[:, 0].to(mesh.device).reshape(shape)
-    rows = Rows(noise.sum(2), first.view(shape), noise.abs() / 4, codes.view(*shape, -1), mesh.moves)
-    found, expected = (solve_backwards(Table(rows, None, name), 4).values for name in (mesh.backend, "torch"))
+    rows = Rows(noise.sum(3), first.view(shape), noise.abs() / 4, codes.view(*shape, -1), mesh.moves)
+    found, expected = (solve_backwards(Expectation(rows, name), 4).values for name in (mesh.backend, "torch"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-13)
 
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from oracles import nearest
 from scipy.spatial import cKDTree
 
-from torchrl_fe.kernels import Neighbours, select
+from torchrl_fe.geometry.neighbours import Neighbours
+from torchrl_fe.kernels import select
 from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.cpu.runtime import run_all
 from torchrl_fe.kernels.metric import Metric

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import oracles
 import pytest
 import torch
 from oracles import policy_iteration
@@ -234,3 +235,18 @@ def test_continuous_actions_are_refused():
 def test_random_logs_give_working_controllers(env, steps, keep_action, least):
     policy = fe.fit_vrl(fe.collect(env, steps, seed=0, keep_action=keep_action), gamma=0.99)
     assert fe.evaluate(policy, env, episodes=100, seed=1000).mean >= least
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_displacement_equals_a_plain_implementation(device, backend):
+    random = np.random.default_rng(3)
+    x, u, queries = (
+        random.normal(size=(150, 2)),
+        random.integers(2, size=150),
+        2 * random.normal(size=(40, 2)),
+    )
+    log = x, u, np.cos(x[:, 0]) - 0.2 * u, 0.8 * x + 0.3 * np.sin(x[:, ::-1]) + 0.2 * u[:, None]
+    options = {"neighbours": 5, "scale": 1, "support": math.inf, "penalty": 0.3, "backend": backend}
+    policy = fe.fit_vrl(fe.Transitions(*log, device=device), gamma=0.8, displacement=True, **options)
+    expected = oracles.displaced_q_values(log, queries, gamma=0.8, k=5, penalty=0.3)
+    np.testing.assert_allclose(policy.q_values(queries).cpu(), expected, rtol=0, atol=1e-4)

@@ -8,6 +8,8 @@ MEMORY = 5
 
 
 class Anderson:
+    """Remembers the last `MEMORY` steps of an iteration on vectors `like` this one."""
+
     def __init__(self, like: Tensor) -> None:
         self._result_changes = like.new_empty(MEMORY, len(like))
         self._step_changes = like.new_empty(MEMORY, len(like))
@@ -21,7 +23,8 @@ class Anderson:
     def extrapolate(self, start: Tensor, result: Tensor) -> Tensor:
         """Where to start next, given that the iteration took `start` to `result`."""
         step = result - start
-        last, self._last = self._last, (result, step)
+        last = self._last
+        self._last = (result, step)
         if last is None:
             return result
         slot = self._seen % MEMORY

@@ -1,37 +1,39 @@
-"""Finite horizons: backward induction (Fonteneau and Ernst 2010, equations 20 and 21)."""
+"""Finite horizons: backward induction."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.table import Solution, Table
-from torchrl_fe.progress import stage
+from torchrl_fe.bellman.operators import Operator
+from torchrl_fe.bellman.solution import NotConverged, Solution
+from torchrl_fe.support.archives import Archive
+from torchrl_fe.support.monitoring import monitored
 
-_KIND = "checkpoint of backward induction"
 
-
-def solve_backwards(table: Table, layers: int, final: Tensor | None = None) -> Solution:
+def solve_backwards(
+    operator: Operator, layers: int, final: Tensor | None = None, max_sweeps: int | None = None
+) -> Solution:
     """The values with 0, 1, ... `layers - 1` steps to go. Those at the end are `final`, or zero."""
-    values = torch.empty(layers, table.size, dtype=torch.float64, device=table.device)
-    values[0, : table.node_count] = 0 if final is None else final
-    table.mix(values[0])
-    done = _resume(table, values)
-    with stage("Backward induction") as reached:
-        for layer in range(done, layers):
-            table.backup(values[layer - 1], values[layer])
-            table.team.keep(_KIND, lambda layer=layer: ({"values": values[: layer + 1]}, {}))  # type: ignore[misc]
-            reached(layer / layers)
-    return Solution(values, layers - done, 0.0, table.footprint())
+    if max_sweeps is not None and max_sweeps < layers - 1:
+        raise NotConverged(f"the horizon takes {layers - 1} sweeps, but max_sweeps is {max_sweeps}; raise it")
+    values = torch.empty(layers, operator.size, dtype=torch.float64, device=operator.device)
+    values[0] = 0 if final is None else final
+
+    def signature() -> Tensor:
+        return torch.cat([operator.signature(), values[0, :, None]], 1)
+
+    with monitored("Backward induction", signature) as (resumed, callback):
+        known = 1
+        if resumed is not None:
+            saved = resumed.tensors["layers"][:layers]
+            known = len(saved)
+            values[:known] = saved
+        for layer in range(known, layers):
+            operator.apply(values[layer - 1], values[layer])
+            callback(layer / layers, partial(_state, values[: layer + 1]))
+    return Solution(values, layers - known, 0.0)
 
 
-def _resume(table: Table, values: Tensor) -> int:
-    """How many layers are known. Saved ones count if this table gives their first and last steps too."""
-    found = table.team.recall(_KIND)
-    saved = values[:0] if found is None else found[0]["values"][: len(values)].to(table.device)
-    if len(saved) < 2 or saved.shape[1] != table.size:
-        return 1
-    for before, after in ((values[0], saved[1]), (saved[-2], saved[-1])):
-        table.backup(before, values[1])
-        if not torch.allclose(values[1], after, rtol=1e-12, atol=0):
-            return 1
-    values[1 : len(saved)] = saved[1:]
-    return len(saved)
+def _state(layers: Tensor) -> Archive:
+    return Archive("backward induction", {"layers": layers}, {})

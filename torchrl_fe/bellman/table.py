@@ -1,96 +1,95 @@
-"""A finite decision problem, and its backup on the kernels that suit its device."""
+"""A finite decision problem. Methods ask it for whole answers, wherever its rows are held."""
 
-from typing import NamedTuple
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from torchrl_fe import kernels
-from torchrl_fe.kernels.rows import Rows
-from torchrl_fe.team import ALONE, current_team
+from torchrl_fe.bellman.assembly import Nodes, assemble, count_of
+from torchrl_fe.bellman.operators import Expectation, Mixtures, Operator, WithMixtures
+from torchrl_fe.bellman.rows import Axis, Rows
+from torchrl_fe.bellman.sharding import Sharded
+from torchrl_fe.geometry.reading import Geometry
+from torchrl_fe.models.base import Model
+from torchrl_fe.support.ranks import ALONE, Ranks, current_ranks
 
-_NODES_PER_CHUNK = 1 << 16
-
-
-class Mixtures(NamedTuple):
-    """Averages of any number of nodes, which rows can point to as if they were nodes N, N + 1, ...
-
-    They keep rows at a fixed width when a state-action pair was logged with thousands of outcomes.
-    """
-
-    offsets: Tensor  # [mixtures + 1]: where each one's entries start
-    nodes: Tensor
-    weights: Tensor  # those of one mixture add up to 1
+_AVERSION = 10  # how many times worse a dead end is than any return
 
 
-class Solution(NamedTuple):
-    values: Tensor  # [layers, size]: with a horizon, layer s has s steps to go; otherwise there is one
-    sweeps: int
-    error_bound: float  # on the distance to the table's exact solution
-    footprint: dict[str, int]  # of the table, for the report
-
-
+@dataclass(frozen=True)
 class Table:
-    """Given `node_count`, the rows are this rank's share of that many nodes; otherwise they are all there is.
+    """The rows that this rank holds, of `node_count` in all."""
 
-    Values are always whole, on every rank. Q-values are like the rows.
-    """
+    rows: Rows
+    node_count: int
+    backend: str = "auto"
+    mixtures: Mixtures | None = None
+    ranks: Ranks = ALONE
 
-    def __init__(
-        self,
-        rows: Rows,
-        mixtures: Mixtures | None = None,
+    @classmethod
+    def build(
+        cls,
+        models: Sequence[Model],
+        geometry: Geometry,
+        nodes: Nodes,
         backend: str = "auto",
-        node_count: int | None = None,
-    ) -> None:
-        self.rows, self.mixtures, self.device = rows, mixtures, rows.rewards.device
-        self.team = ALONE if node_count is None else current_team()
-        self.node_count = node_count or len(rows.rewards)
-        self.size = self.node_count + (0 if mixtures is None else len(mixtures.offsets) - 1)
-        self._kernels = kernels.select(backend, self.device)
+        mixtures: Mixtures | None = None,
+        whole: bool = False,
+    ) -> "Table":
+        """Assemble a table. Only one that is `whole` is sure to have all its `rows` in this process."""
+        ranks = ALONE if whole else current_ranks.get()
+        rows = assemble(models, geometry, nodes, ranks.shard(count_of(nodes)))
+        return cls(rows, count_of(nodes), backend, mixtures, ranks)
 
-    def whole(self, part: Tensor) -> Tensor:
-        """Something that this rank has for each of its rows, for all nodes."""
-        return self.team.gather(part, self.node_count)
+    def operator(self, kind: Callable[[Rows, str, int], Operator] = Expectation) -> Operator:
+        """The backup of these rows."""
+        size = self.node_count + (0 if self.mixtures is None else self.mixtures.number)
+        operator = kind(self.rows, self.backend, size)
+        if self.ranks.size > 1:
+            operator = Sharded(operator, self.ranks, self.node_count)
+        return operator if self.mixtures is None else WithMixtures(operator, self.mixtures)
+
+    def per_node(self, read: Callable[[Rows], Tensor]) -> Tensor:
+        """Something that `read` finds for each node of some rows, for all the nodes."""
+        return self.ranks.gather(read(self.rows), self.node_count)
+
+    def changed(self, change: Callable[[Rows, slice], Rows]) -> "Table":
+        """The table of other rows, which `change` makes from some rows and the numbers of their nodes."""
+        return dataclasses.replace(self, rows=change(self.rows, self.ranks.shard(self.node_count)))
+
+    def q_values(self, values: Tensor, last_use: bool = False) -> Tensor:
+        """`[node, action]`, each at its best time step. The `last_use` of a table may overwrite its rewards."""
+        q = self.rows.rewards if last_use else torch.empty_like(self.rows.rewards)
+        kernels.select(self.backend, q.device).backup(self.rows.flat().one_choice_each(), values, q.view(-1))
+        best = q.squeeze(Axis.TIME_STEP) if q.shape[Axis.TIME_STEP] == 1 else q.amax(Axis.TIME_STEP)
+        return self.ranks.gather(best, self.node_count)
 
     def footprint(self) -> dict[str, int]:
-        held = sum(field.nbytes for field in self.rows if field is not None)
-        return {"ranks": self.team.size, "table_bytes_per_rank": held}
+        """For a report."""
+        return {"ranks": self.ranks.size, "table_bytes_per_rank": self.rows.nbytes}
 
-    def contraction(self) -> float:
-        """The largest discount of any row."""
-        starts = range(0, len(self.rows.rewards), _NODES_PER_CHUNK)
-        parts = (self.rows.part(slice(start, start + _NODES_PER_CHUNK)) for start in starts)
-        return float(self.team.reduce(torch.stack([part.discounts().max() for part in parts]).max(), "MAX"))
+    def close_dead_ends(self, steps: int) -> Tensor:
+        """End at the nodes where every choice is ruled out, far below any return, and say which those are.
 
-    def backup(self, values: Tensor, out: Tensor) -> None:
-        """out = T values."""
-        own = out[self.team.share(self.node_count)]
-        self._kernels.backup(self.rows, values, own)
-        if self.team.size > 1:
-            out[: self.node_count] = self.whole(own)
-        self.mix(out)
-
-    def q_values(self, values: Tensor, out: Tensor) -> None:
-        """out `[N, m]` = Q. It may be the rows' own rewards, once the table is no longer needed."""
-        self._kernels.backup(self.rows.one_action_each(), values, out.view(-1))
-
-    def mix(self, values: Tensor) -> None:
-        """Bring the mixtures up to date with the nodes."""
-        if self.mixtures is not None:
-            offsets, nodes, weights = self.mixtures
-            mixed = torch.segment_reduce(weights * values[nodes], "sum", offsets=offsets, unsafe=True)
-            values[self.node_count :] = mixed
-
-    def relax(self, values: Tensor, spare: Tensor, pairs: int) -> None:
-        """Move `values` towards the fixed point by `2 * pairs` sweeps of whatever kind is fastest."""
-        if self.team.size > 1 or not hasattr(self._kernels, "relax"):
-            for _ in range(pairs):
-                self.backup(values, spare)
-                self.backup(spare, values)
-        elif self.mixtures is None:
-            self._kernels.relax(self.rows, values, spare, pairs)
+        Minus infinity would be exact, but it spreads through every average that touches it.
+        """
+        rows = self.rows
+        dead = rows.rewards.amax((Axis.TIME_STEP, Axis.ACTION)) == -math.inf
+        sizes = rows.rewards.abs().nan_to_num(posinf=0)
+        if steps:  # low enough to outweigh all rewards even on the last step
+            least_discount = max(self.operator().contraction() ** steps, 1e-6)
+            worst = sizes.max() * steps / least_discount
         else:
-            for _ in range(pairs):
-                self._kernels.relax(self.rows, values, spare, 1)
-                self.mix(values)
+            worst = (sizes / (1 - rows.discounts())).max()
+        rows.rewards[dead] = -_AVERSION * (float(self.ranks.reduce(worst, "MAX")) or 1.0)
+        rows.weights[dead] = 0
+        return self.ranks.gather(dead, self.node_count)
+
+
+def bytes_held_here(table_bytes: float) -> float:
+    """How much of a table that is about to be built falls to this process."""
+    return table_bytes / current_ranks.get().size

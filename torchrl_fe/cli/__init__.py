@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import typer
 
-from torchrl_fe.bellman import NotConverged
+from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.cli import exporting, fitting, running, using
-from torchrl_fe.text import printable
+from torchrl_fe.support.text import printable
 
 app = typer.Typer(
     help="Near-optimal controllers from logs, simulators and differential equations.",
@@ -30,6 +30,7 @@ for command in (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. An error becomes one line on standard error."""
     try:
         app(arguments, prog_name="torchrl-fe")
     except (ValueError, OSError, NotConverged) as error:

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import dataclasses
 import functools
 import inspect
 import re
@@ -10,8 +11,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from torchrl_fe.checks import as_device
 from torchrl_fe.cli.user_code import with_functions
+from torchrl_fe.support.checks import as_device, refuse_options
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 DeviceName = Annotated[str | None, typer.Option("--device", help="cpu or cuda; CUDA if there is one.")]
@@ -20,7 +21,10 @@ AllowedName = Annotated[
     str | None,
     typer.Option("--allowed", metavar="FILE.py:NAME", help="A function: states -> allowed actions."),
 ]
-Time = Annotated[float, typer.Option("--t", help="The time since the start, for a policy with a horizon.")]
+Time = Annotated[
+    float | None, typer.Option("--t", help="The time since the start, for a policy with a horizon.")
+]
+Command = Callable[..., None]
 
 
 def _option(kind: Any, metavar: str, text: str) -> Any:
@@ -52,19 +56,26 @@ _COMMA = re.compile(r",(?![^(\[]*[)\]])")  # not within a unit, as in "Flow (l/m
 
 
 def choose_device(name: str | None) -> torch.device:
+    """The device that was named, or CUDA if there is a GPU."""
     return as_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def numbers(name: str, text: str | None) -> list[float] | None:
+    """From text with commas between the numbers."""
     try:
         return None if text is None else [float(part) for part in text.split(",")]
     except ValueError:
         raise ValueError(f"{name} takes numbers with commas between them, got {text!r}") from None
 
 
-def require_separate(output: Path, *inputs: Path) -> None:
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise ValueError(f"writing to {output} would overwrite the input; choose another name")
+def flag(name: str) -> str:
+    """How an option is written on the command line."""
+    return "--" + name.replace("_", "-")
+
+
+def refuse_flags(subject: str, **options: Any) -> None:
+    """Raise if any of these was given, since it does not apply to `subject`."""
+    refuse_options(f"does not apply to {subject}", **{flag(name): value for name, value in options.items()})
 
 
 def _reading(given: dict[str, Any]) -> dict[str, Any]:
@@ -78,21 +89,57 @@ def _reading(given: dict[str, Any]) -> dict[str, Any]:
     return with_functions(given, Path())
 
 
-def reads_logs(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of `read_log`, which it receives together as `reading`."""
+def _grouped(
+    group: str, annotations: dict[str, Any], parse: Callable[[dict], dict]
+) -> Callable[[Command], Command]:
+    """Give a command more options. It receives those that were given together, as its parameter `group`."""
 
-    @functools.wraps(command)
-    def with_options(**arguments: Any) -> None:
-        given = {name: value for name in _READING if (value := arguments.pop(name)) not in (None, [])}
-        command(**arguments, reading=_reading(given))
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**arguments: Any) -> None:
+            given = {name: value for name in annotations if (value := arguments.pop(name)) not in (None, [])}
+            command(**arguments, **{group: parse(given)})
 
-    own = [
-        parameter for name, parameter in inspect.signature(command).parameters.items() if name != "reading"
-    ]
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in _READING.items()
-    ]
-    with_options.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
-    return with_options
+        own = [each for name, each in inspect.signature(command).parameters.items() if name != group]
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in annotations.items()
+        ]
+        with_options.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        return with_options
+
+    return decorate
+
+
+reads_logs = _grouped("reading", _READING, _reading)
+
+
+def takes_settings(*kinds: Any) -> Callable[[Command], Command]:
+    """Offer each field of these settings that has a help text. One that takes any type takes numbers or a word."""
+    fields: dict[str, Any] = {}
+    for kind in kinds:
+        fields |= {
+            each.name: each for each in dataclasses.fields(kind) if each.metadata and each.name not in fields
+        }
+    annotations = {
+        name: Annotated[
+            (str if field.type is Any else field.type) | None, typer.Option(help=field.metadata["help"])
+        ]
+        for name, field in fields.items()
+    }
+
+    def parse(given: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: _numbers_or_word(name, text) if fields[name].type is Any else text
+            for name, text in given.items()
+        }
+
+    return _grouped("settings", annotations, parse)
+
+
+def _numbers_or_word(name: str, text: str) -> Any:
+    if text.isalpha() and text != "inf":
+        return text
+    listed = numbers(flag(name), text) or []
+    return listed[0] if len(listed) == 1 and name != "periods" else listed  # a period is never for all axes

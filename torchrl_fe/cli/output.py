@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from torchrl_fe.text import printable
+from torchrl_fe.support.text import printable
 
 
 def as_json(result: Any) -> str:
+    """Strict JSON, indented."""
     return json.dumps(_strict(result), indent=2)
 
 
@@ -22,6 +23,7 @@ def _strict(value: Any) -> Any:
 
 
 def show(result: dict[str, Any], wants_json: bool) -> None:
+    """Print a result on standard output."""
     print(as_json(result) if wants_json else "\n".join(map(printable, _lines(result))))
 
 
@@ -39,6 +41,7 @@ def _lines(result: dict[str, Any], indent: str = "") -> Iterator[str]:
 
 
 def words(value: Any) -> str:
+    """A value as people read it."""
     if isinstance(value, list | tuple):
         return ", ".join(
             f"({words(part)})" if isinstance(part, list | tuple) else words(part) for part in value

@@ -11,7 +11,8 @@ from typer import Argument, Option
 
 from torchrl_fe.cli.options import DeviceName, Json, choose_device
 from torchrl_fe.cli.output import show
-from torchrl_fe.progress import show_progress
+from torchrl_fe.support.outputs import as_path
+from torchrl_fe.support.progress import show_progress
 
 
 def run(
@@ -23,7 +24,8 @@ def run(
     """Run the experiment that a config file describes."""
     from torchrl_fe.cli.experiment import run_config  # only this command needs pydantic
 
-    chosen, group = choose_device(device), None
+    chosen = choose_device(device)
+    group = None
     if "LOCAL_RANK" in os.environ:  # started by torchrun
         if chosen.type == "cuda":
             chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
@@ -31,7 +33,7 @@ def run(
         dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
         group = dist.group.WORLD
     with show_progress() if group is None or group.rank() == 0 else nullcontext():
-        record = run_config(config, out or Path("runs") / config.stem, chosen, group)
+        record = run_config(as_path(config), as_path(out or Path("runs") / config.stem), chosen, group)
     # Not after a failure: that must exit at once, which makes torchrun and the other ranks stop.
     if group is not None:
         dist.destroy_process_group()

@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrl_fe.inputs.actions import distinct_actions
-from torchrl_fe.inputs.box import Box
-from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.evaluation.sparsity import sparsity
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.methods.held_out import Estimate
+from torchrl_fe.models.actions import distinct_actions
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
-from torchrl_fe.trust import Estimate, sparsity
+from torchrl_fe.problems.transitions import Transitions
 
 _MOST_LISTED = 32
 
@@ -20,6 +21,7 @@ def spelled(actions: Tensor, names: list[str] | None) -> list[Any]:
 
 
 def describe_returns(returns: Tensor) -> dict[str, Any]:
+    """Their number, mean, spread and range."""
     return {
         "episodes": len(returns),
         "mean_return": float(returns.mean()),
@@ -35,8 +37,10 @@ def _ranges(names: list[str] | None, low: Tensor, high: Tensor) -> dict[str, lis
 
 
 def describe_log(data: Transitions) -> dict[str, Any]:
+    """Its size and ranges, and how it was read."""
     actions, places = distinct_actions(data.actions)
-    listed, returns = len(actions) <= _MOST_LISTED, data.episode_returns()
+    listed = len(actions) <= _MOST_LISTED
+    returns = data.episode_returns()
     return {
         "transitions": len(data),
         "terminations": int(data.terminated.sum()),
@@ -52,6 +56,7 @@ def describe_log(data: Transitions) -> dict[str, Any]:
 
 
 def describe_policy(policy: Policy) -> dict[str, Any]:
+    """Its settings and its report."""
     return {
         "kind": policy.kind,
         "dimension": policy.dimension,
@@ -65,6 +70,7 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
 
 
 def describe_decision(policy: Policy, state: list[float], t: float) -> dict[str, Any]:
+    """The action at one state, and the evidence for each of the others."""
     options = [{"q_value": q} for q in policy.q_values(state, t).tolist()]
     decision = {"state": state, "action": spelled(policy.act([state], t), policy.action_names)[0]}
     if isinstance(policy, VoronoiPolicy):
@@ -81,6 +87,7 @@ def describe_decision(policy: Policy, state: list[float], t: float) -> dict[str,
 
 
 def describe_sparsity(data: Transitions) -> dict[str, Any]:
+    """The gaps in a log."""
     found = sparsity(data, Box.around(data.states), scale="std", suggestions=5)
     places = zip(
         found.suggested_states.tolist(), spelled(found.suggested_actions, data.action_names), strict=True
@@ -94,6 +101,7 @@ def describe_sparsity(data: Transitions) -> dict[str, Any]:
 
 
 def describe_estimate(estimate: Estimate) -> dict[str, Any]:
+    """A held-out estimate, beside the log's own return."""
     return {
         "the_logs_own_return": estimate.logged,
         "over_mean_steps": estimate.logged_steps,

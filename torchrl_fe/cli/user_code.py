@@ -5,9 +5,16 @@ import runpy
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
+
+from torchrl_fe.support.outputs import as_path
 
 Result = TypeVar("Result")
+
+
+def names_code(value: Any) -> TypeGuard[str]:
+    """Whether a value is meant as `file.py:name`."""
+    return isinstance(value, str) and (".py:" in value or value.endswith(".py"))
 
 
 def find_object(reference: str, folder: Path) -> Any:
@@ -15,18 +22,17 @@ def find_object(reference: str, folder: Path) -> Any:
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py"):
         raise ValueError(f"{reference!r} must have the form file.py:name")
-    if not (folder / file).is_file():
-        raise FileNotFoundError(f"there is no file {folder / file}")
+    path = folder / as_path(file)
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path}")
     try:
-        defined = runpy.run_path(str(folder / file))
+        defined = runpy.run_path(str(path))
     except Exception as error:
-        lines = [
-            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(folder / file)
-        ]
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         place = f", line {lines[-1]}," if lines else ""
-        raise ValueError(f"{folder / file}{place} raised {type(error).__name__}: {error}") from error
+        raise ValueError(f"{path}{place} raised {type(error).__name__}: {error}") from error
     if name not in defined:
-        raise ValueError(f"{folder / file} does not define {name!r}")
+        raise ValueError(f"{path} does not define {name!r}")
     return defined[name]
 
 
@@ -35,7 +41,7 @@ def with_functions(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     found = {}
     for role in ("reward", "terminated"):
         reference = options.get(role)
-        if isinstance(reference, str) and (".py:" in reference or reference.endswith(".py")):
+        if names_code(reference):
             found[role] = find_object(reference, folder)
             if not callable(found[role]):
                 raise ValueError(f"{reference} must be a function of (x, u, next_x)")
@@ -58,4 +64,5 @@ def call_with(
 
 
 def optional_function(reference: str | None) -> Any:
+    """What an option such as `--allowed` names, if it was given."""
     return None if reference is None else find_object(reference, Path())

@@ -5,8 +5,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from torchrl_fe import environments
-from torchrl_fe.archives import looks_like_archive
 from torchrl_fe.cli.options import (
     AllowedName,
     DeviceName,
@@ -16,7 +14,7 @@ from torchrl_fe.cli.options import (
     choose_device,
     numbers,
     reads_logs,
-    require_separate,
+    refuse_flags,
 )
 from torchrl_fe.cli.output import as_json, show
 from torchrl_fe.cli.summaries import (
@@ -28,23 +26,36 @@ from torchrl_fe.cli.summaries import (
     spelled,
 )
 from torchrl_fe.cli.user_code import optional_function
-from torchrl_fe.logs import read_log, read_states
+from torchrl_fe.evaluation import episodes as evaluation
+from torchrl_fe.logs import read_states
 from torchrl_fe.plots import plot_coverage, plot_policy, save_figure
+from torchrl_fe.plots.figures import PICTURE_FILE
+from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.loading import load
-from torchrl_fe.progress import show_progress
-from torchrl_fe.text import csv_line
+from torchrl_fe.problems.transitions import read_log
+from torchrl_fe.support.archives import looks_like_archive
+from torchrl_fe.support.outputs import require_writable
+from torchrl_fe.support.progress import show_progress
+from torchrl_fe.support.text import csv_line
+
+
+def _time(policy: Policy, t: float | None) -> float:
+    if policy.horizon is None:
+        refuse_flags("a policy with no horizon", t=t)
+    return t or 0
 
 
 def act(
     policy_file: PolicyFile,
     states: Annotated[str, Argument(metavar="STATES", help="A file of states, or one state as in 0.1,-2.")],
-    t: Time = 0,
+    t: Time = None,
     allowed: AllowedName = None,
     device: DeviceName = None,
     json: Json = False,
 ) -> None:
     """Print the action for each state, one to a line."""
     policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
+    t = _time(policy, t)
     try:
         batch: Any = None if Path(states).is_file() else [numbers("STATES", states)]
     except ValueError:
@@ -76,7 +87,7 @@ def evaluate(
     policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
     names = None if action_names is None else action_names.split(",")
     with show_progress():
-        score = environments.evaluate(
+        score = evaluation.evaluate(
             policy, env, episodes, seed=seed, gamma=gamma, max_steps=max_steps, action_names=names
         )
     result = {"env": env, "seed": seed, **describe_returns(score.returns)}
@@ -89,7 +100,7 @@ def evaluate(
 def inspect(
     files: Annotated[list[Path], Argument(metavar="LOG...|POLICY", help="Logs, or a saved policy.")],
     at: Annotated[str | None, Option(help="Explain a policy's decision at this state, as in 0.1,-2.")] = None,
-    t: Time = 0,
+    t: Time = None,
     allowed: AllowedName = None,
     sparsity: Annotated[bool, Option("--sparsity", help="Find the gaps in a log.")] = False,
     json: Json = False,
@@ -98,11 +109,19 @@ def inspect(
 ) -> None:
     """Show how a log is read, or how a policy was made."""
     if not any(map(looks_like_archive, files)):
+        refuse_flags("a log", at=at, t=t, allowed=allowed)
         data = read_log(files, **reading)
         show(describe_log(data) | ({"sparsity": describe_sparsity(data)} if sparsity else {}), json)
     elif len(files) == 1:
-        policy, state = load(files[0], allowed=optional_function(allowed)), numbers("--at", at)
-        show(describe_policy(policy) if state is None else describe_decision(policy, state, t), json)
+        refuse_flags("a policy", sparsity=sparsity or None, **reading)
+        if at is None:
+            refuse_flags("a summary without --at", t=t, allowed=allowed)
+        policy = load(files[0], allowed=optional_function(allowed))
+        state = numbers("--at", at)
+        show(
+            describe_policy(policy) if state is None else describe_decision(policy, state, _time(policy, t)),
+            json,
+        )
     else:
         raise ValueError("inspect takes logs or one policy; give the policy by itself")
 
@@ -113,15 +132,19 @@ def plot(
     axes: Annotated[str | None, Option(help="The state variables to draw over, as in 0,2.")] = None,
     at: Annotated[str | None, Option(help="A state whose other variables are held, as in 0,0,0.1,0.")] = None,
     coverage: Annotated[bool, Option("--coverage", help="Draw where there was data instead.")] = False,
-    t: Time = 0,
+    t: Time = None,
     allowed: AllowedName = None,
     device: DeviceName = None,
     json: Json = False,
 ) -> None:
     """Draw a policy's values and actions."""
-    require_separate(output, policy_file)
+    require_writable(output, PICTURE_FILE)
+    if coverage:
+        refuse_flags("--coverage", t=t, allowed=allowed)
     chosen: Any = numbers("--axes", axes)
     policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
     view: dict[str, Any] = {"axes": chosen, "at": numbers("--at", at)}
-    save_figure(plot_coverage(policy, **view) if coverage else plot_policy(policy, **view, t=t), output)
+    save_figure(
+        plot_coverage(policy, **view) if coverage else plot_policy(policy, **view, t=_time(policy, t)), output
+    )
     show({"saved": str(output)}, json)

@@ -1,5 +1,6 @@
 """The Kuhn triangulation of a box. A cell is d! simplices, one per order of the axes; none is stored."""
 
+import copy
 import math
 from typing import Any
 
@@ -7,13 +8,15 @@ import torch
 from torch import Tensor
 
 from torchrl_fe import kernels
-from torchrl_fe.checks import as_count
+from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.inputs.box import Box
+from torchrl_fe.geometry.reading import Reading
 from torchrl_fe.kernels import reference
-from torchrl_fe.kernels.rows import MOST_AXES, MOVE_BITS, Grid, Rows, code_unit
+from torchrl_fe.kernels.rows import MOST_AXES, MOVE_BITS, Grid, code_unit
+from torchrl_fe.support.checks import as_count
 
 MOST_VERTICES = 2**31 - 1
+_MOVE_MASK = (1 << MOVE_BITS) - 1
 
 
 def as_cells(cells: Any, domain: Box) -> list[int]:
@@ -31,18 +34,27 @@ def as_cells(cells: Any, domain: Box) -> list[int]:
 
 
 def vertex_shape(domain: Box, cells: list[int]) -> list[int]:
+    """The number of vertices along each axis."""
     return [count + (not wraps) for count, wraps in zip(cells, domain.periodic, strict=True)]
 
 
 class KuhnMesh(Mesh):
-    """Vertices are numbered with the last axis fastest. A periodic axis has none on its high face."""
+    """A uniform mesh. Vertices are numbered with the last axis fastest.
+
+    A periodic axis has none on its high face.
+    """
+
+    code_type = torch.int32  # which places a point to 1e-8 of a cell
 
     def __init__(
         self, domain: Box, cells: Any, device: torch.device | str = "cpu", backend: str = "auto"
     ) -> None:
-        self.domain, self.cells, self.device = domain, as_cells(cells, domain), torch.device(device)
+        self.domain = domain
+        self.cells = as_cells(cells, domain)
+        self.device = torch.device(device)
         self.shape = vertex_shape(domain, self.cells)
-        self.size, self.dimension = math.prod(self.shape), domain.dimension
+        self.size = math.prod(self.shape)
+        self.dimension = domain.dimension
         if self.size > MOST_VERTICES or self.dimension > MOST_AXES:
             raise ValueError(
                 f"a mesh has at most {MOST_AXES} axes and {MOST_VERTICES:,} vertices; lower cells"
@@ -66,24 +78,31 @@ class KuhnMesh(Mesh):
         return torch.stack([ticks.take(vertices // stride % count) for ticks, stride, count in axes], -1)
 
     def locate(self, points: Tensor, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
-        """The compact form of points `[B, d]`: see `Rows`."""
+        """The compact form of points `[B, d]`: see `FlatRows`."""
         return kernels.select(self.backend, self.device).locate(self.grid, points, dtype)
 
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
         return kernels.select(self.backend, self.device).corners(*self.locate(points), self.moves)
 
-    def reading(self, points: Tensor, code_type: torch.dtype, weights: Tensor | None = None) -> Rows:
+    def read(self, points: Tensor, corner_weights: Tensor | None = None) -> Reading:
         """In compact form."""
-        first, codes = self.locate(points, code_type)
-        if weights is not None:
-            tails = weights.flip(1).cumsum(1).flip(1)[:, 1:].clamp_(max=1)
-            codes = (tails * code_unit(code_type)).round().to(code_type) << MOVE_BITS | codes & (
-                1 << MOVE_BITS
-            ) - 1
-        count = len(points)
-        return Rows(
-            points.new_zeros(count), first[:, None], points.new_ones(count, 1), codes[:, None], self.moves
-        )
+        first, codes = self.locate(points, self.code_type)
+        if corner_weights is not None:
+            tails = corner_weights.flip(1).cumsum(1).flip(1)[:, 1:].clamp_(max=1)
+            fractions = (tails * code_unit(self.code_type)).round().to(self.code_type)
+            codes = (fractions << MOVE_BITS) | (codes & _MOVE_MASK)
+        return Reading(first[:, None], codes=codes[:, None], moves=self.moves)
+
+    def exact(self) -> "KuhnMesh":
+        """This mesh, with rows that keep every digit of a point."""
+        mesh = copy.copy(self)
+        mesh.code_type = torch.int64
+        return mesh
+
+    def vertex_at(self, states: Tensor) -> Tensor:
+        """The numbers of the vertices that lie at these states."""
+        low, density = self.grid.ends
+        return (((states - low) * density).round().long() * self.grid.counts[2]).sum(-1)
 
     def credit(self, sums: Tensor, points: Tensor, columns: Tensor, amounts: Tensor) -> None:
         """Share `amounts` `[F, B]` among the corners of points, into `sums` `[vertices, columns, F]`."""
@@ -93,7 +112,7 @@ class KuhnMesh(Mesh):
     def simplex_along(self, points: Tensor, moves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`corners`, and how much the coordinates in that simplex would change over each move."""
         first, codes = self.locate(points)
-        axes = (codes & (1 << MOVE_BITS) - 1) % self.dimension
+        axes = (codes & _MOVE_MASK) % self.dimension
         changes = -torch.nn.functional.pad((moves / self.widths).gather(1, axes), (1, 1)).diff()
         return *reference.corners(first, codes, self.moves), changes
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchrl_fe.inputs.box import Box
-from torchrl_fe.kernels.rows import Rows
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.geometry.reading import Reading
 
 
 class Mesh:
@@ -17,7 +17,7 @@ class Mesh:
     widths: Tensor
     device: torch.device
     backend: str
-    hold_scale = 1.0
+    time_step_scale = 1.0
 
     def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
         """Where vertices `[...]` are: `[..., d]`."""
@@ -30,10 +30,10 @@ class Mesh:
         """
         raise NotImplementedError
 
-    def reading(self, points: Tensor, code_type: torch.dtype, weights: Tensor | None = None) -> Rows:
-        """Rows `[B]` that just read V at each point, or with other `weights` on the same corners."""
+    def read(self, points: Tensor, corner_weights: Tensor | None = None) -> Reading:
+        """The corners of each point's simplex, with its barycentric coordinates or with other weights."""
         vertices, own = self.corners(points)
-        return Rows(points.new_zeros(len(points)), vertices.int(), own if weights is None else weights)
+        return Reading(vertices.int(), own if corner_weights is None else corner_weights.clone())
 
     def interpolate(self, values: Tensor, points: Tensor) -> Tensor:
         """`values` `[vertices, ...]` at each point, linear inside each simplex."""

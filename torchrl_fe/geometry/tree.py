@@ -14,51 +14,55 @@ from torchrl_fe.geometry.mesh import Mesh
 
 
 class TreeMesh(Mesh):
-    """Attributes:
-    children: for each box, the first of its 2^d consecutive children, or -1 for a leaf.
-    origins, levels: each box's low corner, in units of the smallest boxes, and its number of halvings.
-    leaves, box_corners: which boxes are leaves, and the vertices `[boxes, 2^d]` at their corners.
+    """A uniform mesh of `roots`, some of whose cells are split, and split again.
+
+    Attributes:
+        children: for each box, the first of its 2^d consecutive children, or -1 for a leaf.
+        origins, levels: each box's low corner, in units of the smallest boxes, and its number of halvings.
+        leaves, box_corners: which boxes are leaves, and the vertices `[boxes, 2^d]` at their corners.
     """
 
-    hold_scale = 2.0  # `cells` counts the smallest leaves, but a step must clear the larger ones too
+    time_step_scale = 2.0  # `cells` counts the smallest leaves, but a step must clear the larger ones too
 
     def __init__(self, roots: KuhnMesh, children: Tensor | None = None) -> None:
-        self.roots, self.domain, self.dimension = roots, roots.domain, roots.dimension
-        self.device, self.backend, count = roots.device, roots.backend, math.prod(roots.cells)
+        self.roots = roots
+        self.domain = roots.domain
+        self.dimension = roots.dimension
+        self.device = roots.device
+        self.backend = roots.backend
+        count = math.prod(roots.cells)
         self.children = torch.full((count,), -1, device=self.device) if children is None else children
         self.bits = 1 << torch.arange(self.dimension, device=self.device)
         self.root_strides = _strides(roots.cells, self.device)
         halves = (torch.arange(1 << self.dimension, device=self.device)[:, None] & self.bits > 0).long()
 
         boxes = torch.arange(count, device=self.device)
-        places, self.levels = (
-            boxes.new_empty(len(self.children), self.dimension),
-            torch.zeros_like(self.children),
-        )
-        places[boxes], self.depth = boxes[:, None] // self.root_strides % roots.grid.counts[0], 0
+        places = boxes.new_empty(len(self.children), self.dimension)
+        self.levels = torch.zeros_like(self.children)
+        places[boxes] = boxes[:, None] // self.root_strides % roots.grid.counts[0]
+        self.depth = 0
         while len(parents := boxes[self.children[boxes] >= 0]):
             self.depth += 1
             boxes = (self.children[parents, None] + torch.arange(len(halves), device=self.device)).flatten()
-            places[boxes], self.levels[boxes] = (2 * places[parents, None] + halves).flatten(0, 1), self.depth
+            places[boxes] = (2 * places[parents, None] + halves).flatten(0, 1)
+            self.levels[boxes] = self.depth
         self.spans = 1 << self.depth - self.levels
-        self.origins, self.leaves = places * self.spans[:, None], (self.children < 0).nonzero()[:, 0]
-        self.cells, self.widths = (
-            [cells << self.depth for cells in roots.cells],
-            roots.widths / (1 << self.depth),
-        )
+        self.origins = places * self.spans[:, None]
+        self.leaves = (self.children < 0).nonzero()[:, 0]
+        self.cells = [cells << self.depth for cells in roots.cells]
+        self.widths = roots.widths / (1 << self.depth)
 
         shape = vertex_shape(self.domain, self.cells)
-        strides, counts = _strides(shape, self.device), boxes.new_tensor(shape)
+        strides = _strides(shape, self.device)
+        counts = boxes.new_tensor(shape)
         lattice = (self.origins[self.leaves, None] + self.spans[self.leaves, None, None] * halves) % counts
         keys, numbers = (lattice * strides).sum(2).unique(return_inverse=True)
         self.box_corners = numbers.new_zeros(len(self.children), len(halves)).index_copy_(
             0, self.leaves, numbers
         )
         shares = (keys[:, None] // strides % counts).double() / boxes.new_tensor(self.cells)
-        self.size, self._states = (
-            len(keys),
-            torch.lerp(roots.grid.ends[0], self.domain.high.to(self.device), shares),
-        )
+        self.size = len(keys)
+        self._states = torch.lerp(roots.grid.ends[0], self.domain.high.to(self.device), shares)
 
     def split(self, leaves: Tensor) -> "TreeMesh":
         many = 1 << self.dimension
@@ -75,16 +79,19 @@ class TreeMesh(Mesh):
         return self._states[vertices].clone()
 
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        (low, density), cells = self.roots.grid.ends, self.roots.grid.counts[0]
+        (low, density) = self.roots.grid.ends
+        cells = self.roots.grid.counts[0]
         position = (
             ((self.domain.confine_(points.to(torch.float64, copy=True)) - low) * density)
             .clamp(min=0)
             .minimum(cells)
         )
         cell = position.long().minimum(cells - 1)
-        box, fractions = (cell * self.root_strides).sum(1), position - cell
+        box = (cell * self.root_strides).sum(1)
+        fractions = position - cell
         for _ in range(self.depth):
-            child, upper = self.children[box], fractions >= 0.5
+            child = self.children[box]
+            upper = fractions >= 0.5
             box = (child + (upper * self.bits).sum(1)).where(child >= 0, box)
             fractions = (2 * fractions - upper.double()).where(child[:, None] >= 0, fractions)
         fractions, axes = fractions.sort(descending=True, stable=True)

@@ -10,9 +10,6 @@ from functools import cache
 from types import ModuleType
 
 import torch
-from torch import Tensor
-
-from torchrl_fe.kernels.metric import Metric
 
 _MODULES = {"torch": "reference", "numba": "cpu", "triton": "cuda"}
 
@@ -38,25 +35,5 @@ def _load(backend: str) -> ModuleType:
 
 
 def select(backend: str, device: torch.device) -> ModuleType:
+    """The module that holds the kernels of a backend."""
     return _load(resolve_backend(backend, device))
-
-
-class Neighbours:
-    """Exact k nearest neighbours among `sites` `[n, d]`, separately in each of their groups 0 .. m - 1."""
-
-    def __init__(self, sites: Tensor, groups: Tensor | None, metric: Metric, backend: str = "auto") -> None:
-        if groups is None:
-            members = [torch.arange(len(sites), device=sites.device)]
-        else:
-            members = [(groups == group).nonzero()[:, 0] for group in range(int(groups.max()) + 1)]
-        self.metric, self.dtype = metric, sites.dtype
-        self.index = select(backend, sites.device).Index(metric.wrap(sites).contiguous(), members, metric)
-
-    def search(self, queries: Tensor, k: int, ordered: bool = False) -> tuple[Tensor, Tensor]:
-        """Rows (int32) and separations, both `[B, m, k]`, nearest first.
-
-        A group with fewer than k sites is padded with row -1 at infinity. `ordered` promises that the
-        queries come in `spatial_order`, which only affects speed.
-        """
-        queries = self.metric.wrap(queries.to(torch.promote_types(queries.dtype, self.dtype)))
-        return self.index.search(queries.contiguous(), k, ordered)

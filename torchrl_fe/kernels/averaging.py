@@ -22,9 +22,8 @@ class Averaging(NamedTuple):
 class Trend(NamedTuple):
     """A quadratic in e features of the state, for each action and axis."""
 
-    frame: (
-        Tensor  # [4, e]: the low and high end of each feature, then the scale and offset that standardise it
-    )
+    # [4, e]: the low and high end of each feature, then the scale and offset that standardise it
+    frame: Tensor
     coefficients: Tensor  # [e * e, m * d], of the products of two features
 
     def moves(self, features: Tensor) -> Tensor:

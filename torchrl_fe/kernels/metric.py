@@ -17,6 +17,8 @@ NO_ROW = 2**31 - 1  # pads an index; it ranks after every real row
 
 @dataclass(frozen=True)
 class Metric:
+    """A weighted norm, on axes that may wrap."""
+
     weights: tuple[float, ...]  # 1 / scale
     periods: tuple[float, ...]  # infinite on an axis that does not wrap
     norm: float = 2  # 1, 2 or infinity

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.kernels.rows import LEAST_WEIGHT, MOVE_BITS, Grid, Rows, code_unit
+from torchrl_fe.kernels.rows import LEAST_WEIGHT, MOVE_BITS, FlatRows, Grid, code_unit
 
 _PAIRS_PER_CHUNK = 1 << 22
 
@@ -24,12 +24,13 @@ class Index:
         found = torch.full(shape, -1, dtype=torch.int32, device=queries.device)
         separations = queries.new_full(shape, math.inf)
         for group, (rows, sites) in enumerate(self.groups):
-            count, size = min(k, len(rows)), max(1, _PAIRS_PER_CHUNK // len(rows))
+            count = min(k, len(rows))
+            size = max(1, _PAIRS_PER_CHUNK // len(rows))
             for start in range(0, len(queries), size):
                 chunk = slice(start, start + size)
                 shortlist = _shortlist(queries[chunk], sites, count, self.metric)
                 exact = self.metric.separation(queries[chunk, None], sites[shortlist])
-                # Rows ascend along the shortlist, and both calls keep the first of equals.
+                # FlatRows ascend along the shortlist, and both calls keep the first of equals.
                 best = exact.argmin(1, keepdim=True) if count == 1 else exact.argsort(stable=True)[:, :count]
                 found[chunk, group, :count] = rows[shortlist.expand_as(exact).gather(1, best)].int()
                 separations[chunk, group, :count] = exact.gather(1, best)
@@ -40,12 +41,15 @@ def _shortlist(queries: Tensor, sites: Tensor, k: int, metric: Metric) -> Tensor
     """Ascending site numbers that include the k nearest to each query, however `cdist` rounds."""
     if metric.wraps:
         return torch.arange(len(sites), device=sites.device)[None]
-    weights, origin = sites.new_tensor(metric.weights, dtype=torch.float64), sites[0].double()
-    near, far = (queries - origin) * weights, (sites - origin) * weights
+    weights = sites.new_tensor(metric.weights, dtype=torch.float64)
+    origin = sites[0].double()
+    near = (queries - origin) * weights
+    far = (sites - origin) * weights
     rough = torch.cdist(near, far, p=metric.norm)
     kth = rough.amin(1) if k == 1 else rough.topk(k, largest=False).values[:, -1]
     # The matrix product in cdist loses half the digits; the rule itself rounds, underflows and overflows.
-    floats, terms = torch.finfo(queries.dtype), 4 * (sites.shape[1] + 4)
+    floats = torch.finfo(queries.dtype)
+    terms = 4 * (sites.shape[1] + 4)
     size = near.abs().amax(1) + far.abs().max()
     limit = kth * (1 + terms * floats.eps) + terms * (2**-26 * size + floats.tiny**0.5)
     limit = limit.where(limit < floats.max**0.5, math.inf)
@@ -95,7 +99,8 @@ def accumulate(
     sums.index_put_((vertices, columns[:, None]), shares, accumulate=True)
 
 
-def q_values(rows: Rows, values: Tensor) -> Tensor:
+def q_values(rows: FlatRows, values: Tensor) -> Tensor:
+    """Q `[N, choices]`, as `FlatRows` defines it."""
     if rows.codes is None or rows.moves is None:
         entries = values[rows.nodes]
     else:
@@ -104,7 +109,8 @@ def q_values(rows: Rows, values: Tensor) -> Tensor:
     return rows.rewards + (rows.weights * entries).sum(-1)
 
 
-def backup(rows: Rows, values: Tensor, out: Tensor) -> None:
+def backup(rows: FlatRows, values: Tensor, out: Tensor) -> None:
+    """out = the largest Q of each node."""
     size = max(1, _PAIRS_PER_CHUNK // (8 * rows.rewards.shape[1]))
     for start in range(0, len(out), size):
         chunk = slice(start, start + size)

@@ -10,33 +10,31 @@ LEAST_WEIGHT = 1e-9  # a smaller barycentric coordinate is rounding, and earns i
 MOST_AXES = 1 << (MOVE_BITS - 1)
 
 
-class Rows(NamedTuple):
-    """Q[i, a] = rewards[i, a] + sum over j of weights[i, a, j] * (the value of entry j).
+class FlatRows(NamedTuple):
+    """Rows as the kernels read them: each node has a list of choices, and each choice k entries.
+
+    Q[i, c] = rewards[i, c] + sum over j of weights[i, c, j] * (the value of entry j).
 
     Explicit entries are nodes. Compact ones are points of a Kuhn mesh: `nodes` is then the first corner of
     the point's simplex, and each of d `codes` gives the move to the next corner and the fraction of that
     move's change in value that counts.
     """
 
-    rewards: Tensor  # float64 [N, m]; -inf rules the action out
-    nodes: Tensor  # int32 [N, m, k]
-    weights: Tensor  # float64 [N, m, k], discount included
-    codes: Tensor | None = None  # int32 or int64 [N, m, k, d]
-    moves: Tensor | None = (
-        None  # int64 [2 d]: the change in vertex number along each axis, then over its seam
-    )
+    rewards: Tensor  # float64 [N, choices]; -inf rules the choice out
+    nodes: Tensor  # int32 [N, choices, k]
+    weights: Tensor  # float64 [N, choices, k], discount included
+    codes: Tensor | None = None  # int32 or int64 [N, choices, k, d]
+    # int64 [2 d]: the change in vertex number along each axis, then over its seam
+    moves: Tensor | None = None
 
-    def discounts(self) -> Tensor:
-        return self.weights.sum(-1)
-
-    def part(self, nodes: slice | Tensor) -> "Rows":
+    def part(self, nodes: slice | Tensor) -> "FlatRows":
         codes = None if self.codes is None else self.codes[nodes]
-        return Rows(self.rewards[nodes], self.nodes[nodes], self.weights[nodes], codes, self.moves)
+        return FlatRows(self.rewards[nodes], self.nodes[nodes], self.weights[nodes], codes, self.moves)
 
-    def one_action_each(self) -> "Rows":
-        """The same rows as N m nodes, whose backup is therefore Q."""
+    def one_choice_each(self) -> "FlatRows":
+        """The same rows with a node for each choice, whose backup is therefore Q."""
         per_row = (None if field is None else field.flatten(0, 1)[:, None] for field in self[:4])
-        return Rows(*per_row, self.moves)  # type: ignore[arg-type, call-arg]
+        return FlatRows(*per_row, self.moves)  # type: ignore[arg-type, call-arg]
 
 
 def code_unit(dtype: torch.dtype) -> int:

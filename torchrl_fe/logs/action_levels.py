@@ -1,20 +1,23 @@
 """Reduces continuous actions to a few levels in each column."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.checks import as_count, as_tensor, require_finite
-from torchrl_fe.inputs.actions import MOST_INFERRED
-from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.logs.recording import Recording
 from torchrl_fe.logs.table import option
+from torchrl_fe.models.actions import MOST_INFERRED
+from torchrl_fe.support.checks import as_count, as_tensor, require_finite
+
+Log = TypeVar("Log", bound=Recording)
 
 _NAME = option("action_levels")
 
 
-def with_action_levels(data: Transitions, levels: Any) -> Transitions:
+def with_action_levels(data: Log, levels: Any) -> Log:
+    """`Transitions.with_action_levels`."""
     if data.action_names is not None:
         raise ValueError(f"{_NAME} needs numbers, but the actions are words; leave it out")
     columns = data.actions.reshape(len(data), -1).T
@@ -58,12 +61,15 @@ def _levels(column: Tensor, wanted: Any) -> Tensor:
         return distinct
     ranked = column.double().sort().values
     outliers = max(len(ranked) // 100, min(3, len(ranked) // 20))  # at each end
-    low, high = float(ranked[outliers]), float(ranked[-1 - outliers])
+    low = float(ranked[outliers])
+    high = float(ranked[-1 - outliers])
     if low == high:  # nearly always at rest, so the rare values are the ones that matter
-        low, high = float(ranked[0]), float(ranked[-1])
+        low = float(ranked[0])
+        high = float(ranked[-1])
     # Round ends make round levels, but must not ask for more than the actuator ever gave.
     digits = -math.floor(math.log10((high - low) / 20))
-    low, high = max(round(low, digits), float(ranked[0])), min(round(high, digits), float(ranked[-1]))
+    low = max(round(low, digits), float(ranked[0]))
+    high = min(round(high, digits), float(ranked[-1]))
     levels = torch.linspace(low, high, count, dtype=torch.float64, device=column.device)
     return levels.to(column.dtype) if column.is_floating_point() else levels.round().to(column.dtype).unique()
 

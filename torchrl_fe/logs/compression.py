@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from torchrl_fe.logs.stored import reading
-from torchrl_fe.memory import require_memory
+from torchrl_fe.support.memory import require_memory
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 _BLOCK = 1 << 24

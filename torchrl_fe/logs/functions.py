@@ -5,24 +5,24 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrl_fe.checks import as_flags, as_floats
-from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.logs.recording import Recording
 from torchrl_fe.logs.table import one_line
+from torchrl_fe.support.checks import as_flags, as_floats
 
 StepFunction = Callable[[Tensor, Tensor, Tensor], Any]
 
 
-def with_rewards(data: Transitions, reward: StepFunction) -> Transitions:
+def with_rewards(data: Recording, reward: StepFunction) -> Recording:
     """With durations the function is a rate, so that the values do not depend on the sampling period."""
     rewards = _call("reward", reward, data, as_floats)
     return data.replace(rewards=rewards if data.durations is None else rewards * data.durations)
 
 
-def with_terminations(data: Transitions, terminated: StepFunction) -> Transitions:
+def with_terminations(data: Recording, terminated: StepFunction) -> Recording:
     return data.replace(terminated=_call("terminated", terminated, data, as_flags))
 
 
-def _call(role: str, function: StepFunction, data: Transitions, convert: Callable[..., Tensor]) -> Tensor:
+def _call(role: str, function: StepFunction, data: Recording, convert: Callable[..., Tensor]) -> Tensor:
     # Copies, so that a function which works in place cannot change the log.
     x, next_x = data.states.double().clone(), data.next_states.double().clone()
     u = (data.actions if data.action_names else data.actions.double()).clone()

@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_fe.checks import Device, as_count, as_number
-from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.logs.action_levels import with_action_levels
 from torchrl_fe.logs.endings import find_terminations
 from torchrl_fe.logs.functions import StepFunction, with_rewards, with_terminations
 from torchrl_fe.logs.merging import merge
 from torchrl_fe.logs.parts import make_transitions, read_part
+from torchrl_fe.logs.recording import Recording
 from torchrl_fe.logs.roles import Columns
 from torchrl_fe.logs.table import option
+from torchrl_fe.support.checks import Device, as_count, as_number
 
 
 def read_log(
@@ -31,7 +32,7 @@ def read_log(
     time_limit: int | None = None,
     action_levels: Any = None,
     device: Device = None,
-) -> Transitions:
+) -> Recording:
     """Reads a log. The result's `source` says how it was understood.
 
     Columns with usual names need no options. Each column option takes a name, a glob (`"joint_*"`), a
@@ -95,4 +96,4 @@ def read_log(
         data.source["rewards"] = (
             f"from a function, per {'step' if data.durations is None else 'unit of time'}"
         )
-    return data if action_levels is None else data.with_action_levels(action_levels)
+    return data if action_levels is None else with_action_levels(data, action_levels)

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.logs.cells import loose_spelling
 from torchrl_fe.logs.names import state_parts
 from torchrl_fe.logs.parts import Part, variable_names
+from torchrl_fe.logs.recording import Recording
 from torchrl_fe.logs.table import listing, option
 
 
-def merge(parts: Sequence[Part], logs: Sequence[Transitions]) -> Transitions:
+def merge(parts: Sequence[Part], logs: Sequence[Recording]) -> Recording:
     if len(logs) == 1:
         return logs[0]
     axes = [_alignment(parts[0], part, "state") for part in parts]
     actions, action_names = _actions(parts, logs)
     durations = [log.durations for log in logs if log.durations is not None]
-    return Transitions(
+    return Recording(
         torch.cat([log.states[:, order] for log, order in zip(logs, axes, strict=True)]),
         actions,
         torch.cat([log.rewards for log in logs]),
@@ -51,7 +51,7 @@ def _alignment(first: Part, part: Part, role: str) -> list[int]:
     return [found.index(name) for name in wanted]
 
 
-def _actions(parts: Sequence[Part], logs: Sequence[Transitions]) -> tuple[Tensor, list[str] | None]:
+def _actions(parts: Sequence[Part], logs: Sequence[Recording]) -> tuple[Tensor, list[str] | None]:
     taken = []
     for part, log in zip(parts, logs, strict=True):
         if (log.action_names is None) != (logs[0].action_names is None):
@@ -72,7 +72,7 @@ def _actions(parts: Sequence[Part], logs: Sequence[Transitions]) -> tuple[Tensor
     return torch.cat([each[actions] for each, actions in zip(places, taken, strict=True)]), names
 
 
-def _episodes(logs: Sequence[Transitions]) -> Tensor | None:
+def _episodes(logs: Sequence[Recording]) -> Tensor | None:
     numbered, count = [], 0
     for log in logs:
         if log.episodes is None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_fe.inputs.transitions import Transitions
 from torchrl_fe.logs import cells
 from torchrl_fe.logs.clock import time_steps
 from torchrl_fe.logs.episodes import END_FLAGS, Episodes, find_episodes
 from torchrl_fe.logs.formats import open_table
+from torchrl_fe.logs.recording import Recording
 from torchrl_fe.logs.roles import Roles, assign_roles, unused_columns
 from torchrl_fe.logs.rows import Rows, read_rows
 from torchrl_fe.logs.table import Table, option
@@ -34,7 +34,7 @@ def read_part(source: Any, options: Mapping[str, Any], time_limit: int | None) -
 
 def make_transitions(
     part: Part, terminated: np.ndarray, ends: str, max_gap: float | None, is_alone: bool
-) -> Transitions:
+) -> Recording:
     """`terminated` is in order of time, and `ends` says how it was decided."""
     table, roles, rows, episodes = part.table, part.roles, part.rows, part.episodes
     arrivals, known = _arrivals(table, roles, rows, episodes)
@@ -66,7 +66,7 @@ def make_transitions(
     file_rows = episodes.order[kept]
     is_marked = not roles.keys().isdisjoint([*END_FLAGS, "episode", "stream", "start", "step", "time"])
     has_episodes = episodes.in_sequence and (is_marked or final.any() or episodes.time_limit or not is_alone)
-    return Transitions(
+    return Recording(
         rows.states[file_rows],
         rows.actions[file_rows],
         rows.rewards[file_rows] if "reward" in roles else np.zeros(len(kept)),

@@ -7,7 +7,7 @@ import numpy as np
 from torchrl_fe.logs import cells
 from torchrl_fe.logs.roles import Roles
 from torchrl_fe.logs.table import Table, listing, option
-from torchrl_fe.memory import require_memory
+from torchrl_fe.support.memory import require_memory
 
 _MEMORY_PER_ROW = 200
 _MEMORY_PER_VARIABLE = 48

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchrl_fe.logs.table import Table, one_line
-from torchrl_fe.memory import require_memory
+from torchrl_fe.support.memory import require_memory
 
 _COPIES = 4  # of a column, between the file and `Transitions`
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from torchrl_fe.text import printable
+from torchrl_fe.support.text import printable
 
 _NAMES_SHOWN = 40
 

@@ -11,7 +11,7 @@ import numpy as np
 from torchrl_fe.logs.compression import read_bytes
 from torchrl_fe.logs.table import Table, one_line
 from torchrl_fe.logs.text_layout import Layout, find_layout
-from torchrl_fe.memory import require_memory
+from torchrl_fe.support.memory import require_memory
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,15 +1,21 @@
 """Making, labelling and saving figures."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchrl_fe.archives import replacing
-from torchrl_fe.text import printable
+from torchrl_fe.support.outputs import FileKind, FilePath, as_path, replacing, starts_as
+from torchrl_fe.support.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# Matplotlib names itself near the start of each format but PDF, where it has a mark of its own.
+PICTURE_FILE = FileKind(
+    "a picture",
+    (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".eps").__contains__,
+    ".png, .jpg, .svg, .pdf or .eps",
+    starts_as(rb"(\x89PNG|\xff\xd8|<\?xml|%!PS).*Matplotlib|%PDF-...\n%\xac\xdc \xab\xba"),
+)
 
 
 def new_figure(panels: int, stacked: bool = False) -> tuple["Figure", Any]:
@@ -28,13 +34,14 @@ def literal(text: str) -> str:
     return printable(text).replace("$", r"\$")
 
 
-def save_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
-    suffix = Path(path).suffix[1:].lower()
-    if suffix not in ("png", "jpg", "jpeg", "svg", "pdf", "eps"):
-        raise ValueError(f"{path} does not end in a picture format; use .png, .jpg, .svg, .pdf or .eps")
-    with replacing(path) as partial:
-        figure.savefig(partial, format=suffix)
+def save_figure(figure: "Figure", path: FilePath) -> None:
+    """Write a picture in the format that its name ends in."""
+    suffix = as_path(path).suffix.lower()
+    signed: dict[str, Any] = {"pil_kwargs": {"comment": "Matplotlib"}} if suffix in (".jpg", ".jpeg") else {}
+    with replacing(path, PICTURE_FILE) as draft:
+        figure.savefig(draft, format=suffix[1:], **signed)
 
 
 def state_labels(names: Sequence[str] | None, dimension: int) -> list[str]:
+    """A label for each axis."""
     return [literal(name) for name in names or [f"x{axis}" for axis in range(dimension)]]

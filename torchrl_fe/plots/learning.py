@@ -28,6 +28,8 @@ def plot_coverage(policy: Policy, *, axes: Sequence[int] | None = None, at: Any 
     )
     for image in panel.images:
         image.set_clim(0, 1)
+    if at is not None:
+        view.mark(panel)
     figure.suptitle(view.caption(), fontsize="medium", wrap=True)
     return figure
 

@@ -45,11 +45,13 @@ def plot_policy(
         for panel in (left, right):
             view.hatch(panel, policy.remoteness(view.states) > 1)
         if at is not None and len(view.axes) == 2:
-            behind = policy.sites.search(view.held[None].to(policy.device))[0]
-            right.plot(*policy.sites.states[behind[behind >= 0]][:, view.axes].T.cpu(), "k.", markersize=3)
-            right.plot(*view.held[view.axes], "w*", markeredgecolor="k", markersize=10)
+            sites = policy.predictor.sites
+            behind = sites.search(view.held[None].to(policy.device))[0]
+            right.plot(*sites.points[behind[behind >= 0]][:, view.axes].T.cpu(), "k.", markersize=3)
+    if at is not None:
+        view.mark(right)
     figure.suptitle(view.caption(), fontsize="medium", wrap=True)
-    if trajectories is not None and len(view.axes) == 2:
+    if trajectories is not None:
         paths = trajectories.states.reshape(-1, *trajectories.states.shape[-2:])
         shown = paths[a_few(len(paths))][..., view.axes].cpu().numpy()
         for panel, colour in ((left, "white"), (right, "black")):
@@ -58,6 +60,7 @@ def plot_policy(
 
 
 def action_labels(policy: Policy) -> list[str]:
+    """A short text for each action."""
     if policy.action_names is not None:
         return [literal(policy.action_names[action]) for action in policy.actions.tolist()]
     vectors = policy.actions.reshape(len(policy.actions), -1).tolist()
@@ -67,6 +70,13 @@ def action_labels(policy: Policy) -> list[str]:
 def _draw_paths(panel: Any, paths: np.ndarray, view: Slice, colour: str) -> None:
     widths = np.array([ticks[-1] - ticks[0] for ticks in view.ticks])
     panel.autoscale(False)
+    if len(view.axes) == 1:  # the line has no room for paths, so each gets a row of dots below it
+        heights = np.linspace(0.02, 0.2, len(paths))
+        for path, height in zip(paths, heights, strict=True):
+            panel.plot(
+                path, np.full(len(path), height), "k.", markersize=2, transform=panel.get_xaxis_transform()
+            )
+        return
     for path in paths:
         panel.plot(*cut_at_seams(path, widths).T, color=colour, linewidth=0.9)
         panel.plot(*path[0], "o", color=colour, markersize=3)

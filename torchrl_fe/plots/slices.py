@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.checks import as_count, as_states
 from torchrl_fe.plots.figures import state_labels
+from torchrl_fe.support.checks import as_count, as_states
 
 
 class Slice:
@@ -47,11 +47,19 @@ class Slice:
         others = (axis for axis in range(len(self.names)) if axis not in self.axes)
         return ", ".join(f"{self.names[axis]} = {self.held[axis]:.3g}" for axis in others)
 
+    def mark(self, panel: Any) -> None:
+        """Show the state that the slice goes through."""
+        if len(self.axes) == 1:
+            panel.axvline(float(self.held[self.axes[0]]), color="k", linestyle=":")
+        else:
+            panel.plot(*self.held[self.axes], "w*", markeredgecolor="k", markersize=10)
+
     def outline(self, panel: Any, lows: Tensor, widths: Tensor) -> None:
         """The boxes that the slice cuts."""
         from matplotlib.collections import PolyCollection
 
-        lows, widths = lows.cpu(), widths.cpu()
+        lows = lows.cpu()
+        widths = widths.cpu()
         cut = (lows <= self.held) & (self.held <= lows + widths * (1 - 1e-9))
         cut[:, self.axes] = True
         lows, widths = (field[cut.all(1)][:, self.axes] for field in (lows, widths))

@@ -15,6 +15,7 @@ _MOST_PATHS = 12
 
 
 def a_few(count: int) -> list[int]:
+    """Evenly spread rows, as many as a picture can show."""
     return np.unique(np.linspace(0, count - 1, min(count, _MOST_PATHS)).astype(int)).tolist()
 
 
@@ -28,7 +29,8 @@ def plot_trajectories(trajectories: Trajectories, state_names: Sequence[str] | N
     """Each state variable against the step, for a few of the trajectories."""
     paths = trajectories.states.reshape(-1, *trajectories.states.shape[-2:])
     chosen = a_few(len(paths))
-    shown, lengths = paths[chosen].cpu().numpy(), trajectories.lengths.flatten()[chosen].tolist()
+    shown = paths[chosen].cpu().numpy()
+    lengths = trajectories.lengths.flatten()[chosen].tolist()
     figure, panels = new_figure(shown.shape[2], stacked=True)
     for axis, (panel, name) in enumerate(zip(panels, state_labels(state_names, len(panels)), strict=True)):
         widths = np.array([np.inf, np.ptp(shown[..., axis])])

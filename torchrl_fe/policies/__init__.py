@@ -1,1 +1,1 @@
-"""What the user gets: policies, their files and their rollouts."""
+"""What the user gets: policies, their files and their plans."""

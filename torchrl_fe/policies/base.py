@@ -1,25 +1,30 @@
 """The interface that every policy shares."""
 
 import copy
-import json
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.archives import write_archive
-from torchrl_fe.checks import as_floats, as_states
-from torchrl_fe.inputs.constraints import Allowed, permitted, require_a_way_on
-from torchrl_fe.policies import adapters
-
-Time = float | Tensor  # since the start: one for all states, or one for each
+from torchrl_fe.export import export
+from torchrl_fe.interop import adapters
+from torchrl_fe.laws.base import ConstrainedLaw, Law, Time, times_of
+from torchrl_fe.laws.controller import Controller
+from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.models.user_functions import require_function
+from torchrl_fe.policies.module import TensorsAndSettings
+from torchrl_fe.support.archives import POLICY_FILE, Archive, write_archive
+from torchrl_fe.support.checks import as_floats, as_states
+from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.outputs import FilePath
 
 _CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
+_PAIRS_PER_PART = 1 << 16
+_PAIRS_PER_DEVICE_PART = 1 << 21
 
 
-class Policy(torch.nn.Module):
+class Policy(TensorsAndSettings):
     """A feedback law. It holds only tensors and settings, so it acts the same after `save` and `load`.
 
     Methods take one state `[d]` or any batch `[..., d]`, and return tensors on the policy's device. With a
@@ -40,26 +45,36 @@ class Policy(torch.nn.Module):
     bounds: Tensor
     values: Tensor
 
-    def __init__(self, tensors: dict[str, Tensor], settings: dict[str, Any], report: dict[str, Any]) -> None:
-        super().__init__()
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
-        self.report, self.backend = report, "auto"
-        self.dimension: int = self.bounds.shape[1]
-        self._adopt(settings)
-
     def _adopt(self, settings: dict[str, Any]) -> None:
-        self.settings = settings
+        super()._adopt(settings)
+        self.dimension: int = self.bounds.shape[1]
         self.gamma: float = settings["gamma"]
+        rate = settings.get("discount_rate")
+        self.discount = Discount.of(self.gamma) if rate is None else Discount(self.gamma, rate)
         self.horizon: float | None = settings["horizon"]
         self.state_names: list[str] | None = settings["state_names"]
         self.action_names: list[str] | None = settings["action_names"]
         self.constrained: bool = settings.get("constrained", False)
-        self._derived: dict[str, Any] = {}  # built from the tensors on first use, such as search trees
 
     @property
     def device(self) -> torch.device:
         return self.actions.device
+
+    @property
+    def steps(self) -> int:
+        """How many decisions the horizon holds."""
+        raise NotImplementedError
+
+    @property
+    def free_law(self) -> Law:
+        """The plain data that it acts from, before any constraint."""
+        return self._derived()
+
+    @property
+    def law(self) -> Law:
+        """The same under the function that it is `obeying`, if any."""
+        law = self.free_law
+        return law if self._allowed is None else ConstrainedLaw(law, self._allowed, len(self.actions))
 
     def act(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The best action at each state, as the user gave it. Equal values go to the first action."""
@@ -67,20 +82,23 @@ class Policy(torch.nn.Module):
 
     def value(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The model's estimate of the return from each state."""
-        return self._answer(self.obeying(allowed)._permitted_value, x, t)
+        return self._answer(self.obeying(allowed).law.values, x, t)
 
     def q_values(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """`[..., m]`: the same, for each first action. An action that is ruled out has -inf."""
-        return self._answer(self.obeying(allowed)._permitted_q_values, x, t)
+        return self._answer(self.obeying(allowed).law.q_values, x, t)
 
     def forward(self, x: Any, t: Any = 0) -> Tensor:
-        return self.act(x, t)
+        """`act`, for use as a module."""
+        # The kernels are already compiled, and torch.compile cannot see into them.
+        return (torch.compiler.disable(self.act) if torch.compiler.is_compiling() else self.act)(x, t)
 
     def obeying(self, allowed: Allowed | None) -> Self:
         """This policy, sharing its tensors, but taking only actions for which `allowed(x)` `[B, m]` is true."""
         if allowed is not None:
+            require_function("allowed", allowed)
             bound = copy.copy(self)
-            vars(bound).update(_allowed=allowed, _buffers=dict(self._buffers))
+            bound._allowed = allowed
             return bound
         if self.constrained and self._allowed is None:
             raise ValueError(
@@ -88,23 +106,29 @@ class Policy(torch.nn.Module):
             )
         return self
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file that `fe.load` reads. An existing file is replaced whole or not at all."""
-        self.require_no_bound_function("saved")
-        write_archive(
-            path, self.kind, dict(self.named_buffers()), {"settings": self.settings, "report": self.report}
-        )
+    def save(self, path: FilePath) -> None:
+        """Write a safetensors file that `fe.load` reads. It replaces only a policy, whole or not at all."""
+        self._require_only_data("saved")
+        contents = {"settings": self.settings, "report": self.report}
+        write_archive(path, POLICY_FILE, Archive(self.kind, dict(self.named_buffers()), contents))
 
-    def require_no_bound_function(self, use: str) -> None:
+    def export(self, path: FilePath, *, precision: str = "float32") -> None:
+        """Write an ONNX controller, which takes `state` `[B, d]` and gives `action`, `value`, `q_values`, `valid`.
+
+        Args:
+            precision: the type of its inputs, "float32" or "float64".
+        """
+        self._require_only_data("exported")
+        labels = {name: getattr(self, name) for name in ("state_names", "action_names", "gamma", "horizon")}
+        controller = Controller(
+            self.free_law, self.actions, self.bounds, self.horizon, self.constrained, labels
+        )
+        export(controller, path, precision)
+
+    def _require_only_data(self, use: str) -> None:
         """A file would silently lose a constraint that the policy was not made with."""
         if self._allowed is not None and not self.constrained:
             raise ValueError(f"the function given to obeying cannot be {use}; make the policy with allowed=")
-
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write an ONNX file that takes float32 `state` `[B, d]` and gives `action`, `value` and `q_values`."""
-        from torchrl_fe.export import export_onnx
-
-        export_onnx(self, path)
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
@@ -112,54 +136,28 @@ class Policy(torch.nn.Module):
         """`act` in NumPy, shaped for Gymnasium, as Stable-Baselines3 calls it. `state` counts a horizon's steps.
 
         Unless `action_space` is set, whole numbers from 0 up count as discrete and all others as continuous.
+        All of its probability is on one action, so `deterministic` gives that action either way.
         """
         return adapters.predict(self, observation, state, episode_start)
 
     def as_tensordict_module(self, env: Any) -> torch.nn.Module:
         """An actor for a TorchRL `env`, in its action encoding. A horizon needs the `StepCounter` transform."""
-        from tensordict.nn import TensorDictModule
-
-        keys = ["observation"] if self.horizon is None else ["observation", "step_count"]
-        return TensorDictModule(adapters.SpecActor(self, env), keys, ["action"], strict=True)
+        return adapters.tensordict_module(self, env)
 
     def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
         """`act` for a batch that is known to be valid. Only constraints make it wait for the device."""
-        return self.actions.index_select(0, self._best(states, self._permitted_q_values(states, t), running))
-
-    def _best(self, states: Tensor, q: Tensor, running: Tensor | None = None) -> Tensor:
-        if self._allowed is not None:
-            stuck = q.amax(1) == -torch.inf
-            require_a_way_on(states, stuck if running is None else stuck & running)
-        return q.argmax(1)
-
-    def _permitted(self, states: Tensor) -> Tensor | None:
-        return None if self._allowed is None else permitted(self._allowed, states, len(self.actions))
-
-    def _permitted_q_values(self, states: Tensor, t: Time) -> Tensor:
-        q, mask = self._q_values(states, t), self._permitted(states)
-        return q if mask is None else q.where(mask, -torch.inf)
-
-    def _permitted_value(self, states: Tensor, t: Time) -> Tensor:
-        values, mask = self._value(states, t), self._permitted(states)
-        return values if mask is None else values.where(mask.any(1), -torch.inf)
+        law = self.law
+        return self.actions.index_select(0, law.choose(states, law.q_values(states, t), running))
 
     def expired(self, times: Tensor) -> Tensor:
+        """Whether each time is at or past the horizon."""
         if self.horizon is None:
             return torch.zeros_like(times, dtype=torch.bool)
         return times >= self.horizon * (1 - _CLOCK_ROUNDING / self.steps)
 
-    @property
-    def steps(self) -> int:
-        """How many decisions the horizon holds."""
-        raise NotImplementedError
-
-    def _q_values(self, states: Tensor, t: Time) -> Tensor:
-        raise NotImplementedError
-
-    def _value(self, states: Tensor, t: Time) -> Tensor:
-        return self._q_values(states, t).amax(1)
-
     def _answer(self, question: Callable[[Tensor, Time], Tensor], x: Any, t: Any) -> Tensor:
+        if torch.jit.is_tracing():  # a trace would keep the example's answers as constants
+            raise ValueError("a policy cannot be traced; use policy.export to run it without Python")
         states, batch = as_states("x", x, self.dimension, self.device)
         times = 0.0 if self.horizon is None else self._checked_time(t, batch)
         answers = [question(*part) for part in self._parts(states, times)]
@@ -168,12 +166,14 @@ class Policy(torch.nn.Module):
 
     def _parts(self, states: Tensor, t: Time) -> Iterator[tuple[Tensor, Time]]:
         """Pieces of a batch whose working memory is bounded."""
-        size = (1 << 16 if states.is_cpu else 1 << 21) // self.actions.shape[0] + 1
+        pairs = _PAIRS_PER_PART if states.is_cpu else _PAIRS_PER_DEVICE_PART
+        size = pairs // self.actions.shape[0] + 1
         if states.shape[0] <= size:
             yield states, t
             return
         for start in range(0, len(states), size):
-            yield states[start : start + size], t[start : start + size] if isinstance(t, Tensor) else t
+            rows = slice(start, start + size)
+            yield states[rows], times_of(t, rows)
 
     def _checked_time(self, t: Any, batch: torch.Size) -> Time:
         times = as_floats("t", t).double()
@@ -188,27 +188,32 @@ class Policy(torch.nn.Module):
             )
         return times.flatten().to(self.device) if times.ndim else float(times)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow a change of device but not of type: rounding would merge states and corrupt the values."""
-
-        def move(tensor: Tensor) -> Tensor:
-            probe = fn(tensor.new_empty(0))
-            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
-
-        before = self.device
-        super()._apply(move, recurse)
-        if self.device != before:
-            self._derived = {}
-            self.backend = "torch" if self.backend == "torch" else "auto"
-        return self
-
-    def get_extra_state(self) -> Tensor:
-        """The settings belong in the state dict, since the tensors mean nothing without them."""
-        return torch.tensor(list(json.dumps(self.settings).encode()), dtype=torch.uint8)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self._adopt(json.loads(bytes(state.tolist())))
-
     def extra_repr(self) -> str:
         horizon = "" if self.horizon is None else f", horizon={self.horizon:g}"
         return f"dimension={self.dimension}, actions={len(self.actions)}, gamma={self.gamma:g}{horizon}"
+
+
+def common_settings(
+    discount: Discount,
+    horizon: float | None,
+    state_names: list[str] | None,
+    action_names: list[str] | None = None,
+    constrained: bool = False,
+) -> dict[str, Any]:
+    """The settings of every policy, under their names in a file."""
+    return {
+        "gamma": discount.gamma,
+        "discount_rate": discount.rate,
+        "horizon": horizon,
+        "state_names": state_names,
+        "action_names": action_names,
+        "constrained": constrained,
+    }
+
+
+def require_policy(policy: Any) -> None:
+    """Raise unless it is one of ours."""
+    if not isinstance(policy, Policy):
+        raise ValueError(
+            f"policy must be a fe.Policy, got {type(policy).__name__}; fe.load opens a saved one"
+        )

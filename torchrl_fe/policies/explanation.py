@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchrl_fe.geometry.sites import Sites
+from torchrl_fe.geometry.neighbours import Neighbours
 
 _NEAREST = 4
 _SAMPLE = 2048
@@ -14,6 +14,8 @@ _LEEWAY = 1.5  # times the distance within which 99% of logged states have their
 
 @dataclass(frozen=True)
 class Explanation:
+    """A decision, and the logged transitions that it rests on."""
+
     actions: Tensor  # what `act` gives
     q_values: Tensor  # [..., m]
     rows: Tensor  # [..., m, k] of the log, nearest first; -1 pads a rare action
@@ -22,16 +24,16 @@ class Explanation:
     outside: Tensor  # [...]
 
 
-def remoteness(sites: Sites, bounds: Tensor, states: Tensor) -> Tensor:
+def remoteness(sites: Neighbours, bounds: Tensor, states: Tensor) -> Tensor:
     """How far each state is from the log, where above 1 counts as outside it."""
 
     def distance(queries: Tensor, skipped: int) -> Tensor:
-        separations = sites.index.search(queries, _NEAREST + 1)[1].flatten(1).sort().values
+        separations = sites.search(queries, _NEAREST + 1)[1].flatten(1).sort().values
         return sites.metric.distance(
-            separations[:, skipped : min(_NEAREST + skipped, len(sites.states))]
+            separations[:, skipped : min(_NEAREST + skipped, len(sites.points))]
         ).mean(1)
 
-    usual = distance(sites.states[:: len(sites.states) // _SAMPLE + 1], skipped=1).nan_to_num().quantile(0.99)
+    usual = distance(sites.points[:: len(sites.points) // _SAMPLE + 1], skipped=1).nan_to_num().quantile(0.99)
     far = (distance(states, skipped=0) / (_LEEWAY * usual)).nan_to_num(nan=0, posinf=torch.inf)
     # The metric ignores an axis that never varied, but the log says nothing of other values there.
     ignored = [weight == 0 for weight in sites.metric.weights]

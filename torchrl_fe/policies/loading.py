@@ -1,18 +1,17 @@
 """Opens a saved policy of any kind."""
 
-import os
-
-from torchrl_fe.archives import read_archive
-from torchrl_fe.checks import Device, as_device
-from torchrl_fe.inputs.constraints import Allowed
+from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
+from torchrl_fe.support.archives import read_archive
+from torchrl_fe.support.checks import Device, as_device
+from torchrl_fe.support.outputs import FilePath
 
 _KINDS: dict[str, type[Policy]] = {policy.kind: policy for policy in (VoronoiPolicy, MeshPolicy)}
 
 
-def load(path: str | os.PathLike[str], device: Device = None, *, allowed: Allowed | None = None) -> Policy:
+def load(path: FilePath, device: Device = None, *, allowed: Allowed | None = None) -> Policy:
     """Read a policy that `policy.save` wrote, onto the CPU unless told otherwise. No code is run."""
     kind, tensors, contents = read_archive(path)
     if kind not in _KINDS:

@@ -1,54 +1,88 @@
 """Acting by trying each action in the model, for those who have it at run time."""
 
-import os
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.discounting import step_worth
-from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.policies.base import Policy, Time
+from torchrl_fe.laws.base import ConstrainedLaw, Law, Time
+from torchrl_fe.models.base import every_pair
+from torchrl_fe.models.simulator import Simulator
+from torchrl_fe.policies.base import Policy, require_policy
+from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.support.discounting import Discount, step_worth
+
+_DEAD_END = -1e300  # finite, so that it is the last choice but still a choice
+
+
+@dataclass(frozen=True)
+class _LookaheadLaw(Law):
+    following: Law
+    simulator: Simulator
+    actions: Tensor
+    discount: Discount
+    horizon: float | None
+    expired: Callable[[Tensor], Tensor]
+
+    def q_values(self, states: Tensor, t: Time) -> Tensor:
+        dt = self.simulator.dt
+        states = self.simulator.equation.domain.confine_(states.to(torch.float64, copy=True))
+        times = torch.as_tensor(t, dtype=torch.float64, device=states.device).expand(len(states))
+        times = times.repeat_interleave(len(self.actions))
+        durations = None if self.horizon is None else (self.horizon - times).clamp(0, dt)
+        step = self.simulator(*every_pair(states, self.actions), durations)
+        worth, discounts = step_worth(*step[1:], self.discount)
+        values = self.following.values(step.next_states, times + dt)
+        if self.horizon is not None:
+            values = self.final_values(step.next_states).where(self.expired(times + dt), values)
+        return (worth + discounts * values.clamp(min=_DEAD_END)).view(len(states), len(self.actions))
+
+    def final_values(self, states: Tensor) -> Tensor:
+        return self.following.final_values(states)
 
 
 class Lookahead(Policy):
+    """What `lookahead` gives. It holds the user's functions, so it is neither saved nor exported."""
+
     kind = "lookahead"
 
-    def __init__(self, policy: Policy, problem: ControlProblem, dt: float) -> None:
+    def __init__(self, policy: Policy, simulator: Simulator) -> None:
         super().__init__({"actions": policy.actions, "bounds": policy.bounds}, policy.settings, policy.report)
-        vars(self).update(_allowed=policy._allowed)
-        self.policy, self.simulator = policy, problem.simulator(dt)
+        self._allowed = policy._allowed
+        self.policy = policy
+        self.simulator = simulator
 
     @property
     def steps(self) -> int:
         return self.policy.steps
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        raise ValueError("a look-ahead holds your code, so it cannot be saved; save the policy inside it")
-
-    def _q_values(self, states: Tensor, t: Time) -> Tensor:
-        states = self.simulator.problem.domain.confine_(states.to(torch.float64, copy=True))
-        count, m = len(states), len(self.actions)
-        times = torch.as_tensor(t, dtype=torch.float64, device=self.device).expand(count).repeat_interleave(m)
-        held = self.actions.repeat(count, *[1] * (self.actions.ndim - 1))
-        left = None if self.horizon is None else (self.horizon - times).clamp(0, self.simulator.dt)
-        arrivals, rewards, ended, durations, prizes = self.simulator(
-            states.repeat_interleave(m, 0), held, left
+    @property
+    def free_law(self) -> Law:
+        following = self.policy.free_law
+        if self._allowed is not None:
+            following = ConstrainedLaw(following, self._allowed, len(self.actions))
+        return _LookaheadLaw(
+            following, self.simulator, self.actions, self.discount, self.horizon, self.expired
         )
-        worth, discounts = step_worth(rewards, ended, durations, prizes, self.gamma)
-        following = self.policy.obeying(self._allowed)._value(arrivals, times + self.simulator.dt)
-        return (worth + discounts * following.clamp(min=-1e300)).view(
-            count, m
-        )  # a dead end is the last choice
+
+    def _require_only_data(self, use: str) -> None:
+        raise ValueError(f"a look-ahead holds your code, so it cannot be {use}; use the policy inside it")
 
 
 def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:
     """A policy that simulates each action for `dt`, the control period, and then reads `policy`'s value.
 
-    It sees targets and obstacles exactly, where `policy` alone sees them at the resolution of its mesh.
+    It sees targets and obstacles exactly, where `policy` alone sees them at the resolution of its mesh. It obeys
+    the problem's constraints, unless `policy` already obeys a function.
     """
+    require_policy(policy)
     if problem.domain.dimension != policy.dimension or problem.actions.shape[1:] != policy.actions.shape[1:]:
         raise ValueError(
             "problem has other states or actions than the policy; pass the one that it was made for"
         )
-    problem.require_no_noise("lookahead", "use the policy itself")
-    return Lookahead(policy, problem, dt)
+    simulator = problem.simulator(dt)
+    simulator.equation.require_no_noise("lookahead", "use the policy itself")
+    if policy._allowed is None and problem.allowed is not None:
+        policy = policy.obeying(problem.allowed)
+    return Lookahead(policy, simulator)

@@ -1,16 +1,16 @@
 """The policy that the finite-element methods give: Q-values on the vertices of a mesh."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.tree import TreeMesh
-from torchrl_fe.inputs.box import Box
-from torchrl_fe.policies.base import Policy, Time
+from torchrl_fe.laws.mesh import MeshLaw
+from torchrl_fe.policies.base import Policy
 
 
 class MeshPolicy(Policy):
@@ -27,59 +27,46 @@ class MeshPolicy(Policy):
     kind = "mesh"
 
     @classmethod
-    def from_mesh(
+    def from_law(
         cls,
-        mesh: Mesh,
-        q: Tensor,
+        law: MeshLaw,
         actions: Tensor,
+        settings: dict[str, Any],
         report: dict[str, Any],
-        marks: dict[str, Tensor],
-        **settings: Any,
+        visited: Tensor | None = None,
     ) -> Self:
-        low, high = mesh.domain.low, mesh.domain.high
-        bounds = torch.stack([low, (low + high) / 2, high]).to(mesh.device)
-        tensors = {"actions": actions.to(mesh.device, copy=True), "bounds": bounds, "values": q}
-        cells = mesh.cells
-        if isinstance(mesh, TreeMesh):
-            tensors["tree"], cells = mesh.children, mesh.roots.cells
-        geometry = {"cells": cells, "boundary": [list(faces) for faces in mesh.domain.faces]}
-        policy = cls(tensors | marks, {"action_names": None, **geometry, **settings}, report)
-        policy.backend, policy._derived["mesh"] = mesh.backend, mesh
+        mesh = law.mesh
+        domain = mesh.domain
+        # The keys are the names in a file.
+        tensors = {
+            "actions": actions.to(mesh.device, copy=True),
+            "bounds": torch.stack([domain.low, (domain.low + domain.high) / 2, domain.high]).to(mesh.device),
+            "values": law.q,
+            "tree": mesh.children if isinstance(mesh, TreeMesh) else None,
+            "permitted": law.permitted,
+            "visited": visited,
+        }
+        roots = mesh.roots if isinstance(mesh, TreeMesh) else mesh
+        settings = {**settings, "cells": roots.cells, "boundary": [list(faces) for faces in domain.faces]}
+        policy = cls(
+            {name: tensor for name, tensor in tensors.items() if tensor is not None}, settings, report
+        )
+        policy.backend = mesh.backend
+        policy._remember(law)
         return policy
+
+    def _derive(self) -> MeshLaw:
+        domain = Box(self.bounds[0], self.bounds[2], self.settings["boundary"])
+        roots = KuhnMesh(domain, self.settings["cells"], self.device, self.backend)
+        tree = self._buffers.get("tree")
+        mesh = roots if tree is None else TreeMesh(roots, tree)
+        return MeshLaw(mesh, self.values, self.horizon, self._buffers.get("permitted"))
 
     @property
     def mesh(self) -> Mesh:
-        mesh = self._derived.get("mesh")
-        if mesh is None or self.backend not in ("auto", mesh.backend):
-            domain = Box(self.bounds[0], self.bounds[2], self.settings["boundary"])
-            mesh = KuhnMesh(domain, self.settings["cells"], self.device, self.backend)
-            mesh = self._derived["mesh"] = (
-                TreeMesh(mesh, self.get_buffer("tree")) if hasattr(self, "tree") else mesh
-            )
-        return mesh
+        """The mesh that the values live on."""
+        return self._derived().mesh
 
     @property
     def steps(self) -> int:
         return len(self.values) - 1
-
-    def _q_values(self, states: Tensor, t: Time) -> Tensor:
-        return self._interpolate(states, t, lambda q, vertices: q)
-
-    def _value(self, states: Tensor, t: Time) -> Tensor:
-        return self._interpolate(states, t, self._vertex_values)[:, 0]
-
-    def _vertex_values(self, q: Tensor, vertices: Tensor) -> Tensor:
-        q = q.where(self.get_buffer("permitted")[vertices], -torch.inf) if self.constrained else q
-        return q.amax(-1, keepdim=True)
-
-    def _interpolate(self, states: Tensor, t: Time, read: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        vertices, weights = self.mesh.corners(states)
-        if self.horizon is None:
-            at_corners = read(self.values[0, vertices], vertices)
-        else:
-            times = torch.as_tensor(t, dtype=torch.float64, device=self.device).reshape(-1, 1)
-            to_go = (self.steps * (1 - times / self.horizon)).clamp(0, self.steps)
-            layer = to_go.long().clamp(max=self.steps - 1)
-            fewer, more = (read(self.values[layer + extra, vertices], vertices) for extra in (0, 1))
-            at_corners = torch.lerp(fewer, more, (to_go - layer)[..., None])
-        return (at_corners * weights.unsqueeze(2)).sum(1)

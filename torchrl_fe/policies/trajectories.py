@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchrl_fe.memory import require_memory
+from torchrl_fe.support.memory import require_memory
 
 
 @dataclass(frozen=True)
 class Returns:
+    """The returns of some episodes."""
+
     returns: Tensor  # one for each episode
 
     @property
@@ -47,7 +49,8 @@ class Recorder:
         self._returns = starts.new_zeros(count, dtype=torch.float64)
         self._discounts = torch.ones_like(self._returns)
         self._lengths = starts.new_zeros(count, dtype=torch.long)
-        self._states[0], self._taken = starts, 0
+        self._states[0] = starts
+        self._taken = 0
         self.running = starts.new_ones(count, dtype=torch.bool)
 
     @property
@@ -58,7 +61,8 @@ class Recorder:
         self, actions: Tensor, arrivals: Tensor, paid: Tensor, worth: Tensor, discounts: Tensor, ends: Tensor
     ) -> None:
         """Record one step. `worth` and `discounts` are as `step_worth` gives them."""
-        running, step = self.running, self._taken
+        running = self.running
+        step = self._taken
         self._states = self._states.to(torch.promote_types(self._states.dtype, arrivals.dtype))
         self._states[step + 1] = arrivals.where(running[:, None], self._states[step])
         per_action = running if actions.ndim == 1 else running[:, None]
@@ -67,7 +71,13 @@ class Recorder:
         self._returns += (self._discounts * worth).where(running, 0)
         self._discounts *= discounts
         self._lengths += running
-        self.running, self._taken = running & ~ends, step + 1
+        self.running = running & ~ends
+        self._taken = step + 1
+
+    def pay_at_the_end(self, rewards: Tensor) -> None:
+        """Add a final reward to the last step of the trajectories that are still running."""
+        self._rewards[self._taken - 1] += rewards.where(self.running, 0)
+        self._returns += (self._discounts * rewards).where(self.running, 0)
 
     def finish(self, batch: torch.Size) -> Trajectories:
         self._states[self._taken + 1 :] = self.current

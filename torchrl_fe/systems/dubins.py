@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.inputs.box import Box
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.problems.control import ControlProblem
 
 _TARGET = (1.3, 1.3, 0.3)  # x, y and radius
 _OBSTACLES = [(0.0, 0.0, 0.5), (-1.0, 1.0, 0.35), (1.1, -0.6, 0.4)]

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.inputs.box import Box
-from torchrl_fe.inputs.system import System
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.problems.system import System
 
 _GRAVITY = 9.81
 _FORCES = [-4.0, 4.0]
@@ -30,13 +30,15 @@ def _step(states: Tensor, forces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     def rates(road: Tensor) -> Tensor:
         return torch.stack([road[1], forces - _GRAVITY * _slope(road[0])]) / _stretch(road[0])
 
-    road, h = torch.stack([states[:, 0], states[:, 1] * _stretch(states[:, 0])]), _HOLD / _SUBSTEPS
+    road = torch.stack([states[:, 0], states[:, 1] * _stretch(states[:, 0])])
+    h = _HOLD / _SUBSTEPS
     for _ in range(_SUBSTEPS):
         k1 = rates(road)
         k2 = rates(road + h / 2 * k1)
         k3 = rates(road + h / 2 * k2)
         road = road + h / 6 * (k1 + 2 * k2 + 2 * k3 + rates(road + h * k3))
-    position, speed = road[0], road[1] / _stretch(road[0])
+    position = road[0]
+    speed = road[1] / _stretch(road[0])
     lost = (position < -1) | (speed.abs() > 3)
     won = (position > 1) & ~lost
     return torch.stack([position, speed], 1), won.double() - lost.double(), won | lost
@@ -55,10 +57,8 @@ def car_on_the_hill() -> System:
 
 def _rates(states: Tensor, forces: Tensor) -> Tensor:
     position, speed = states.unbind(1)
-    slope, bend = (
-        _slope(position),
-        torch.where(position < 0, 2, -15 * position * (1 + 5 * position**2) ** -2.5),
-    )
+    slope = _slope(position)
+    bend = torch.where(position < 0, 2, -15 * position * (1 + 5 * position**2) ** -2.5)
     return torch.stack([speed, (forces - _GRAVITY * slope - speed**2 * slope * bend) / (1 + slope**2)], 1)
 
 

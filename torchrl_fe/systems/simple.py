@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.inputs.box import Box
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.problems.control import ControlProblem
 
 
 def line(right_prize: float = 2.0, gamma: float = 0.3) -> ControlProblem:

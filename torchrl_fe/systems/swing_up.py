@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchrl_fe.checks import as_count, as_number
-from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.inputs.box import Box
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.support.checks import as_count, as_number
 
 
 def pendulum(count: int = 1, gusts: float = 0.0) -> ControlProblem:
@@ -48,13 +48,18 @@ def pendulum(count: int = 1, gusts: float = 0.0) -> ControlProblem:
     )
 
 
-_CART, _POLE, _HALF_LENGTH, _GRAVITY = 1.0, 0.1, 0.5, 9.8
+_CART = 1.0
+_POLE = 0.1
+_HALF_LENGTH = 0.5
+_GRAVITY = 9.8
 _TRACK = 2.4
 
 
 def _cart_pole_rates(x: Tensor, force: Tensor) -> Tensor:
     _, speed, angle, spin = x.unbind(1)
-    sin, cos, mass = angle.sin(), angle.cos(), _CART + _POLE
+    sin = angle.sin()
+    cos = angle.cos()
+    mass = _CART + _POLE
     push = (force + _POLE * _HALF_LENGTH * spin**2 * sin) / mass
     turning = (_GRAVITY * sin - cos * push) / (_HALF_LENGTH * (4 / 3 - _POLE / mass * cos**2))
     return torch.stack([speed, push - _POLE * _HALF_LENGTH / mass * turning * cos, spin, turning], 1)

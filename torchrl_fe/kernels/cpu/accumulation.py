@@ -21,7 +21,8 @@ def _add_scaled(
     the two arrays are distinct, and would go one number at a time."""
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
-        vector, number = ir.VectorType(ir.DoubleType(), len(features)), ir.IntType(64)
+        vector = ir.VectorType(ir.DoubleType(), len(features))
+        number = ir.IntType(64)
         target, source = (
             context.make_array(signature.args[i])(context, builder, operands[i]).data for i in (0, 3)
         )
@@ -48,9 +49,11 @@ def _accumulate(
     shape: tuple,
 ) -> None:
     unit, axes, features, column_count = shape
-    count, per_unit = len(first), 1 / unit
+    count = len(first)
+    per_unit = 1 / unit
     for point in range(count):
-        vertex, above = np.int64(first[np.uint64(point)]), unit
+        vertex = np.int64(first[np.uint64(point)])
+        above = unit
         column = columns[np.uint64(point)]
         for corner in range(len(axes) + 1):
             code = codes[np.uint64(point * len(axes) + corner)] if corner < len(axes) else 0
@@ -58,12 +61,14 @@ def _accumulate(
             weight = weight if weight > LEAST_WEIGHT else 0.0
             place = (vertex * column_count + column) * len(features)
             _add_scaled(sums, place, weight, amounts, point, count, features)
-            vertex, above = vertex + moves[np.uint64(code & (1 << MOVE_BITS) - 1)], code >> MOVE_BITS
+            vertex = vertex + moves[np.uint64(code & (1 << MOVE_BITS) - 1)]
+            above = code >> MOVE_BITS
 
 
 def accumulate(
     first: Tensor, codes: Tensor, moves: Tensor, columns: Tensor, amounts: Tensor, sums: Tensor
 ) -> None:
+    """As `reference.accumulate`."""
     shape = code_unit(codes.dtype), (0,) * codes.shape[1], (0,) * len(amounts), sums.shape[1]
     flat = (field.reshape(-1).numpy() for field in (first, codes, moves, columns, amounts))
     _accumulate(*flat, sums.view(-1).numpy(), shape)

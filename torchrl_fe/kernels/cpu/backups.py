@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchrl_fe.kernels.cpu.runtime import inlined, kernel, run_all, spans
-from torchrl_fe.kernels.rows import MOVE_BITS, Rows, code_unit
+from torchrl_fe.kernels.rows import MOVE_BITS, FlatRows, code_unit
 
 _READS_PER_TASK = 1 << 19  # below this, passing values between cores costs more than it saves
 
@@ -44,19 +44,21 @@ def _sweep(
                 value = _read(corner, values, fresh, start, stop)
                 if simplices is not None:
                     codes, moves, per_unit, axes = simplices
-                    before, change = value, 0.0
+                    before = value
+                    change = 0.0
                     for axis in range(len(axes)):
                         code = codes[np.uint64(entry * len(axes) + axis)]
                         corner += moves[np.uint64(code & (1 << MOVE_BITS) - 1)]
                         after = _read(corner, values, fresh, start, stop)
-                        before, change = after, change + (code >> MOVE_BITS) * (after - before)
+                        change = change + (code >> MOVE_BITS) * (after - before)
+                        before = after
                     value += change * per_unit
                 total += weights[np.uint64(entry)] * value
             best = total if total > best else best
         out[np.uint64(node)] = best
 
 
-def _arrays(rows: Rows) -> tuple[tuple, tuple | None]:
+def _arrays(rows: FlatRows) -> tuple[tuple, tuple | None]:
     """Flat arrays, and tuples whose lengths tell the compiler how far to unroll."""
     flat = (field.numpy().reshape(-1) for field in rows[:3])
     entries = *flat, *((0,) * size for size in rows.nodes.shape[1:])
@@ -66,29 +68,33 @@ def _arrays(rows: Rows) -> tuple[tuple, tuple | None]:
     return entries, (rows.codes.numpy().reshape(-1), rows.moves.numpy(), per_unit, (0,) * rows.codes.shape[3])
 
 
-def _spans(rows: Rows, per_thread: int) -> list[tuple[int, int]]:
+def _spans(rows: FlatRows, per_thread: int) -> list[tuple[int, int]]:
     reads = rows.nodes.numel() + (0 if rows.codes is None else rows.codes.numel())
     return spans(len(rows.rewards), _READS_PER_TASK * len(rows.rewards) // reads, per_thread)
 
 
-def backup(rows: Rows, values: Tensor, out: Tensor) -> None:
+def backup(rows: FlatRows, values: Tensor, out: Tensor) -> None:
+    """As `reference.backup`."""
     arrays = *_arrays(rows), values.numpy(), out.numpy()
     run_all(lambda span: _sweep(*arrays, None, *span, False), _spans(rows, per_thread=2))
 
 
-def relax(rows: Rows, values: Tensor, spare: Tensor, pairs: int) -> None:
+def relax(rows: FlatRows, values: Tensor, spare: Tensor, pairs: int) -> None:
     """Pairs of Gauss-Seidel sweeps, forwards and then backwards.
 
     A thread sees other threads' spans as they were before the sweep, so timing changes no bit.
     """
-    arrays, buffers, parts = _arrays(rows), (values.numpy(), spare.numpy()), _spans(rows, per_thread=1)
+    arrays = _arrays(rows)
+    buffers = (values.numpy(), spare.numpy())
+    parts = _spans(rows, per_thread=1)
     if len(parts) == 1:
         for sweep in range(2 * pairs):
             _sweep(*arrays, buffers[0], buffers[0], None, *parts[0], sweep % 2 == 1)
         return
 
     def work(backwards: bool, span: tuple[int, int]) -> None:
-        before, after = buffers[backwards], buffers[not backwards]
+        before = buffers[backwards]
+        after = buffers[not backwards]
         after[slice(*span)] = before[slice(*span)]
         _sweep(*arrays, before, after, after, *span, backwards)
 

@@ -18,6 +18,8 @@ _INDEX = ir.IntType(32)
 
 
 class Lanes(types.Type):
+    """WIDTH numbers or flags in one vector."""
+
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         super().__init__(f"Lanes[{dtype}]")
@@ -121,6 +123,8 @@ def load(typing: Any, array: Any, number: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, number: Any, lanes: Any) -> Any:
+    """Write the `number`-th run of WIDTH elements."""
+
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
         vector = _convert(context, builder, operands[2], lanes, Lanes(array.dtype))
         builder.store(vector, _address(context, builder, signature, operands), align=4)
@@ -130,6 +134,7 @@ def store(typing: Any, array: Any, number: Any, lanes: Any) -> Any:
 
 @intrinsic
 def where(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    """Lane by lane, as in NumPy."""
     shared = _shared(chosen, otherwise)
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
@@ -141,6 +146,7 @@ def where(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def lane(typing: Any, lanes: Any, number: Any) -> Any:
+    """One element."""
     return lanes.dtype(lanes, types.intp), lambda _, builder, __, operands: builder.extract_element(*operands)
 
 
@@ -168,6 +174,8 @@ def lowest(typing: Any, lanes: Any) -> Any:
 
 @intrinsic
 def to_bits(typing: Any, mask: Any) -> Any:
+    """A mask as an integer, with lane 0 in the lowest bit."""
+
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         return builder.zext(builder.bitcast(operands[0], ir.IntType(WIDTH)), ir.IntType(64))
 
@@ -176,6 +184,8 @@ def to_bits(typing: Any, mask: Any) -> Any:
 
 @intrinsic
 def from_bits(typing: Any, bits: Any) -> Any:
+    """The inverse of `to_bits`."""
+
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         return builder.bitcast(builder.trunc(operands[0], ir.IntType(WIDTH)), context.get_value_type(_MASK))
 

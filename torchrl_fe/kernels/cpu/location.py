@@ -39,6 +39,7 @@ def _locate(
 
 
 def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As `reference.locate`."""
     coordinates = points.double().contiguous().numpy()
     first = np.empty(len(coordinates), np.int32)
     codes = np.empty(coordinates.shape, np.int32 if dtype == torch.int32 else np.int64)
@@ -57,15 +58,20 @@ def _corners(
     first: NDArray, codes: NDArray, moves: NDArray, unit: int, vertices: NDArray, weights: NDArray
 ) -> None:
     for point in range(len(first)):
-        vertex, above = np.int64(first[point]), unit
+        vertex = np.int64(first[point])
+        above = unit
         for corner in range(vertices.shape[1]):
             code = codes[point, corner] if corner < codes.shape[1] else 0
-            vertices[point, corner], weights[point, corner] = vertex, (above - (code >> MOVE_BITS)) / unit
-            vertex, above = vertex + moves[code & (1 << MOVE_BITS) - 1], code >> MOVE_BITS
+            vertices[point, corner] = vertex
+            weights[point, corner] = (above - (code >> MOVE_BITS)) / unit
+            vertex = vertex + moves[code & (1 << MOVE_BITS) - 1]
+            above = code >> MOVE_BITS
 
 
 def corners(first: Tensor, codes: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
+    """As `reference.corners`."""
     shape = codes.shape[0], codes.shape[1] + 1
-    vertices, weights = np.empty(shape, np.int64), np.empty(shape)
+    vertices = np.empty(shape, np.int64)
+    weights = np.empty(shape)
     _corners(first.numpy(), codes.numpy(), moves.numpy(), code_unit(codes.dtype), vertices, weights)
     return torch.from_numpy(vertices), torch.from_numpy(weights)

@@ -63,7 +63,8 @@ def _to_boxes(
     total = load(boxes, 0) - query[0]
     for axis in range(len(weights)):
         place = 2 * (node * len(weights) + axis)
-        low, high = load(boxes, place), load(boxes, place + 1)
+        low = load(boxes, place)
+        high = load(boxes, place + 1)
         gap = maximum(low - query[axis], query[axis] - high)
         if periods is not None:
             gap = minimum(gap, periods[axis] - maximum(query[axis] - low, high - query[axis]))
@@ -92,21 +93,27 @@ def _admit(separations: Vector, rows: Vector, best: NDArray, best_rows: NDArray,
     if k == 1:
         if better:
             lane = _first_lane(separations, rows, better)
-            best[0], best_rows[0] = lanes.lane(separations, lane), lanes.lane(rows, lane)
+            best[0] = lanes.lane(separations, lane)
+            best_rows[0] = lanes.lane(rows, lane)
         return
     while better:
         lane = first_bit(better)
         better &= better - 1
-        separation, row = lanes.lane(separations, lane), lanes.lane(rows, lane)
-        before, before_rows = minimum(separations, -1), rows
+        separation = lanes.lane(separations, lane)
+        row = lanes.lane(rows, lane)
+        before = minimum(separations, -1)
+        before_rows = rows
         for part in range((k + WIDTH - 1) // WIDTH):
-            held, held_rows = load(best, part), load(best_rows, part)
-            prior, prior_rows = lanes.shifted(before, held), lanes.shifted(before_rows, held_rows)
+            held = load(best, part)
+            held_rows = load(best_rows, part)
+            prior = lanes.shifted(before, held)
+            prior_rows = lanes.shifted(before_rows, held_rows)
             displaced = _precedes(separation, row, held, held_rows)
             moved_up = _precedes(separation, row, prior, prior_rows)
             store(best, part, where(displaced, maximum(prior, separation), held))
             store(best_rows, part, where(displaced, where(moved_up, prior_rows, row), held_rows))
-            before, before_rows = held, held_rows
+            before = held
+            before_rows = held_rows
 
 
 @inlined
@@ -137,11 +144,16 @@ def _walk(
     integers: NDArray,
 ) -> None:
     sites, site_rows, boxes, box_rows, children, roots, _ = forest
-    best, best_rows, k = floats[0], integers[0], rows.shape[2]
-    path_gaps, path = floats[1:], integers[1:]
+    best = floats[0]
+    best_rows = integers[0]
+    k = rows.shape[2]
+    path_gaps = floats[1:]
+    path = integers[1:]
     for group in range(len(roots)):
         for number in range(len(queries)):
-            query, node, depth = queries[number], roots[group], 0
+            query = queries[number]
+            node = roots[group]
+            depth = 0
             _clear(best, best_rows)
             gaps = _to_boxes(boxes, node, query, weights, periods, norm)
             unseen = to_bits(load(box_rows, node) < NO_ROW)
@@ -152,7 +164,9 @@ def _walk(
                     if depth == 0:
                         break
                     depth -= 1
-                    node, unseen, gaps = path[depth, 0], path[depth, 1], load(path_gaps, depth)
+                    node = path[depth, 0]
+                    unseen = path[depth, 1]
+                    gaps = load(path_gaps, depth)
                     continue
                 lane = _first_lane(gaps, first_rows, unseen)
                 unseen ^= 1 << lane
@@ -161,9 +175,11 @@ def _walk(
                     found = _to_sites(sites, ~child + lane, query, weights, periods, norm)
                     _admit(found, load(site_rows, ~child + lane), best, best_rows, k)
                 else:
-                    path[depth, 0], path[depth, 1] = node, unseen
+                    path[depth, 0] = node
+                    path[depth, 1] = unseen
                     store(path_gaps, depth, gaps)
-                    node, depth = child + lane, depth + 1
+                    node = child + lane
+                    depth = depth + 1
                     gaps = _to_boxes(boxes, node, query, weights, periods, norm)
                     unseen = to_bits(load(box_rows, node) < NO_ROW)
             _report(best, best_rows, separations[places[number], group], rows[places[number], group])
@@ -182,7 +198,9 @@ def _scan(
     floats: NDArray,
     integers: NDArray,
 ) -> None:
-    sites, site_rows, first_leaves = forest[0], forest[1], forest[-1]
+    sites = forest[0]
+    site_rows = forest[1]
+    first_leaves = forest[-1]
     for group in range(len(first_leaves) - 1):
         for start in range(0, len(queries), _SCAN_TILE):
             tile = min(_SCAN_TILE, len(queries) - start)
@@ -204,6 +222,8 @@ def _constants(metric: Metric, real: type) -> tuple:
 
 
 class Index:
+    """As `reference.Index`."""
+
     def __init__(self, sites: Tensor, members: list[Tensor], metric: Metric) -> None:
         self.metric = metric
         self.is_tree = tree_pays(max(map(len, members)), sites.shape[1])
@@ -222,13 +242,16 @@ class Index:
             places = np.arange(len(points), dtype=np.int32)
         shape = (len(points), len(self.forest.roots), k)
         real: Any = points.dtype.type
-        rows, separations = np.empty(shape, np.int32), np.empty(shape, real)
+        rows = np.empty(shape, np.int32)
+        separations = np.empty(shape, real)
         fixed = tuple(self.forest), *_constants(metric, real)
         scratch = (max(1 + _MAX_DEPTH, _SCAN_TILE), -(-k // WIDTH) * WIDTH)
         search = _walk if self.is_tree else _scan
 
         def work(span: tuple[int, int]) -> None:
-            part, floats, integers = slice(*span), np.empty(scratch, real), np.empty(scratch, np.int32)
+            part = slice(*span)
+            floats = np.empty(scratch, real)
+            integers = np.empty(scratch, np.int32)
             search(*fixed, points[part], places[part], rows, separations, floats, integers)
 
         run_all(work, spans(len(points), least=256 // k + 16, per_thread=8))

@@ -21,25 +21,31 @@ _TASK = 1 << 13
 @inlined
 def _widest_axis(points: NDArray, weights: tuple) -> int:
     stride = (len(points) + _SAMPLE - 1) // _SAMPLE
-    widest, best = -1.0, 0
+    widest = -1.0
+    best = 0
     for axis in range(len(weights)):
         low = high = points[0, axis]
         for point in range(0, len(points), stride):
-            low, high = min(low, points[point, axis]), max(high, points[point, axis])
+            low = min(low, points[point, axis])
+            high = max(high, points[point, axis])
         width = (high - low) * weights[axis]
         if width > widest:
-            widest, best = width, axis
+            widest = width
+            best = axis
     return best
 
 
 @inlined
 def _select(keys: NDArray, rank: Any) -> tuple[float, Any]:
     """The key of a given rank and how many of its equals rank before it. Destroys `keys`."""
-    count, state = len(keys), 1
+    count = len(keys)
+    state = 1
     while True:
         # Pseudo-random pivots, so that sorted or periodic logs are no slower.
         state = (state * 1103515245 + 12345) & 0x7FFFFFFF
-        a, b, c = keys[(state * count) >> 31], keys[count >> 1], keys[rank]
+        a = keys[(state * count) >> 31]
+        b = keys[count >> 1]
+        c = keys[rank]
         pivot = max(min(a, b), min(max(a, b), c))
         below = above = np.uint32(0)
         for position in range(np.uint64(count)):
@@ -66,9 +72,13 @@ def _cut(points: NDArray, rows: NDArray, keys: NDArray, weights: tuple, pending:
     depth = 1
     while depth:
         depth -= 1
-        start, stop, side = pending[depth, 0], pending[depth, 1], pending[depth, 2]
-        source, target = points[side, start:stop], points[1 - side, start:stop]
-        source_rows, target_rows = rows[side, start:stop], rows[1 - side, start:stop]
+        start = pending[depth, 0]
+        stop = pending[depth, 1]
+        side = pending[depth, 2]
+        source = points[side, start:stop]
+        target = points[1 - side, start:stop]
+        source_rows = rows[side, start:stop]
+        target_rows = rows[1 - side, start:stop]
         count = np.uint64(stop - start)
         if stop - start <= cell:
             for point in range(count if side else np.uint64(0)):
@@ -79,25 +89,33 @@ def _cut(points: NDArray, rows: NDArray, keys: NDArray, weights: tuple, pending:
         half = 1
         while 2 * half < stop - start:
             half *= 2
-        across, scratch = np.uint64(_widest_axis(source, weights)), keys[start:stop]
+        across = np.uint64(_widest_axis(source, weights))
+        scratch = keys[start:stop]
         for point in range(count):
             scratch[point] = source[point, across]
         pivot, equals = _select(scratch, half)
-        left, right = np.uint64(0), np.uint64(half)
+        left = np.uint64(0)
+        right = np.uint64(half)
         for point in range(count):
             key = source[point, across]
             goes_left = np.uint64(key < pivot)
             if key == pivot and equals:
-                goes_left, equals = np.uint64(1), equals - 1
+                goes_left = np.uint64(1)
+                equals = equals - 1
             place = right + (left - right) * goes_left  # a branch here would be a coin toss
-            left, right = left + goes_left, right + np.uint64(1) - goes_left
+            left = left + goes_left
+            right = right + np.uint64(1) - goes_left
             target_rows[place] = source_rows[point]
             for axis in range(len(weights)):
                 target[place, axis] = source[point, axis]
         if cell == 0:
             return start + half
-        pending[depth, 0], pending[depth, 1], pending[depth, 2] = start + half, stop, 1 - side
-        pending[depth + 1, 0], pending[depth + 1, 1], pending[depth + 1, 2] = start, start + half, 1 - side
+        pending[depth, 0] = start + half
+        pending[depth, 1] = stop
+        pending[depth, 2] = 1 - side
+        pending[depth + 1, 0] = start
+        pending[depth + 1, 1] = start + half
+        pending[depth + 1, 2] = 1 - side
         depth += 2
     return 0
 
@@ -107,7 +125,8 @@ def kd_order(
 ) -> tuple[NDArray, NDArray]:
     """`points[rows]` and `rows`, with each run of them rearranged into k-d order."""
     both_points = np.empty((2, len(rows), points.shape[1]), points.dtype)
-    both_rows, keys = np.empty((2, len(rows)), np.int32), np.empty(len(rows), points.dtype)
+    both_rows = np.empty((2, len(rows)), np.int32)
+    keys = np.empty(len(rows), points.dtype)
     both_rows[0] = rows
     np.take(points, rows, axis=0, out=both_points[0], mode="clip")
     tasks = [(start, stop, 0) for start, stop in runs]
@@ -121,12 +140,14 @@ def kd_order(
             tasks.extend([(start, middle, 1 - side), (middle, stop, 1 - side)])
 
     while tasks:
-        wave, tasks = sorted(tasks, key=lambda task: task[0] - task[1]), []
+        wave = sorted(tasks, key=lambda task: task[0] - task[1])
+        tasks = []
         run_all(cut, wave)
     return both_points[0], both_rows[0]
 
 
 def order_queries(points: NDArray, metric: Metric) -> tuple[NDArray, NDArray]:
+    """The points with near ones together, and where each came from."""
     return kd_order(points, np.arange(len(points)), [(0, len(points))], metric.weights, _QUERY_CELL)
 
 

@@ -6,24 +6,42 @@ too, and one of them aborts when two Python threads call at once.
 """
 
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import numba
 import torch
 
 Task = TypeVar("Task")
 
-# Kernels never allocate, so they can do without reference counts, whose atomics stall the hot loops.
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first use, and cache the code on disk if any folder may be written."""
+    # Kernels never allocate, so they can do without reference counts, whose atomics stall the hot loops.
+    compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
+
+
 inlined = numba.njit(
     error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
 
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # absent on Windows
+_torch_library = ctypes.CDLL(torch._C.__file__)
+_openmp = getattr(_torch_library, "GOMP_parallel", None)  # absent on Windows
+
+# A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
+# So they are let go before a fork; OpenMP starts new ones when it next needs them.
+if _openmp is not None and hasattr(_torch_library, "omp_pause_resource_all"):
+    _SOFT_PAUSE = 1
+    os.register_at_fork(before=partial(_torch_library.omp_pause_resource_all, _SOFT_PAUSE))
 
 
 def _on_threads(function: Callable[[object], None], count: int) -> None:

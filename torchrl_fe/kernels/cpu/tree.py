@@ -47,17 +47,23 @@ def _enclose(below: NDArray, below_rows: NDArray, boxes: NDArray, box_rows: NDAr
     """Fill one level of nodes with the bounds of the leaves or nodes below it."""
     ends = boxes.shape[1] // below.shape[1]  # a site's coordinate is both its ends
     for place in range(len(boxes) * WIDTH):
-        node, lane, child = place // WIDTH, place % WIDTH, min(place, len(below) - 1)
+        node = place // WIDTH
+        lane = place % WIDTH
+        child = min(place, len(below) - 1)
         first_row = NO_ROW
         for part in range(WIDTH if child == place else 0):
             first_row = min(first_row, below_rows[child, part])
         box_rows[node, lane] = first_row
         for end in range(0, boxes.shape[1], 2):
-            lows, highs = below[child, end // ends], below[child, (end + 1) // ends]
-            low, high = lows[0], highs[0]
+            lows = below[child, end // ends]
+            highs = below[child, (end + 1) // ends]
+            low = lows[0]
+            high = highs[0]
             for part in range(WIDTH):
-                low, high = min(low, lows[part]), max(high, highs[part])
-            boxes[node, end, lane], boxes[node, end + 1, lane] = low, high
+                low = min(low, lows[part])
+                high = max(high, highs[part])
+            boxes[node, end, lane] = low
+            boxes[node, end + 1, lane] = high
 
 
 def _level_sizes(sites: int) -> list[int]:
@@ -75,7 +81,9 @@ def build_forest(sites: NDArray, members: list[NDArray], weights: tuple[float, .
     levels = [_level_sizes(len(group)) for group in members]
     first_leaves = np.cumsum([0, *(sizes[0] for sizes in levels)])
     first_nodes = np.cumsum([0, *(sum(sizes[1:]) for sizes in levels)])
-    leaves, nodes, dimension = first_leaves[-1], first_nodes[-1], sites.shape[1]
+    leaves = first_leaves[-1]
+    nodes = first_nodes[-1]
+    dimension = sites.shape[1]
     forest = Forest(
         _aligned((leaves, dimension, WIDTH), sites.dtype),
         _aligned((leaves, WIDTH), np.int32),
@@ -87,13 +95,15 @@ def build_forest(sites: NDArray, members: list[NDArray], weights: tuple[float, .
     )
 
     def grow(group: int) -> None:
-        run, level = slice(*runs[group]), slice(*first_leaves[group : group + 2])
+        run = slice(*runs[group])
+        level = slice(*first_leaves[group : group + 2])
         below = forest.sites[level], forest.site_rows[level]
         _fill_leaves(points[run], rows[run], *below)
         start = first_nodes[group]
         for height, size in enumerate(levels[group][1:]):
             children = level.start + WIDTH * np.arange(size)
-            level, start = slice(start, start + size), start + size
+            level = slice(start, start + size)
+            start = start + size
             forest.children[level] = children if height else ~children
             _enclose(*below, forest.boxes[level], forest.box_rows[level])
             below = forest.boxes[level], forest.box_rows[level]

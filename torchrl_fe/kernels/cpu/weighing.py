@@ -15,19 +15,24 @@ def _weigh(found: NDArray, separations: NDArray, settings: tuple, weights: NDArr
     squared, uniform, penalty, support, spacing = settings
     distances = weights  # until each is replaced by its weight
     for query in range(len(found)):
-        logged, most, standard = True, 0, np.inf
+        logged = True
+        most = 0
+        standard = np.inf
         for action in range(found.shape[1]):
-            total, count = 0.0, 0
+            total = 0.0
+            count = 0
             while count < found.shape[2] and found[query, action, count] >= 0:
                 separation = np.float64(separations[query, action, count])
                 distances[query, action, count] = min(
                     np.sqrt(separation) if squared else separation, FARTHEST
                 )
-                total, count = total + distances[query, action, count], count + 1
+                total = total + distances[query, action, count]
+                count = count + 1
             logged &= distances[query, action, 0] == 0
             costs[query, action] = total / count
             if count > most or (count == most and total / count < standard):
-                most, standard = count, total / count
+                most = count
+                standard = total / count
         for action in range(found.shape[1]):
             ruled_out = costs[query, action] > support * standard and distances[query, action, 0] > 0
             total = reach = 0.0
@@ -42,7 +47,8 @@ def _weigh(found: NDArray, separations: NDArray, settings: tuple, weights: NDArr
                         if logged
                         else 1 / (distance + SOFTENING * spacing)
                     )
-                    total, reach = total + weight, reach + weight * distance
+                    total = total + weight
+                    reach = reach + weight * distance
                 weights[query, action, rank] = weight
                 found[query, action, rank] = max(found[query, action, rank], 0)
             for rank in range(found.shape[2]):
@@ -51,14 +57,17 @@ def _weigh(found: NDArray, separations: NDArray, settings: tuple, weights: NDArr
 
 
 def weigh(found: Tensor, separations: Tensor, metric: Metric, averaging: Averaging) -> tuple[Tensor, ...]:
+    """As `reference.weigh`."""
     return tuple(map(torch.from_numpy, weigh_arrays(found.numpy(), separations.numpy(), metric, averaging)))
 
 
 def weigh_arrays(
     rows: NDArray, gaps: NDArray, metric: Metric, averaging: Averaging
 ) -> tuple[NDArray, NDArray]:
+    """`weigh`, on arrays."""
     settings = (metric.norm == 2, *averaging[1:])
-    weights, costs = np.empty(rows.shape), np.empty(rows.shape[:2])
+    weights = np.empty(rows.shape)
+    costs = np.empty(rows.shape[:2])
 
     def work(span: tuple[int, int]) -> None:
         part = slice(*span)
@@ -70,9 +79,12 @@ def weigh_arrays(
 
 @kernel
 def _displace(queries: tuple, model: tuple, scratch: NDArray, results: tuple) -> None:
-    (states, features, found, weights), (frame, coefficients, outcomes) = queries, model
+    (states, features, found, weights) = queries
+    (frame, coefficients, outcomes) = model
     rewards, discounts, arrivals = results
-    m, dimension, size = found.shape[1], states.shape[1], features.shape[1]
+    m = found.shape[1]
+    dimension = states.shape[1]
+    size = features.shape[1]
     for query in range(len(states)):
         moves = arrivals[query]
         for action in range(m):
@@ -83,7 +95,8 @@ def _displace(queries: tuple, model: tuple, scratch: NDArray, results: tuple) ->
                     scratch[field] += (
                         weights[query, action, rank] * outcomes[found[query, action, rank], field]
                     )
-            rewards[query, action], discounts[query, action] = scratch[0], scratch[1]
+            rewards[query, action] = scratch[0]
+            discounts[query, action] = scratch[1]
             for axis in range(dimension):
                 moves[action * dimension + axis] = states[query, axis] + scratch[2 + axis] / max(
                     scratch[1], 1e-300
@@ -101,6 +114,7 @@ def _displace(queries: tuple, model: tuple, scratch: NDArray, results: tuple) ->
 def displace(
     states: Tensor, features: Tensor, trend: Trend, found: Tensor, weights: Tensor, outcomes: Tensor
 ) -> tuple[Tensor, ...]:
+    """As `reference.displace`."""
     queries = tuple(field.contiguous().numpy() for field in (states, features, found, weights))
     return tuple(
         map(torch.from_numpy, displace_arrays(queries, tuple(field.numpy() for field in (*trend, outcomes))))
@@ -108,7 +122,9 @@ def displace(
 
 
 def displace_arrays(queries: tuple, model: tuple) -> tuple[NDArray, NDArray, NDArray]:
-    (count, m, _), dimension = queries[2].shape, queries[0].shape[1]
+    """`displace`, on arrays."""
+    (count, m, _) = queries[2].shape
+    dimension = queries[0].shape[1]
     results = np.empty((count, m)), np.empty((count, m)), np.empty((count, m * dimension))
 
     def work(span: tuple[int, int]) -> None:

@@ -28,12 +28,15 @@ def accumulate_kernel(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    point, feature = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SLOTS)[None, :]
+    """The device side of `accumulate`."""
+    point = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    feature = tl.arange(0, SLOTS)[None, :]
     live = point < count
     real = live[:, None] & (feature < F)
     scaled = tl.load(amounts + feature.to(tl.int64) * count + point[:, None], real, 0)
     scaled *= tl.load(scales + feature, feature < F, 0)
-    vertex, column = tl.load(first + point, live, 0).to(tl.int64), tl.load(columns + point, live, 0)
+    vertex = tl.load(first + point, live, 0).to(tl.int64)
+    column = tl.load(columns + point, live, 0)
     above = tl.full([BLOCK], UNIT, tl.int64)
     for corner in tl.static_range(D + 1):
         code = tl.load(codes + point * D + corner, live & (corner < D), 0).to(tl.int64)
@@ -47,6 +50,7 @@ def accumulate_kernel(
 def accumulate(
     first: Tensor, codes: Tensor, moves: Tensor, columns: Tensor, amounts: Tensor, sums: Tensor
 ) -> None:
+    """As `reference.accumulate`."""
     features, count = amounts.shape
     scales = 2.0**61 / amounts.abs().sum(1).clamp(min=1e-200)  # so that no total can overflow
     totals = torch.zeros_like(sums, dtype=torch.int64)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchrl_fe.kernels.cuda.launch import launch
-from torchrl_fe.kernels.rows import MOVE_BITS, Rows, code_unit
+from torchrl_fe.kernels.rows import MOVE_BITS, FlatRows, code_unit
 
 _ENTRIES_PER_PROGRAM = 512
 
@@ -31,9 +31,12 @@ def backup_kernel(
 ) -> None:
     """A program reads one contiguous stretch of the table. D is 0 for explicit rows."""
     node = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)  # offsets pass 2**31
-    action, slot = tl.arange(0, ACTIONS)[None, :], tl.arange(0, SLOTS)[None, None, :]
-    row, real_row = node[:, None] * M + action, (node < count)[:, None] & (action < M)
-    entry, real = row[:, :, None] * K + slot, real_row[:, :, None] & (slot < K)
+    action = tl.arange(0, ACTIONS)[None, :]
+    slot = tl.arange(0, SLOTS)[None, None, :]
+    row = node[:, None] * M + action
+    real_row = (node < count)[:, None] & (action < M)
+    entry = row[:, :, None] * K + slot
+    real = real_row[:, :, None] & (slot < K)
     corner = tl.load(nodes + entry, real, 0).to(tl.int64)
     value = tl.load(values + corner, real, 0)
     before = value
@@ -47,9 +50,11 @@ def backup_kernel(
     tl.store(out + node, tl.max(tl.load(rewards + row, real_row, -float("inf")) + following, 1), node < count)
 
 
-def backup(rows: Rows, values: Tensor, out: Tensor) -> None:
+def backup(rows: FlatRows, values: Tensor, out: Tensor) -> None:
+    """As `reference.backup`."""
     count, m, k = rows.nodes.shape
-    actions, slots = triton.next_power_of_2(m), triton.next_power_of_2(k)
+    actions = triton.next_power_of_2(m)
+    slots = triton.next_power_of_2(k)
     codes = rows.nodes if rows.codes is None else rows.codes
     launch(
         backup_kernel,

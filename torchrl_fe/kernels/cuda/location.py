@@ -34,8 +34,10 @@ def locate_kernel(
     SHIFT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """The device side of `locate`."""
     point = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live, vertex = point < count, tl.zeros([BLOCK], tl.int64)
+    live = point < count
+    vertex = tl.zeros([BLOCK], tl.int64)
     for axis in tl.static_range(D):
         cell, fraction = _split(points + point * D + axis, live, ends + axis, counts + axis, D)
         vertex += cell * tl.load(counts + 2 * D + axis)
@@ -49,8 +51,10 @@ def locate_kernel(
 
 
 def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As `reference.locate`."""
     count, dimension = points.shape
-    first, codes = points.new_empty(count, dtype=torch.int32), points.new_empty(count, dimension, dtype=dtype)
+    first = points.new_empty(count, dtype=torch.int32)
+    codes = points.new_empty(count, dimension, dtype=dtype)
     constants = {"D": dimension, "UNIT": float(code_unit(dtype)), "SHIFT": MOVE_BITS, "BLOCK": 256}
     launch(locate_kernel, count, points.contiguous(), *grid, first, codes, warps=4, **constants)
     return first, codes

@@ -67,7 +67,8 @@ def _to_box(
     total = tl.zeros([1], axes.dtype.element_ty)
     for axis in tl.static_range(D):
         x = tl.load(query + axis)
-        low, high = tl.load(box + axis).to(x.dtype), tl.load(box + D + axis).to(x.dtype)
+        low = tl.load(box + axis).to(x.dtype)
+        high = tl.load(box + D + axis).to(x.dtype)
         gap = tl.maximum(low - x, x - high)
         if WRAPS:
             gap = tl.minimum(gap, tl.load(axes + D + axis) - tl.maximum(x - low, high - x))
@@ -98,7 +99,7 @@ def _first(separations: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _empty_list(k: tl.tensor, axes: tl.tensor, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    """Slots past k are held at -1, so they are never the last. Rows are distinct, so they name a slot."""
+    """Slots past k are held at -1, so they are never the last. FlatRows are distinct, so they name a slot."""
     slot = tl.broadcast_to(tl.arange(0, SLOTS)[None, :], BLOCK, SLOTS)
     return tl.where(slot < k, float("inf"), -1.0).to(axes.dtype.element_ty), NO_ROW - 1 - slot
 
@@ -111,10 +112,8 @@ def _admit(separations: tl.tensor, rows: tl.tensor, best: tl.tensor, best_rows: 
     better = _precedes(least, row, bound, bound_row)
     while tl.max(better.to(tl.int32)) > 0:
         replaced = better[:, None] & (best_rows == bound_row[:, None])
-        best, best_rows = (
-            tl.where(replaced, least[:, None], best),
-            tl.where(replaced, row[:, None], best_rows),
-        )
+        best = tl.where(replaced, least[:, None], best)
+        best_rows = tl.where(replaced, row[:, None], best_rows)
         rows = tl.where(rows == row[:, None], NO_ROW, rows)
         bound, bound_row = _last(best, best_rows)
         least, row = _first(separations, rows)
@@ -133,7 +132,8 @@ def _report(
     k: tl.tensor,
 ) -> None:
     slot = tl.arange(0, best.shape[1])[None, :]
-    target, wanted = place[:, None] * k + slot, live[:, None] & (slot < k)
+    target = place[:, None] * k + slot
+    wanted = live[:, None] & (slot < k)
     tl.store(found + target, best_rows, wanted)
     tl.store(separations + target, best, wanted)
 
@@ -144,7 +144,8 @@ def _skip(step: tl.tensor, above: tl.tensor, moving: tl.tensor) -> tl.tensor:
     following = step + 1
     # The lowest set bit, as a float, holds the number of trailing zeros in its exponent.
     climb = ((following & -following).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-    step, above = tl.where(moving, following >> climb, step), tl.where(moving, above + climb, above)
+    step = tl.where(moving, following >> climb, step)
+    above = tl.where(moving, above + climb, above)
     return tl.where(moving & (step == 1), 0, step), above
 
 
@@ -175,9 +176,11 @@ def walk_kernel(
     number = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = number < count
     place = tl.load(order + number, live, 0)
-    query, home = queries + place * D, tl.load(homes + number, live, 0)
+    query = queries + place * D
+    home = tl.load(homes + number, live, 0)
     best, best_rows = _empty_list(k, axes, BLOCK, SLOTS)
-    step, above = live.to(tl.int32), tl.zeros([BLOCK], tl.int32) + height  # step 0 marks a finished lane
+    step = live.to(tl.int32)
+    above = tl.zeros([BLOCK], tl.int32) + height  # step 0 marks a finished lane
     while tl.max(step) > 0:
         bound, bound_row = _last(best, best_rows)
         seeking = step > 0
@@ -188,7 +191,8 @@ def walk_kernel(
             enters = seeking & _precedes(gap, tl.load(box_rows + node), bound, bound_row)
             descends = enters & (above > 0)
             step, above = _skip(step, above, seeking & ~enters)
-            step, above = tl.where(descends, 2 * step, step), tl.where(descends, above - 1, above)
+            step = tl.where(descends, 2 * step, step)
+            above = tl.where(descends, above - 1, above)
             seeking = descends | (seeking & ~enters & (step > 0))
         member = tl.arange(0, TILE)[None, :]
         site = ((step ^ home) - (1 << height)).to(tl.int64)[:, None] * leaf_size + member
@@ -217,6 +221,7 @@ def scan_kernel(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Compare each query with every site."""
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = place < count
     query = queries + tl.where(live, place, 0) * D
@@ -232,8 +237,11 @@ def scan_kernel(
 
 
 class Index:
+    """As `reference.Index`."""
+
     def __init__(self, sites: Tensor, members: list[Tensor], metric: Metric) -> None:
-        self.metric, self.sizes = metric, [len(rows) for rows in members]
+        self.metric = metric
+        self.sizes = [len(rows) for rows in members]
         self.axes = sites.new_tensor(metric.weights + metric.periods, dtype=torch.float64)
         # A scan reads a tree of one leaf.
         self.trees = [
@@ -251,8 +259,11 @@ class Index:
         return found, separations
 
     def _search_group(self, group: int, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        tree, (count, dimension), norm = self.trees[group], queries.shape, self.metric.norm
-        found, separations = queries.new_empty(count, k, dtype=torch.int32), queries.new_empty(count, k)
+        tree = self.trees[group]
+        (count, dimension) = queries.shape
+        norm = self.metric.norm
+        found = queries.new_empty(count, k, dtype=torch.int32)
+        separations = queries.new_empty(count, k)
         shared = self.axes.to(queries.dtype), found, separations
         constants: dict[str, Any] = {
             "D": dimension,

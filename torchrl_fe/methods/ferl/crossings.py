@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.methods.ferl.segments import Segments
+from torchrl_fe.models.segments import Segments
 
 ON_A_FACE = 1e-5  # a barycentric coordinate below this is zero
 
 
 class Crossings(NamedTuple):
+    """Trajectories that enter a simplex at x and leave it at y."""
+
     vertices: Tensor  # [B, d + 1]: the simplex
     entries: Tensor  # barycentric coordinates of x
     exits: Tensor  # and of y
@@ -22,6 +24,7 @@ class Crossings(NamedTuple):
 
 
 def cells_moved(mesh: KuhnMesh, moves: Tensor) -> Tensor:
+    """The length of each move, in cells along the axis where that is most."""
     return (moves / mesh.widths).abs().amax(1)
 
 
@@ -30,7 +33,8 @@ def find_crossings(mesh: KuhnMesh, segments: Segments) -> Crossings:
 
     Segments are at most a cell long. One that starts where the row before it stopped continues it.
     """
-    starts, moves = segments.starts, segments.moves
+    starts = segments.starts
+    moves = segments.moves
     row, before, after = _pieces(mesh, starts, moves)
     length = after - before
     middles = torch.addcmul(starts[row], moves[row], ((before + after) / 2)[:, None])
@@ -47,7 +51,8 @@ def find_crossings(mesh: KuhnMesh, segments: Segments) -> Crossings:
     lasts = offsets[1:] - 1
     shares = torch.stack([segments.durations[row], segments.rewards[row]], 1) * length[:, None]
     totals = torch.segment_reduce(shares, "sum", offsets=offsets, unsafe=True)
-    entries, exits = (weights - changes / 2)[firsts], (weights + changes / 2)[lasts]
+    entries = (weights - changes / 2)[firsts]
+    exits = (weights + changes / 2)[lasts]
     complete = (exits.amin(1) < ON_A_FACE) | (segments.terminated[row[lasts]] & (after[lasts] == 1))
     fields = vertices[firsts], entries, exits, segments.columns[row[firsts]], *totals.T
     return Crossings(*(field[complete] for field in fields))
@@ -60,7 +65,8 @@ def _pieces(mesh: KuhnMesh, starts: Tensor, moves: Tensor) -> tuple[Tensor, Tens
     """
     axes = torch.eye(mesh.dimension, dtype=torch.float64, device=mesh.device)
     normals = torch.stack([*axes, *(first - second for first, second in itertools.combinations(axes, 2))]).T
-    level, rise = (starts - mesh.grid.ends[0]) / mesh.widths @ normals, moves / mesh.widths @ normals
+    level = (starts - mesh.grid.ends[0]) / mesh.widths @ normals
+    rise = moves / mesh.widths @ normals
     ahead = 1 - (level * rise.sign() + ON_A_FACE).remainder(1) + ON_A_FACE
     reach = rise.abs().repeat(1, 2)
     distances = torch.cat([ahead, ahead + 1], 1)

@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.environments.fleet import Fleet
-from torchrl_fe.equations.simulator import Simulator
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.inputs.steps import Step, StepFunction, is_sound, take_step
-from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.interop.environments import Environments
 from torchrl_fe.methods.ferl.crossings import ON_A_FACE, cells_moved
 from torchrl_fe.methods.ferl.learner import FERL, LONGEST_CROSSING
-from torchrl_fe.team import current_team
+from torchrl_fe.models.simulator import Simulator
+from torchrl_fe.models.steps import Step, StepFunction, is_sound, take_shared_step
+from torchrl_fe.problems.transitions import Transitions
 
 Chooser = Callable[[Tensor], Tensor]  # from states to places in the action set
 
@@ -24,10 +22,15 @@ _SECANT_STEPS = 5
 
 
 class Driver:
+    """`size` trajectories."""
+
+    explores = True  # whether it cannot start anywhere, and so must be steered to what is unseen
     locates_faces = False  # whether each step ends on a face of its simplex
 
     def __init__(self, learner: FERL, generator: torch.Generator, size: int) -> None:
-        self.learner, self.generator, self.size = learner, generator, size
+        self.learner = learner
+        self.generator = generator
+        self.size = size
 
     def random_actions(self, states: Tensor) -> Tensor:
         return torch.randint(
@@ -35,7 +38,8 @@ class Driver:
         )
 
     def gather(self, count: int, choose: Chooser) -> Transitions:
-        taken, total = [], 0
+        taken = []
+        total = 0
         while total < count:
             taken.append(self._advance(choose, count - total))
             total += len(taken[-1]["states"])
@@ -62,7 +66,10 @@ class StepDriver(Driver):
         length: int,
     ) -> None:
         super().__init__(learner, generator, size)
-        self.step, self.starts, self.length = step, starts, length
+        self.step = step
+        self.starts = starts
+        self.length = length
+        self.explores = starts is not None
         self.states = self._draw()
         # Staggered, so that not all restart at once.
         self.ages = torch.randint(length, (size,), generator=generator, device=learner.device)
@@ -75,9 +82,10 @@ class StepDriver(Driver):
         ]
 
     def _advance(self, choose: Chooser, wanted: int) -> dict[str, Tensor]:
-        states, mesh = self.states[:wanted].clone(), self.learner.mesh
+        states = self.states[:wanted].clone()
+        mesh = self.learner.mesh
         actions = self.learner.actions[choose(states)]
-        step = Step(*current_team().divided(partial(take_step, self.step), states, actions))
+        step = take_shared_step(self.step, states, actions)
         if not (sound := is_sound(step)).all():
             raise ValueError(
                 f"step returned NaN, infinity or a negative duration from the state {states[~sound][0].tolist()}"
@@ -88,10 +96,8 @@ class StepDriver(Driver):
             step.terminated | ~mesh.domain.holds(step.next_states, mesh.widths / 2)
         )
         over = self.ages >= self.length
-        self.states, self.ages = (
-            self._draw().where(over[:, None], self.states),
-            self.ages.masked_fill(over, 0),
-        )
+        self.states = self._draw().where(over[:, None], self.states)
+        self.ages = self.ages.masked_fill(over, 0)
         if step.terminal_rewards is not None:
             step = step._replace(terminal_rewards=step.terminal_rewards.where(step.terminated, 0))
         columns = {name: field for name, field in step._asdict().items() if field is not None}
@@ -99,19 +105,20 @@ class StepDriver(Driver):
         return {"states": states, "actions": actions, "episodes": trajectories, **columns}
 
 
-class FleetDriver(Driver):
+class EnvironmentDriver(Driver):
     """Trajectories of Gymnasium environments, which start where they will."""
 
-    def __init__(self, learner: FERL, generator: torch.Generator, fleet: Fleet) -> None:
-        super().__init__(learner, generator, fleet.size)
-        self.fleet, self.commands = fleet, fleet.cast(learner.actions.cpu().numpy())
-        fleet.reset(generator.initial_seed() % 2**31)
+    def __init__(self, learner: FERL, generator: torch.Generator, envs: Environments) -> None:
+        super().__init__(learner, generator, envs.size)
+        self.envs = envs
+        self.commands = envs.cast(learner.actions.cpu().numpy())
+        envs.reset(generator.initial_seed() % 2**31)
 
     def _advance(self, choose: Chooser, wanted: int) -> dict[str, Tensor]:
         device = self.learner.device
-        states = torch.tensor(self.fleet.states, device=device).double()
+        states = torch.tensor(self.envs.states, device=device).double()
         choices = choose(states)
-        outcome = self.fleet.step(self.commands[choices.cpu().numpy()], np.arange(self.size) < wanted)
+        outcome = self.envs.step(self.commands[choices.cpu().numpy()], np.arange(self.size) < wanted)
         columns: dict[str, Any] = {
             "states": states,
             "actions": self.learner.actions[choices],
@@ -127,7 +134,8 @@ def holding_within_simplices(choose: Chooser, mesh: KuhnMesh) -> Chooser:
     held: list[Tensor] = []
 
     def hold(states: Tensor) -> Tensor:
-        simplices, choices = mesh.corners(states)[0], choose(states)
+        simplices = mesh.corners(states)[0]
+        choices = choose(states)
         if held and len(held[0]) >= len(states):
             choices = held[1][: len(states)].where((held[0][: len(states)] == simplices).all(1), choices)
         held[:] = simplices, choices

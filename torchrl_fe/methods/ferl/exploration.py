@@ -1,11 +1,14 @@
 """Optimism, for simulators that cannot start anywhere: head for the pairs that were seen least."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman import Table, solve_fixed_point
+from torchrl_fe.bellman.fixed_point import solve_fixed_point
+from torchrl_fe.bellman.table import Table
 from torchrl_fe.methods.ferl.drivers import Chooser, Driver
-from torchrl_fe.methods.ferl.replay import replay_rows
+from torchrl_fe.models.learned_crossing import LearnedCrossing
 
 _RANDOM_SHARE = 0.2  # of actions, without which trajectories from one start would all be the same
 _TOLERANCE = 1e-4
@@ -16,17 +19,19 @@ def optimistic_chooser(driver: Driver) -> Chooser:
 
     The real rewards play no part: before the first success they may all be equal, and say nothing.
     """
-    ledger, mesh = driver.learner.ledger, driver.learner.mesh
-    endings = ledger.endings()
-    rows, visited = replay_rows(ledger, endings, 1.0, longer_step=False), ledger.visited(endings)
-    typical_step = ledger.times.sum() / driver.learner.segments
-    novelty = 1 / (1 + ledger.times / typical_step.where(typical_step > 0, 1))
+    statistics = driver.learner.statistics
+    mesh = statistics.mesh
+    model = LearnedCrossing(statistics, 1.0)
+    table = Table.build([model], mesh, mesh, mesh.backend, whole=True)
+    typical_step = statistics.times.sum() / driver.learner.segments
+    novelty = 1 / (1 + statistics.times / typical_step.where(typical_step > 0, 1))
     # An end earns its novelty once, as a short step would; it must not look like a place to stay.
-    time_share = (1 - rows.discounts()).where(rows.discounts() > 0, 1 - ledger.gamma**typical_step)
-    time_share = time_share.where(endings.hazards == 0, 1 - ledger.gamma**typical_step)
-    q = (novelty * time_share).where(visited, 1)
-    table = Table(rows._replace(rewards=q), backend=mesh.backend)
-    table.q_values(solve_fixed_point(table, _TOLERANCE).values[0], q)
+    discounts = table.rows.discounts()[:, 0]
+    goes_on = (discounts > 0) & (model.endings.hazards == 0)
+    time_share = 1 - discounts.where(goes_on, statistics.discount.after(typical_step))
+    rewards = (novelty * time_share).where(model.visited, 1)[:, None]
+    table = table.changed(lambda rows, _: dataclasses.replace(rows, rewards=rewards))
+    q = table.q_values(solve_fixed_point(table.operator(), _TOLERANCE).values[0], last_use=True)
 
     def choose(states: Tensor) -> Tensor:
         draws = torch.rand(len(states), len(q[0]) + 1, generator=driver.generator, device=states.device)

@@ -4,43 +4,38 @@ from collections.abc import Iterator
 
 import torch
 
-from torchrl_fe.bellman import NotConverged
-from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.methods.ferl import drivers
 from torchrl_fe.methods.ferl.exploration import optimistic_chooser
 from torchrl_fe.methods.ferl.learner import FERL
-from torchrl_fe.team import ALONE, current_team, run_as
+from torchrl_fe.problems.transitions import Transitions
 
 _PLANS = 64  # how often optimism looks again at what is still unseen
+_STEPS_PER_CROSSING = 16  # that a batch must hold of each trajectory, for whole crossings to lie within it
 _MOST_PASSES = 2000
 _SETTLED = 1e-6  # the change over a pass, as a share of the largest value
 
 
-def drive(driver: drivers.Driver, total_steps: int, optimistic: bool) -> Iterator[float]:
-    """Observe until the budget is spent, yielding the share of it that is."""
-    learner, done = driver.learner, 0
+def drive(driver: drivers.Driver, total_steps: int, done: int) -> Iterator[float]:
+    """Observe from `done` segments on until the budget is spent, yielding the share of it that is."""
+    learner = driver.learner
     sampled = learner.method == "paper" and not driver.locates_faces
-    between_plans = total_steps // _PLANS if optimistic else 0
-    # The direct rules need many small batches, but crossings are joined within one batch only.
-    batch = (
-        between_plans
-        if learner.direct is None
-        else min(between_plans, total_steps // updates_wanted(learner))
-    )
-    batch = driver.size * max(16 if sampled else 1, batch // driver.size)
+    between_plans = total_steps // _PLANS if driver.explores else 0
+    batch = between_plans
+    if learner.direct is not None:  # the direct rules need many small batches
+        batch = min(batch, total_steps // updates_wanted(learner))
+    batch = driver.size * max(_STEPS_PER_CROSSING if sampled else 1, batch // driver.size)
     choose: drivers.Chooser = driver.random_actions
     next_plan = 0
     while done < total_steps:
         if done >= next_plan:
             choose = (
-                run_as(ALONE, optimistic_chooser, driver)
-                if optimistic and learner.segments
-                else driver.random_actions
+                optimistic_chooser(driver) if driver.explores and learner.segments else driver.random_actions
             )
             choose = drivers.holding_within_simplices(choose, learner.mesh) if sampled else choose
-            next_plan = done + between_plans if optimistic else total_steps
+            next_plan = done + between_plans if driver.explores else total_steps
         count = min(batch, total_steps - done)
-        learner.observe(driver.gather(count, choose), group=current_team().group)
+        learner.absorb(driver.gather(count, choose))
         done += count
         yield done / total_steps
 
@@ -51,27 +46,24 @@ def updates_wanted(learner: FERL) -> int:
 
 
 def reread(
-    learner: FERL, data: Transitions, total_steps: int | None, generator: torch.Generator
+    learner: FERL, data: Transitions, total_steps: int | None, done: int, generator: torch.Generator
 ) -> Iterator[float]:
     """The direct rules move values one simplex at a time, so they need the log many times over."""
-    data, direct = data.to(learner.device), learner.direct
-    budget = len(data) * (1 if direct is None else _MOST_PASSES) if total_steps is None else total_steps
+    data = data.to(learner.device)
+    direct = learner.direct
+    until_settled = direct is not None and total_steps is None
+    budget = total_steps or len(data) * (_MOST_PASSES if until_settled else 1)
     if learner.method == "online":  # a stretch of one trajectory would update the same few pairs
         data = data[torch.randperm(len(data), generator=generator, device=learner.device)]
-    done = 0
     while done < budget:
         before = direct.q.clone() if direct else 0
         count = min(len(data), budget - done)
-        learner.observe(data if count == len(data) else data[:count], group=current_team().group)
+        learner.absorb(data if count == len(data) else data[:count])
         done += count
         yield done / budget
-        if (
-            direct
-            and total_steps is None
-            and (direct.q - before).abs().max() <= _SETTLED * direct.q.abs().max()
-        ):
+        if direct and until_settled and (direct.q - before).abs().max() <= _SETTLED * direct.q.abs().max():
             return
-    if direct and total_steps is None:
+    if until_settled:
         raise NotConverged(
             f"the values still move after {_MOST_PASSES} passes over the log; use method='replay', "
             "or give total_steps to take them as they are"

@@ -1,37 +1,57 @@
 """The learner: it sees a box, an action set and observed segments, and never a system's functions."""
 
 import math
-import os
 import time
 from collections.abc import Sequence
 from typing import Any, Self
 
 from torch import Tensor
 
-from torchrl_fe.archives import read_archive, write_archive
-from torchrl_fe.bellman import Table, solve_fixed_point
-from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
-from torchrl_fe.checks import Device, as_count, as_device, as_number, require_choice
-from torchrl_fe.equations.schemes import best_hold
+from torchrl_fe.bellman.fixed_point import WORKING_VECTORS, solve_fixed_point
+from torchrl_fe.bellman.table import Table
+from torchrl_fe.geometry.box import Box, require_box
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
-from torchrl_fe.inputs.actions import as_action_set, holds_words, place_of_word, places_in
-from torchrl_fe.inputs.box import Box
-from torchrl_fe.inputs.transitions import Transitions
-from torchrl_fe.memory import require_memory
+from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.ferl.crossings import cells_moved
-from torchrl_fe.methods.ferl.ledger import Ledger
-from torchrl_fe.methods.ferl.replay import replay_rows
-from torchrl_fe.methods.ferl.rules import DirectValues
-from torchrl_fe.methods.ferl.segments import read_segments
+from torchrl_fe.methods.ferl.direct import DirectValues, apply_general_rule
+from torchrl_fe.methods.ferl.paper import apply_published_rules
+from torchrl_fe.models.actions import as_action_set, holds_words, place_of_word, places_in
+from torchrl_fe.models.flow_statistics import FlowStatistics
+from torchrl_fe.models.learned_crossing import LearnedCrossing
+from torchrl_fe.models.learned_flow import replay_models
+from torchrl_fe.models.segments import Segments, as_segments
+from torchrl_fe.models.steps import Step
+from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
-from torchrl_fe.progress import chunks
-from torchrl_fe.team import cooperative
+from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.support.archives import LEARNER, LEARNER_FILE, Archive, read_archive, write_archive
+from torchrl_fe.support.checkpoints import stages_in
+from torchrl_fe.support.checks import (
+    Device,
+    as_count,
+    as_device,
+    as_names,
+    as_number,
+    as_switch,
+    refuse_options,
+    require_choice,
+)
+from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.monitoring import entry_point
+from torchrl_fe.support.outputs import FilePath
+from torchrl_fe.support.progress import chunks
 
 LONGEST_CROSSING = 1.001  # cells
-KIND = "FERL learner"
 _REPLAY_BATCH = {"cpu": 30_000}  # what stays in the cache; columns of a power of two would evict each other
 _DEVICE_BATCH = 1 << 22
-_OPTIONS = ("gamma", "method", "step_size", "least_coordinate", "batch_size", "state_names", "action_names")
+_SMALLEST_DIRECT_BATCH = 1024
+# The options of the direct rules that each method has.
+_RULE_OPTIONS = {
+    "replay": (),
+    "online": ("step_size", "batch_size"),
+    "paper": ("step_size", "batch_size", "least_coordinate"),
+}
 
 
 class FERL:
@@ -43,8 +63,8 @@ class FERL:
         cells: along each axis; one number, or one for each.
         method: "replay" averages the flow and solves it; "online" applies the general rule as segments
             arrive; "paper" applies rules (5) to (7).
-        step_size: alpha of rule (7), for "online" and "paper". 1 is rule (6).
-        least_coordinate: lambda of Hypotheses 5 and 6, for "paper".
+        step_size: alpha of rule (7), for "online" and "paper". The default, 1, is rule (6).
+        least_coordinate: lambda of Hypotheses 5 and 6, for "paper"; 0.05 by default.
         batch_size: how many segments make one update of "online" and "paper"; by default half the number
             of vertex-action pairs, and at least 1,024.
     """
@@ -53,35 +73,46 @@ class FERL:
         self,
         domain: Box,
         actions: Any,
-        gamma: float,
+        gamma: float | Discount,
         cells: Any,
         *,
         method: str = "replay",
-        step_size: float = 1.0,
-        least_coordinate: float = 0.05,
+        step_size: float | None = None,
+        least_coordinate: float | None = None,
         batch_size: int | None = None,
         state_names: Sequence[str] | None = None,
         action_names: Sequence[str] | None = None,
         device: Device = None,
         backend: str = "auto",
     ) -> None:
-        if not isinstance(domain, Box):
-            raise ValueError(f"domain must be a fe.Box(low, high, boundary), got {domain!r:.80}")
-        require_choice("method", method, ("replay", "online", "paper"))
+        require_box(domain)
+        require_choice("method", method, _RULE_OPTIONS)
+        rule = {"step_size": step_size, "least_coordinate": least_coordinate, "batch_size": batch_size}
+        foreign = {name: value for name, value in rule.items() if name not in _RULE_OPTIONS[method]}
+        refuse_options(f"does not apply to method {method!r}", **foreign)
         if holds_words(actions) and len(actions):
-            action_names, actions = actions, range(len(actions))
-        self.domain, self.method, self.device = domain, method, as_device(device or "cpu")
-        self.actions, self.gamma = as_action_set(actions, self.device), as_number("gamma", gamma, high=1)
-        self.step_size = as_number("step_size", step_size, high=1, ends="(]")
-        self.least_coordinate = as_number("least_coordinate", least_coordinate, high=1, ends="(]")
+            action_names = actions
+            actions = range(len(actions))
+        self.domain = domain
+        self.method = method
+        self.device = as_device(device or "cpu")
+        self.actions = as_action_set(actions, self.device)
+        self.discount = (
+            gamma if isinstance(gamma, Discount) else Discount.of(as_number("gamma", gamma, high=1))
+        )
+        self.step_size = _share("step_size", step_size, default=1.0)
+        self.least_coordinate = _share("least_coordinate", least_coordinate, default=0.05)
         self.batch_size = None if batch_size is None else as_count("batch_size", batch_size)
-        self.state_names = None if state_names is None else list(state_names)
-        self.action_names = None if action_names is None else list(action_names)
+        self.state_names = as_names("state_names", state_names, domain.dimension)
+        self.action_names = as_names("action_names", action_names)
         self.mesh = self._make_mesh(cells, backend)
-        self.ledger = Ledger(self.mesh, len(self.actions), self.gamma)
-        direct = self.mesh, len(self.actions), self.gamma, self.step_size, self.least_coordinate
-        self.direct = None if method == "replay" else DirectValues(*direct)
+        self.statistics = FlowStatistics(self.mesh, len(self.actions), self.discount)
+        self.direct = None if method == "replay" else DirectValues(self.mesh, len(self.actions))
         self.segments = self.skipped = 0
+
+    @property
+    def gamma(self) -> float:
+        return self.discount.gamma
 
     @property
     def cells(self) -> list[int]:
@@ -91,11 +122,15 @@ class FERL:
     def segments_per_update(self) -> int:
         if self.direct is None:
             return _REPLAY_BATCH.get(self.device.type, _DEVICE_BATCH)
-        return self.batch_size or max(1024, self.direct.q.numel() // 2)
+        return self.batch_size or max(_SMALLEST_DIRECT_BATCH, self.direct.q.numel() // 2)
 
-    @cooperative
+    @entry_point
     def observe(self, data: Transitions, *, group: Any = None) -> None:
         """Learn from more segments. Those that start outside the box, or take no time, are skipped."""
+        self.absorb(data)
+
+    def absorb(self, data: Transitions) -> None:
+        """`observe`, as a part of a longer call."""
         if not isinstance(data, Transitions) or data.dimension != self.mesh.dimension:
             raise ValueError(
                 f"data must be Transitions with {self.mesh.dimension} state variable(s), got {data!r:.80}"
@@ -104,49 +139,60 @@ class FERL:
         if self.method == "paper":
             data = self._ready_for_crossings(data)
         columns = self._columns(data)
+        fields = [getattr(data, name) for name in Step._fields]
         for rows in chunks("Learning from segments", len(data), self.segments_per_update):
-            segments = read_segments(data, columns, rows, self.mesh, self.gamma)
-            self.ledger.add(segments)
-            if self.direct is not None:
-                rule = (
-                    self.direct.apply_published_rules
-                    if self.method == "paper"
-                    else self.direct.apply_general_rule
-                )
-                rule(segments, self.ledger)
-            self.segments += rows.stop - rows.start
-            self.skipped += rows.stop - rows.start - len(segments.durations)
+            step = Step(*(None if field is None else field[rows] for field in fields))  # type: ignore[arg-type]
+            segments = as_segments(data.states[rows], columns[rows], step, self.mesh, self.discount)
+            self._update(segments)
+            self.segments += len(step.rewards)
+            self.skipped += len(step.rewards) - len(segments.rewards)
+
+    def _update(self, segments: Segments) -> None:
+        segments = self.statistics.add(segments, LONGEST_CROSSING if self.method == "paper" else math.inf)
+        if self.direct is None:
+            return
+        if self.method == "paper":
+            apply_published_rules(
+                self.direct, segments, self.statistics, self.step_size, self.least_coordinate
+            )
+        else:
+            apply_general_rule(self.direct, segments, self.statistics, self.step_size)
 
     def visited(self) -> Tensor:
         """`[vertices, m]`: the pairs that have a learned value. Hypothesis 7 asks that all do."""
-        return (
-            self.ledger.visited(self.ledger.endings()) if self.direct is None else self.direct.updated.clone()
-        )
+        if self.direct is None:
+            return self.statistics.visited(self.statistics.endings())
+        return self.direct.updated.clone()
 
     def coverage(self) -> float:
+        """The share of pairs that were `visited`."""
         return float(self.visited().double().mean())
 
-    @cooperative
-    def policy(self, *, longer_step: bool = True, tol: float | None = None, group: Any = None) -> MeshPolicy:
+    @entry_point
+    def policy(
+        self, *, longer_step: bool | None = None, tol: float | None = None, group: Any = None
+    ) -> MeshPolicy:
         """The policy so far. A pair that was never visited is valued below the lowest possible return.
 
-        Replay solves its table to within `tol`, by the longer step or else by scheme (3).
+        Replay solves its table to within `tol`, by the longer step, or by scheme (3) if `longer_step` is False.
         """
-        started, lowest = time.perf_counter(), self.ledger.lowest_return()
+        if self.direct is not None:
+            refuse_options("applies only to method 'replay'", longer_step=longer_step, tol=tol)
+        longer_step = longer_step is None or as_switch("longer_step", longer_step)
+        return self.present_policy(longer_step, None if tol is None else as_number("tol", tol))
+
+    def present_policy(self, longer_step: bool = True, tol: float | None = None) -> MeshPolicy:
+        """`policy`, as a part of a longer call."""
+        started = time.perf_counter()
         if self.segments == self.skipped:
             raise ValueError(
                 f"nothing is learned yet: observe segments that take time and start in {self.domain}"
             )
-        solved: dict[str, Any] = {"sweeps": 0, "error_bound": None}
         if self.direct is None:
-            rows = replay_rows(self.ledger, self.ledger.endings(), lowest, longer_step)
-            table = Table(rows, backend=self.mesh.backend, node_count=self.mesh.size)
-            solution = solve_fixed_point(table, None if tol is None else as_number("tol", tol))
-            table.q_values(solution.values[0], rows.rewards)
-            q = table.whole(best_hold(rows.rewards, len(self.actions)))
-            solved = {"sweeps": solution.sweeps, "error_bound": solution.error_bound, **solution.footprint}
+            q, solved = self._replay(longer_step, tol)
         else:
-            q = self.direct.filled(lowest)
+            q = self.direct.filled(self.statistics.lowest_return())
+            solved = {"sweeps": 0, "error_bound": None}
         report = {
             "algorithm": "ferl",
             "method": self.method,
@@ -160,69 +206,83 @@ class FERL:
             "device": str(self.device),
             "seconds": time.perf_counter() - started,
         }
-        settings = {name: getattr(self, name) for name in ("gamma", "state_names", "action_names")}
-        return MeshPolicy.from_mesh(
-            self.mesh, q[None], self.actions, report, {"visited": self.visited()}, horizon=None, **settings
+        settings = common_settings(self.discount, None, self.state_names, self.action_names)
+        return MeshPolicy.from_law(
+            MeshLaw(self.mesh, q[None], None), self.actions, settings, report, self.visited()
         )
+
+    def _replay(self, longer_step: bool, tol: float | None) -> tuple[Tensor, dict[str, Any]]:
+        crossing = LearnedCrossing(self.statistics, self.statistics.lowest_return())
+        models = replay_models(crossing) if longer_step else [crossing]
+        table = Table.build(models, self.mesh, self.mesh, self.mesh.backend)
+        solution = solve_fixed_point(table.operator(), tol)
+        report = {"sweeps": solution.sweeps, "error_bound": solution.error_bound, **table.footprint()}
+        return table.q_values(solution.values[0], last_use=True), report
 
     def refine(self, cells: Any = None) -> Self:
         """Move to a finer mesh, by default of twice the cells, keeping what was learned (Remark 3)."""
-        mesh = self._make_mesh(
-            [2 * count for count in self.cells] if cells is None else cells, self.mesh.backend
-        )
+        cells = [2 * count for count in self.cells] if cells is None else cells
+        mesh = self._make_mesh(cells, self.mesh.backend)
         if any(new < old for new, old in zip(mesh.cells, self.cells, strict=True)):
             raise ValueError(
                 f"cells = {mesh.cells} is coarser than the present {self.cells} and would lose detail"
             )
-        self.mesh, self.ledger, self.direct = (
-            mesh,
-            self.ledger.refined(mesh),
-            self.direct and self.direct.refined(mesh),
-        )
+        self.statistics = self.statistics.refined(mesh)
+        self.direct = self.direct and self.direct.refined(mesh)
+        self.mesh = mesh
         return self
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write all that is needed to go on learning; `FERL.load` reads it."""
-        write_archive(path, KIND, *self.state())
+    def save(self, path: FilePath) -> None:
+        """Write all that is needed to go on learning; `FERL.load` reads it. It replaces only a learner."""
+        write_archive(path, LEARNER_FILE, self.state())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: Device = None) -> Self:
-        kind, tensors, contents = read_archive(path)
-        if kind != KIND:
+    def load(cls, path: FilePath, device: Device = None) -> Self:
+        """Read a saved learner, or the one in a checkpoint of `learn_ferl`."""
+        archive = read_archive(path)
+        kind, tensors, contents = archive = next((stage.state for stage in stages_in(archive)), archive)
+        if kind != LEARNER:
             raise ValueError(f"{path} holds a {kind}, not a learner; a policy opens with fe.load")
+        options = dict(contents["options"])
+        for name in set(_RULE_OPTIONS["paper"]) - set(_RULE_OPTIONS[options["method"]]):
+            del options[name]
+        if "discount_rate" in contents:
+            options["gamma"] = Discount(options["gamma"], contents["discount_rate"])
         domain = Box(tensors["low"], tensors["high"], contents["boundary"])
-        learner = cls(domain, tensors["actions"], **contents["options"], device=device)
-        learner.restore(tensors, contents)
+        learner = cls(domain, tensors["actions"], **options, device=device)
+        learner.restore(archive)
         return learner
 
-    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        tensors = {name: getattr(part, name) for part in self._parts() for name in part.TENSORS}
-        tensors |= {"actions": self.actions, "low": self.domain.low, "high": self.domain.high}
-        options = {name: getattr(self, name) for name in (*_OPTIONS, "cells")}
-        boundary = [list(faces) for faces in self.domain.faces]
-        return tensors, {
-            "options": options,
-            "boundary": boundary,
+    def state(self) -> Archive:
+        """All that it is and has learned, under the names in a file."""
+        tensors = {
+            **self._learned(),
+            "actions": self.actions,
+            "low": self.domain.low,
+            "high": self.domain.high,
+        }
+        names = ("gamma", "method", *_RULE_OPTIONS["paper"], "state_names", "action_names", "cells")
+        contents = {
+            "options": {name: getattr(self, name) for name in names},
+            "discount_rate": self.discount.rate,
+            "boundary": [list(faces) for faces in self.domain.faces],
             "segments": self.segments,
             "skipped": self.skipped,
         }
+        return Archive(LEARNER, tensors, contents)
 
-    def restore(self, tensors: dict[str, Tensor], contents: dict[str, Any]) -> None:
+    def restore(self, state: Archive) -> None:
         """Take over the `state` of a learner with the same settings."""
-        own_tensors, own = self.state()
-        differing = [name for name in ("options", "boundary") if own[name] != contents[name]]
-        differing += [n for n in ("actions", "low", "high") if own_tensors[n].tolist() != tensors[n].tolist()]
-        if differing:
-            raise ValueError(
-                f"the checkpoint is of a learner with other {differing[0]}; delete it, or choose another"
-            )
-        self.segments, self.skipped = contents["segments"], contents["skipped"]
-        for part in self._parts():
-            for name in part.TENSORS:
-                getattr(part, name).copy_(tensors[name])
+        self.segments = state.contents["segments"]
+        self.skipped = state.contents["skipped"]
+        for name, tensor in self._learned().items():
+            tensor.copy_(state.tensors[name])
 
-    def _parts(self) -> list[Ledger | DirectValues]:
-        return [self.ledger] if self.direct is None else [self.ledger, self.direct]
+    def _learned(self) -> dict[str, Tensor]:
+        tensors = {"flow": self.statistics.flow, "ends": self.statistics.ends}
+        if self.direct is not None:
+            tensors |= {"q": self.direct.q, "updated": self.direct.updated, "fixed": self.direct.fixed}
+        return tensors
 
     def _make_mesh(self, cells: Any, backend: str) -> KuhnMesh:
         vertices = math.prod(vertex_shape(self.domain, as_cells(cells, self.domain)))
@@ -243,9 +303,15 @@ class FERL:
 
     def _ready_for_crossings(self, data: Transitions) -> Transitions:
         lengths = cells_moved(self.mesh, self.domain.displacement(data.states, data.next_states))
+        if not data.terminated.all():  # the others then show where an end lies
+            lengths.masked_fill_(data.terminated, 0)
         if lengths.max() > LONGEST_CROSSING:
             raise ValueError(
                 f"method 'paper' must locate each crossing of a simplex, but row {int(lengths.argmax())} moves "
                 f"{float(lengths.max()):.3g} cells; sample finer than a cell, or use method='replay'"
             )
         return data if data.episodes is None else data[data.episodes.argsort(stable=True)]
+
+
+def _share(name: str, value: float | None, default: float) -> float:
+    return default if value is None else as_number(name, value, high=1, ends="(]")

@@ -1,31 +1,41 @@
 """`learn_ferl`: from a simulator, an environment or a log to a policy."""
 
+import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from torchrl_fe.checks import Device, as_count
-from torchrl_fe.environments.fleet import Fleet, open_fleet
-from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.inputs.box import Box
-from torchrl_fe.inputs.system import System
-from torchrl_fe.inputs.transitions import Transitions
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.interop.environments import open_environments
 from torchrl_fe.methods.ferl.feeding import drive, reread
-from torchrl_fe.methods.ferl.learner import FERL, KIND
-from torchrl_fe.methods.ferl.sources import driver_for, learner_for
+from torchrl_fe.methods.ferl.learner import FERL
+from torchrl_fe.methods.ferl.settings import FerlSettings
+from torchrl_fe.methods.ferl.sources import Exploration, driver_for, learner_for, require_usable, sample_of
 from torchrl_fe.policies.mesh import MeshPolicy
-from torchrl_fe.progress import stage
-from torchrl_fe.team import cooperative, current_team
+from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.problems.system import System
+from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.support.archives import checksum
+from torchrl_fe.support.checkpoints import signature_of
+from torchrl_fe.support.checks import Device, as_count, as_number
+from torchrl_fe.support.monitoring import entry_point, monitored, on_one_rank
+from torchrl_fe.support.settings import given
 
-_CURVE_POINTS = 12
+_CURVE_POINTS = 12  # each after sqrt(2) times the segments of the one before
+_STEPS_PER_ENVIRONMENT = 4096  # at least, so that each copy sees whole episodes
+_MOST_ENVIRONMENTS = 4096
+
+Scorer = Callable[[MeshPolicy], float]
 
 
-@cooperative
+@entry_point
 def learn_ferl(
     source: Any,
     cells: Any = None,
@@ -58,7 +68,7 @@ def learn_ferl(
         total_steps: segments to observe, over all trajectories. A log is by default read once for replay,
             and otherwise again and again until the values settle.
         method: "replay" (the default), "online" or "paper"; see `FERL`.
-        gamma: by default the problem's, or 0.99.
+        gamma: by default the problem's, or what makes 0.99 for each usual step.
         domain: by default the problem's, or walls around the observation space or the log.
         periods: for a log without a `domain`, the axes that wrap, as in `fit_vrl`.
         dt: how long a problem's simulator holds each action; by default a cell at top speed.
@@ -66,70 +76,77 @@ def learn_ferl(
             an environment; otherwise starts are uniform and actions random.
         trajectories: how many run side by side.
         episode_steps: after how many steps a trajectory of a simulator starts afresh.
+        seed: of the starts and the random actions, and of the order in which "online" reads a log.
         score: is given the policy now and then; its results join `report["curve"]`.
         group: a torch.distributed process group whose ranks all make this call, and share the work.
         checkpoint: a path or a `fe.Checkpoint`, to resume from after a kill.
         learner: one to go on with, in place of `cells` and the other arguments of `FERL`.
     """
     started = time.perf_counter()
-    given = {"cells": cells, "method": method, "gamma": gamma, "domain": domain, "actions": actions}
-    given |= {"periods": periods, "step_size": step_size, "device": device, "backend": backend}
-    given = {name: value for name, value in given.items() if value is not None}
-    if learner is not None and given:
+    settings = FerlSettings(cells, method, gamma, periods, step_size, domain, actions, device, backend)
+    if learner is not None and (fixed := given(**vars(settings))):
         raise ValueError(
-            f"learner already fixes {', '.join(given)}; leave that out, or call learner.refine(cells)"
+            f"learner already fixes {', '.join(fixed)}; leave that out, or call learner.refine(cells)"
         )
     if total_steps is not None or not isinstance(source, Transitions):
         total_steps = as_count("total_steps", total_steps)
-    if isinstance(source, ControlProblem) and source.allowed is not None:
-        raise ValueError(
-            "learn_ferl cannot plan under the problem's constraints; use solve_hjb, or fit_vrl on a log"
-        )
-    if isinstance(source, ControlProblem):
-        source.require_no_noise(
-            "learn_ferl, which learns the mean flow,", "use solve_hjb, or fit_vrl on a log"
-        )
-    if dt is not None and not isinstance(source, ControlProblem):
-        raise ValueError("dt only applies to a ControlProblem; any other source sets its own time step")
-    seed, curve = as_count("seed", seed, least=0), []
-    size = None if trajectories is None else as_count("trajectories", trajectories)
-    with ExitStack() as stack, stage("Learning") as reached:
+    exploration = Exploration(
+        total_steps,
+        as_count("seed", seed, least=0),
+        None if dt is None else as_number("dt", dt),
+        starts,
+        None if trajectories is None else as_count("trajectories", trajectories),
+        None if episode_steps is None else as_count("episode_steps", episode_steps),
+    )
+    if score is not None and not callable(score):
+        raise ValueError(f"score must be a function of a policy, got {score!r:.80}")
+    require_usable(source, exploration, learner)
+    with ExitStack() as stack:
         if not (callable(source) or isinstance(source, ControlProblem | System | Transitions)):
-            copies = size or min(max((total_steps or 0) // 4096, 1), 4096)
-            source = stack.enter_context(open_fleet(source, copies))
-        if learner and isinstance(source, ControlProblem | System) and source.gamma != learner.gamma:
-            raise ValueError(
-                f"the learner's gamma is {learner.gamma:g}, but the problem's is {source.gamma:g}"
-            )
-        learner = learner or learner_for(source, given)
-        team, seen_before = current_team(), learner.segments
-        if saved := team.recall(KIND):
-            learner.restore(*saved)
-            total_steps = total_steps and max(0, total_steps - (learner.segments - seen_before))
-        # A learner that goes on must not draw the same samples again.
-        mixed = np.random.SeedSequence([seed, learner.segments]).generate_state(1)[0]
-        generator = torch.Generator(learner.device).manual_seed(int(mixed))
-        if isinstance(source, Transitions):
-            shares = reread(learner, source, total_steps, generator)
-        else:
-            assert total_steps is not None
-            driver = driver_for(learner, source, generator, total_steps, size, dt, starts, episode_steps)
-            shares = drive(driver, total_steps, optimistic=starts is not None or isinstance(source, Fleet))
-        next_point = 2.0 ** (-_CURVE_POINTS / 2)
-        for share in shares:
-            reached(share)
-            if total_steps is not None:  # a log that is read by default takes no time worth saving
-                team.keep(KIND, learner.state)
-            if share >= next_point and share < 1:
-                curve.append(_curve_point(learner, score and learner.policy(group=group), score))
-                next_point = share * math.sqrt(2)
-    policy = learner.policy(group=group)
-    team.discard_checkpoint()  # nothing in it tells one source from another
-    policy.report["curve"] = [*curve, _curve_point(learner, policy, score)]
+            suited = min(max((total_steps or 0) // _STEPS_PER_ENVIRONMENT, 1), _MOST_ENVIRONMENTS)
+            source = stack.enter_context(open_environments(source, exploration.trajectories or suited))
+        policy = _learn(learner or learner_for(source, settings, exploration), source, exploration, score)
     policy.report["seconds"] = time.perf_counter() - started
     return policy
 
 
-def _curve_point(learner: FERL, policy: Any, score: Callable[[MeshPolicy], float] | None) -> dict[str, float]:
+def _learn(learner: FERL, source: Any, exploration: Exploration, score: Scorer | None) -> MeshPolicy:
+    seen_before = learner.segments
+    signature = partial(on_one_rank, partial(_signature, learner, source, exploration))
+    curve = []
+    with monitored("Learning", signature, once=True) as (resumed, callback):
+        if resumed is not None:
+            learner.restore(resumed)
+        next_point = 2.0 ** (-_CURVE_POINTS / 2)
+        for share in _feed(learner, source, exploration, learner.segments - seen_before):
+            callback(share, learner.state)
+            if next_point <= share < 1:
+                curve.append(_curve_point(learner, score and learner.present_policy(), score))
+                next_point = share * math.sqrt(2)
+        policy = learner.present_policy()
+        policy.report["curve"] = [*curve, _curve_point(learner, policy, score)]
+    return policy
+
+
+def _feed(learner: FERL, source: Any, exploration: Exploration, done: int) -> Iterator[float]:
+    # A learner that goes on must not draw the same samples again.
+    mixed = np.random.SeedSequence([exploration.seed, learner.segments]).generate_state(1)[0]
+    generator = torch.Generator(learner.device).manual_seed(int(mixed))
+    if isinstance(source, Transitions):
+        return reread(learner, source, exploration.total_steps, done, generator)
+    assert exploration.total_steps is not None
+    return drive(driver_for(learner, source, generator, exploration), exploration.total_steps, done)
+
+
+def _signature(learner: FERL, source: Any, exploration: Exploration) -> Tensor:
+    """Of the learner as it starts, of the options, and of what the source does."""
+    _, tensors, contents = learner.state()
+    data = sample_of(source, learner, exploration)
+    columns = {name: column for name, column in vars(data).items() if isinstance(column, Tensor)}
+    options = json.dumps([contents, exploration._replace(starts=None), getattr(source, "description", None)])
+    return signature_of(checksum(tensors, options) + checksum(columns, json.dumps(data.action_names)))
+
+
+def _curve_point(learner: FERL, policy: Any, score: Scorer | None) -> dict[str, float]:
     point = {"segments": learner.segments, "coverage": learner.coverage()}
     return point | ({"score": float(score(policy))} if score else {})

@@ -9,83 +9,112 @@ import math
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman import Table, solve_fixed_point
-from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.equations.rows import build_rows
-from torchrl_fe.equations.schemes import Scheme, choose_scheme
+from torchrl_fe.bellman.assembly import assemble
+from torchrl_fe.bellman.fixed_point import solve_fixed_point
+from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.tree import TreeMesh
-from torchrl_fe.kernels.reference import q_values
-from torchrl_fe.kernels.rows import Rows
-from torchrl_fe.methods.hjb.constraints import Restriction
-from torchrl_fe.progress import stage
+from torchrl_fe.methods.hjb.schemes import semi_lagrangian
+from torchrl_fe.methods.hjb.tables import Scheme, Task, build_table, wrapped_models
+from torchrl_fe.support.progress import stage
 
 _GROWTH = 1.7  # of the vertices, in one round
+_LAST_STRETCH = 1.2  # a round grows by this much more, rather than leave a small one after it
+_FULL = 0.97  # of the budget
 _FINEST = 20  # no leaf is smaller than those of a uniform mesh with this many times the budget
 _ELSEWHERE = 0.02  # the weight of states outside the box around the problem's starts
 _INFLUENCE_STEPS = 60
 _ROUGHLY = 1e-4  # of the largest value
 
 
-def refine(
-    problem: ControlProblem, roots: KuhnMesh, budget: int, dt: float | None
-) -> tuple[TreeMesh, Tensor]:
+def refine(task: Task, roots: KuhnMesh, budget: int, dt: float | None) -> tuple[TreeMesh, Tensor]:
     """A mesh of at most `budget` vertices, and a first guess of the values on it."""
     mesh = TreeMesh(roots)
     values = mesh.widths.new_zeros(mesh.size)
     deepest = int(math.log2(_FINEST * budget / roots.size) / roots.dimension)
     with stage("Refining the mesh") as reached:
-        while mesh.size < 0.97 * budget:
-            scheme = choose_scheme(problem, mesh, False, dt)
-            rows = build_rows(problem, mesh, scheme)[0]
-            with Restriction(problem, mesh, 0).applied(rows):
-                tol = _ROUGHLY * float(values.abs().max()) or None
-                values = solve_fixed_point(Table(rows, backend=mesh.backend), tol, start=values).values[0]
-                scores = _scores(problem, mesh, scheme, rows, values)
+        while mesh.size < _FULL * budget:
+            scheme = semi_lagrangian(task, mesh, dt)
+            table = build_table(task, scheme, whole=True)
+            tol = _ROUGHLY * float(values.abs().max()) or None
+            values = solve_fixed_point(table.operator(), tol, start=values).values[0]
+            scores = leaf_scores(task, mesh, scheme, table.rows, values)
             open_to_split = mesh.levels[mesh.leaves] < deepest
             ranked = mesh.leaves[open_to_split][scores[open_to_split].argsort(descending=True, stable=True)]
-            target = budget if mesh.size * _GROWTH * 1.2 > budget else int(mesh.size * _GROWTH)
+            target = budget if mesh.size * _GROWTH * _LAST_STRETCH > budget else int(mesh.size * _GROWTH)
             finer = _split_up_to(mesh, ranked, min(budget, max(target, mesh.size + 3**mesh.dimension)))
             if finer.size == mesh.size:
                 break
-            mesh, values = finer, mesh.interpolate(values, finer.states())
+            values = mesh.interpolate(values, finer.states())
+            mesh = finer
             reached(mesh.size / budget)
     return mesh, values
 
 
 def _split_up_to(mesh: TreeMesh, ranked: Tensor, vertices: int) -> TreeMesh:
     """Split as many of the first leaves as fit."""
-    best, fits, too_many = mesh, 0, min(len(ranked), vertices - mesh.size) + 1
+    best = mesh
+    fits = 0
+    too_many = min(len(ranked), vertices - mesh.size) + 1
     while too_many - fits > max(1, fits // 100):
         count = (fits + too_many) // 2
         trial = mesh.split(ranked[:count])
-        best, fits, too_many = (trial, count, too_many) if trial.size <= vertices else (best, fits, count)
+        if trial.size <= vertices:
+            best = trial
+            fits = count
+        else:
+            too_many = count
     return best
 
 
-def _scores(problem: ControlProblem, mesh: TreeMesh, scheme: Scheme, rows: Rows, values: Tensor) -> Tensor:
-    (lows, widths), corners, m = mesh.leaf_boxes(), mesh.box_corners[mesh.leaves], len(problem.actions)
-    centres, choices = lows + widths / 2, q_values(rows, values).argmax(1)
-    tried = q_values(build_rows(problem, mesh, scheme, centres)[0], values)
-    if problem.allowed is not None:
-        tried = tried.where(problem.permitted(centres).repeat(1, len(scheme.holds)), values.min())
-    # The centre lies on the main diagonal, so the other corners get their say through the mean.
-    errors = (tried.amax(1) - mesh.interpolate(values, centres)).abs() + (
-        tried.amax(1) - values[corners].mean(1)
-    ).abs()
-    mass = widths.prod(1)
-    if problem.starts is not None:
-        low, high = problem.starts.to(mesh.device).aminmax(dim=0)
-        mass = mass.where(((lows <= high) & (lows + widths >= low)).all(1), _ELSEWHERE * mass)
-    arriving = torch.zeros_like(values).index_put_(
-        (corners,), mass[:, None].expand_as(corners), accumulate=True
-    )
-    each, influence = torch.arange(mesh.size, device=mesh.device), arriving
-    nodes, weights = rows.nodes[each, choices], rows.weights[each, choices]
-    for _ in range(_INFLUENCE_STEPS):
-        arriving = torch.zeros_like(values).index_put_((nodes,), arriving[:, None] * weights, accumulate=True)
-        influence = influence + arriving
-    shared_by = corners.flatten().bincount()
-    undecided = (choices[corners] % m != choices[corners[:, :1]] % m).any(1)
+def leaf_scores(task: Task, mesh: TreeMesh, scheme: Scheme, rows: Rows, values: Tensor) -> Tensor:
+    """How much it would help to split each leaf."""
+    choices = rows.q_values(values).flatten(1).argmax(1)
+    influences = influence(mesh, rows, choices, start_weights(mesh, task.starts))
+    undecided = disagreement(mesh, choices % len(task.equation.actions))
     # Where no error shows yet, as when the target is still unseen, the largest leaves go first.
-    return (errors + 1e-200) * (influence / shared_by)[corners].sum(1) * (1 + undecided)
+    return (_local_errors(task, mesh, scheme, values) + 1e-200) * influences * (1 + undecided)
+
+
+def _local_errors(task: Task, mesh: TreeMesh, scheme: Scheme, values: Tensor) -> Tensor:
+    """How far one backup from each leaf's centre is from what the corners say."""
+    lows, widths = mesh.leaf_boxes()
+    centres = lows + widths / 2
+    tried = assemble(wrapped_models(task, scheme), mesh, centres).q_values(values).flatten(1).amax(1)
+    tried = tried.where(tried > -math.inf, values.min())
+    # The centre lies on the main diagonal, so the other corners get their say through the mean.
+    mean = values[mesh.box_corners[mesh.leaves]].mean(1)
+    return (tried - mesh.interpolate(values, centres)).abs() + (tried - mean).abs()
+
+
+def start_weights(mesh: TreeMesh, starts: Tensor | None) -> Tensor:
+    """Each leaf's volume, which counts for little outside the box around the starts."""
+    lows, widths = mesh.leaf_boxes()
+    volumes = widths.prod(1)
+    if starts is None:
+        return volumes
+    low, high = starts.to(mesh.device).aminmax(dim=0)
+    return volumes.where(((lows <= high) & (lows + widths >= low)).all(1), _ELSEWHERE * volumes)
+
+
+def influence(mesh: TreeMesh, rows: Rows, choices: Tensor, weights: Tensor) -> Tensor:
+    """The discounted visits to each leaf of trajectories that start in the leaves with these `weights`."""
+    corners = mesh.box_corners[mesh.leaves]
+    arriving = weights.new_zeros(mesh.size)
+    arriving.index_put_((corners,), weights[:, None].expand_as(corners), accumulate=True)
+    each = torch.arange(mesh.size, device=mesh.device)
+    flat = rows.flat()
+    nodes = flat.nodes[each, choices]
+    shares = flat.weights[each, choices]
+    visits = arriving
+    for _ in range(_INFLUENCE_STEPS):
+        arriving = torch.zeros_like(visits).index_put_((nodes,), arriving[:, None] * shares, accumulate=True)
+        visits = visits + arriving
+    shared_by = corners.flatten().bincount()
+    return (visits / shared_by)[corners].sum(1)
+
+
+def disagreement(mesh: TreeMesh, actions: Tensor) -> Tensor:
+    """Whether the corners of each leaf take different actions."""
+    at_corners = actions[mesh.box_corners[mesh.leaves]]
+    return (at_corners != at_corners[:, :1]).any(1)

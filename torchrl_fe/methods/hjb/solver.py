@@ -1,26 +1,30 @@
 """`solve_hjb`: its options, and the order of the work."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchrl_fe.checks import Device, as_count, as_device, as_number, require_choice
-from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.equations.schemes import Hold, Scheme, choose_scheme
+from torchrl_fe.bellman.table import bytes_held_here
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
-from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.inputs.constraints import Allowed
-from torchrl_fe.methods.hjb.constraints import Restriction
-from torchrl_fe.methods.hjb.refinement import refine
-from torchrl_fe.methods.hjb.solving import require_room, solve_for_ever, solve_over_time
+from torchrl_fe.methods.hjb import default, paper
+from torchrl_fe.methods.hjb.settings import HjbSettings
+from torchrl_fe.methods.hjb.tables import Solved, Task, require_room
+from torchrl_fe.models.constraints import Allowed, permitted
+from torchrl_fe.models.flows import Equation
+from torchrl_fe.models.user_functions import UserFunction
+from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
-from torchrl_fe.team import ALONE, cooperative, current_team, run_as
+from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.support.checks import Device, as_count, as_device
+from torchrl_fe.support.monitoring import entry_point
 
 
-@cooperative
+@entry_point
 def solve_hjb(
     problem: ControlProblem,
     cells: Any,
@@ -44,8 +48,8 @@ def solve_hjb(
         cells: along each axis; one number, or one for each.
         max_vertices: start from `cells`, and split cells where it matters until there are this many vertices.
         method: the default follows each action for several cells; "paper" is scheme (3), one simplex.
-        dt: how long each action is followed; by default about sqrt(cells) cells at top speed. For "paper"
-            it caps that time.
+        dt: how long each action is followed; by default about sqrt(cells) cells at top speed. Constraints
+            are then checked only where an action is chosen. For "paper" it caps that time.
         horizon: how long the task lasts. The policy then depends on time, and gamma may be 1.
         final_reward: `x -> [B]`, paid if the trajectory is still running at the horizon.
         allowed: in place of the problem's own constraints.
@@ -60,70 +64,77 @@ def solve_hjb(
     if not isinstance(problem, ControlProblem):
         raise ValueError(f"problem must be a fe.ControlProblem, got {type(problem).__name__}")
     problem = problem if allowed is None else problem.replace(allowed=allowed)
-    require_choice("method", method, ("default", "paper"))
-    dt, horizon, tol = (
-        None if value is None else as_number(name, value)
-        for name, value in (("dt", dt), ("horizon", horizon), ("tol", tol))
+    settings = HjbSettings.of(
+        method,
+        max_vertices=max_vertices,
+        dt=dt,
+        horizon=horizon,
+        tol=tol,
+        max_sweeps=max_sweeps,
     )
-    max_sweeps = None if max_sweeps is None else as_count("max_sweeps", max_sweeps)
     if horizon is None and (problem.gamma == 1 or final_reward is not None):
         raise ValueError("gamma = 1 and final_reward need a horizon; give horizon=")
-    device, cells = as_device(device or "cpu"), as_cells(cells, problem.domain)
-    if method == "paper":
-        problem.require_no_noise("method 'paper'", "use the default")
-    vertices = math.prod(vertex_shape(problem.domain, cells))
-    if max_vertices is not None:
-        if method == "paper" or horizon is not None:
-            raise ValueError(
-                "max_vertices works with the default method and no horizon; leave one of them out"
-            )
-        vertices = as_count("max_vertices", max_vertices, least=vertices)
-    least = Scheme(method == "paper", (Hold(0, 0),) * (1 if max_vertices is None else 2))
-    # Before any work. Refining is not shared, so each rank then needs room for a whole table.
-    run_as(
-        ALONE if max_vertices else current_team(),
-        require_room,
-        problem,
-        vertices,
-        least,
-        device,
-        not max_vertices,
-    )
-    roots = KuhnMesh(problem.domain, cells, device, backend)
-    mesh: Mesh = roots
-    start = None
-    if max_vertices is not None:
-        # Every rank chooses the cells by itself, so that the mesh does not depend on their number.
-        mesh, start = run_as(ALONE, refine, problem, roots, vertices, dt)
-    scheme = choose_scheme(problem, mesh, method == "paper", dt, horizon)
-    restriction = Restriction(problem, mesh, scheme.steps)
-    if scheme.steps:
-        q, solution = solve_over_time(problem, mesh, scheme, restriction, final_reward)
-    else:
-        q, solution, scheme = solve_for_ever(problem, mesh, scheme, restriction, tol, max_sweeps, start)
+    device = as_device(device or "cpu")
+    cells = as_cells(cells, problem.domain)
+    equation = equation_of(problem)
+    equation.require_payable_terminal_reward()
+    final = UserFunction("final_reward", final_reward, (), problem.dtype)
+    task = Task(equation, final, _outside_the_terminal_set(problem, equation), problem.starts)
+    settings = _require_room(task, cells, settings, device)
+    solved = _solve(task, KuhnMesh(problem.domain, cells, device, backend), settings)
 
+    mesh = solved.law.mesh
     report = {
         "algorithm": "hjb",
         "method": method,
         "cells": mesh.cells,
         "vertices": mesh.size,
-        "dt": None if scheme.frozen and not scheme.steps else scheme.holds[0].dt,
-        "holds": len(scheme.holds),
-        "substeps": scheme.holds[0].substeps,
-        "coverage": 1.0,
-        **restriction.report,
-        **solution.footprint,
-        "sweeps": solution.sweeps,
-        "error_bound": solution.error_bound,
+        **solved.report,
         "backend": mesh.backend,
         "device": str(device),
         "seconds": time.perf_counter() - started,
     }
-    settings: dict[str, Any] = {
-        "gamma": problem.gamma,
-        "horizon": horizon,
-        "state_names": problem.state_names,
-    }
-    return MeshPolicy.from_mesh(
-        mesh, q, problem.actions, report, restriction.marks, constrained=bool(restriction.marks), **settings
+    constrained = problem.allowed is not None
+    stored = common_settings(
+        equation.discount, settings.horizon, problem.state_names, constrained=constrained
     )
+    stored["has_final_reward"] = final_reward is not None
+    return MeshPolicy.from_law(solved.law, problem.actions, stored, report)
+
+
+def _solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
+    solve = paper.solve if settings.method == "paper" else default.solve
+    if task.allowed is None or settings.max_vertices is not None:
+        return solve(task, mesh, settings)
+    mask = task.allowed(mesh.states())
+    if not mask.all():
+        return solve(task, mesh, settings)
+    # Constraints that bind nowhere must change nothing, and planning under them would shorten the time steps.
+    law, report = solve(task._replace(allowed=None), mesh, settings)
+    return Solved(dataclasses.replace(law, permitted=mask), report | {"dead_ends": 0})
+
+
+def _outside_the_terminal_set(problem: ControlProblem, equation: Equation) -> Allowed | None:
+    """The problem's constraints. Where a trajectory has ended, they forbid nothing."""
+    allowed = problem.allowed
+    if allowed is None:
+        return None
+
+    def mask(states: Tensor) -> Tensor:
+        own = permitted(allowed, states.to(problem.dtype), len(problem.actions))
+        return own | equation.in_terminal_set(states)[:, None]
+
+    return mask
+
+
+def _require_room(task: Task, cells: list[int], settings: HjbSettings, device: torch.device) -> HjbSettings:
+    """Before any work, by the least that a table can take. It also checks `max_vertices` against `cells`."""
+    dimension = len(cells)
+    m = len(task.equation.actions)
+    vertices = math.prod(vertex_shape(task.equation.domain, cells))
+    if settings.max_vertices is None:
+        require_room(task, vertices, bytes_held_here(m * (20 + 4 * dimension)), device)
+        return settings
+    budget = as_count("max_vertices", settings.max_vertices, least=vertices)
+    require_room(task, budget, 2 * m * (20 + 12 * dimension), device)  # two time steps, and whole
+    return dataclasses.replace(settings, max_vertices=budget)

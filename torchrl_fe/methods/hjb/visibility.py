@@ -1,49 +1,130 @@
-"""Refuses a mesh that misses a target, which would otherwise give a plausible value of zero."""
+"""What a mesh can see of the terminal set. One that misses a target would give a plausible, wrong value."""
+
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.equations.integration import MIDPOINT, advance
-from torchrl_fe.equations.problem import ControlProblem
-from torchrl_fe.equations.rows import every_action
-from torchrl_fe.equations.schemes import Scheme
+from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
+from torchrl_fe.models.flows import Equation
+from torchrl_fe.models.integration import MIDPOINT, Integrator
+from torchrl_fe.models.ode import EquationModel
 
 _PROBES = 1 << 18
+_MET = "terminal rewards met"  # a note [B, 2]: minus the lowest, and the highest
 
 
-def require_visible_targets(
-    problem: ControlProblem, mesh: Mesh, scheme: Scheme, seen: Tensor, pays: bool
-) -> None:
-    """`seen` is the range of prizes that the rows met in the terminal set; `pays`, whether any row earns."""
-    if problem.is_terminal is None and pays:
+@dataclass(frozen=True)
+class Sighted(Model):
+    """A model that gives no weight to corners beyond an obstacle thinner than a cell, or values would leak.
+
+    It also notes the terminal rewards that it meets.
+    """
+
+    model: EquationModel
+    mesh: Mesh
+
+    @property
+    def actions(self) -> Tensor:  # type: ignore[override]
+        return self.model.actions
+
+    def outcomes(
+        self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
+    ) -> Outcomes:
+        outcomes = self.model.outcomes(states, actions, t, barrier)
+        weights = self._visible_weights(outcomes.arrivals.flatten(0, 2))
+        notes = {**outcomes.notes, _MET: self._rewards_met(outcomes)}
+        return outcomes._replace(corner_weights=weights.unflatten(0, outcomes.weights.shape), notes=notes)
+
+    def _visible_weights(self, points: Tensor) -> Tensor:
+        equation = self.model.equation
+        vertices, weights = self.mesh.corners(points)
+        ends = self.mesh.states(vertices)
+        ways = equation.domain.displacement(points[:, None], ends)
+        hidden = torch.zeros_like(weights, dtype=torch.bool)
+        stops = math.ceil(2 * math.sqrt(self.mesh.dimension))  # half a cell apart, along a diagonal
+        for stop in range(1, stops):
+            between = equation.domain.confine_(torch.add(points[:, None], ways, alpha=stop / stops))
+            hidden |= equation.in_terminal_set(between.flatten(0, 1)).view(weights.shape)
+        hidden[hidden.clone()] = ~equation.in_terminal_set(ends[hidden])
+        visible = weights.masked_fill(hidden, 0)
+        total = visible.sum(1, keepdim=True)
+        return (visible / total).where(total > 0, weights)
+
+    def _rewards_met(self, outcomes: Outcomes) -> Tensor:
+        equation = self.model.equation
+        assert outcomes.ended is not None
+        ends = outcomes.ended.nonzero()
+        arrivals = outcomes.arrivals[ends.unbind(1)]
+        inside = equation.in_terminal_set(arrivals)
+        paid = equation.terminal_rewards(arrivals[inside])
+        met = paid.new_full((len(outcomes.ended), 2), -math.inf)
+        return met.scatter_reduce_(0, ends[inside, :1].expand(-1, 2), torch.stack([-paid, paid], 1), "amax")
+
+
+def require_visible_targets(model: EquationModel, mesh: Mesh, table: Table, has_final_reward: bool) -> None:
+    """Compare what the rows of `table` met with what many more random states show."""
+    equation = model.equation
+    pays = has_final_reward or bool(table.per_node(lambda rows: rows.rewards.flatten(1).any(1)).any())
+    if pays and not equation.has_terminal_set:
         return
-    probes = problem.domain.sample(_PROBES, torch.Generator().manual_seed(0)).to(mesh.device)
-    fault = _missed_terminal_set(problem, probes, seen, pays) if problem.is_terminal else None
+    probes = _probes(equation).to(mesh.device)
+    fault = None
+    if equation.has_terminal_set:
+        met = table.per_node(lambda rows: rows.notes[_MET].amax(1)).amax(0).tolist()
+        fault = _missed_target(equation, probes, -met[0], met[1], pays)
+        if fault is None and met[1] == -math.inf and not _has_another_aim(equation, probes, has_final_reward):
+            fault = "the target: is_terminal is false on every vertex and step"
     if fault is None and not pays:
-        starts, held = every_action(probes[: _PROBES // len(problem.actions)], problem.actions)
-        arrival = advance(problem, starts, held, *scheme.holds[0], MIDPOINT, problem.gamma)
-        earned = arrival.rewards + arrival.prizes
-        if earned.max() > 0:
-            fault = f"the target near {_place(arrival.states[earned.argmax()])}: no step from a vertex earns anything"
+        fault = _missed_reward(model, probes)
     if fault is not None:
         raise ValueError(
             f"the mesh cannot see {fault}; raise cells above {mesh.cells}, or make it a cell wide"
         )
 
 
-def _missed_terminal_set(problem: ControlProblem, probes: Tensor, seen: Tensor, pays: bool) -> str | None:
-    lowest, highest = seen.tolist()
-    if lowest > highest:
-        return "the target: is_terminal is false on every vertex and step"
-    probes = probes[problem.in_terminal_set(probes)]
-    prizes = problem.prizes(probes)
-    # Half of all the rewards' range, so that an R that merely varies between vertices does not count.
-    if len(probes) and (best := float(prizes.max())) - highest > (max(best, 0) - min(lowest, 0)) / 2:
-        return f"the target near {_place(probes[prizes.argmax()])}, where is_terminal pays {best:g}"
-    if not pays and problem.terminal_reward is not None:
-        return "a target: every end in is_terminal that it finds pays 0"
+def _probes(equation: Equation) -> Tensor:
+    """Random states, and the two places where a target too small for those is most often put."""
+    domain = equation.domain
+    likely = domain.confine_(torch.stack([0 * domain.low, (domain.low + domain.high) / 2]))
+    return torch.cat([domain.sample(_PROBES, torch.Generator().manual_seed(0)), likely])
+
+
+def _missed_target(
+    equation: Equation, probes: Tensor, lowest: float, highest: float, pays: bool
+) -> str | None:
+    inside = probes[equation.in_terminal_set(probes)]
+    if len(inside):
+        paid = equation.terminal_rewards(inside)
+        best = float(paid.max())
+        # Half of all the rewards' range, so that an R that merely varies between vertices does not count.
+        if best - highest > (max(best, 0) - min(lowest, 0)) / 2:
+            return f"the target near {_place(inside[paid.argmax()])}, where is_terminal pays {best:g}"
+    if not pays and equation.terminal_reward.function is not None:
+        return "a target: every end that it finds pays 0"
     return None
+
+
+def _has_another_aim(equation: Equation, probes: Tensor, has_final_reward: bool) -> bool:
+    """If so, a terminal set that nothing finds is a guard that never fires, and not a target that is too small."""
+    if has_final_reward or equation.domain.has_exits:
+        return True
+    rates = equation.running_reward(*every_pair(probes[: _PROBES // len(equation.actions)], equation.actions))
+    by_state = rates.view(-1, len(equation.actions))
+    return bool((by_state != by_state[0]).any())
+
+
+def _missed_reward(model: EquationModel, probes: Tensor) -> str | None:
+    equation = model.equation
+    starts, held = every_pair(probes[: _PROBES // len(equation.actions)], equation.actions)
+    arrival = Integrator(equation, MIDPOINT, equation.discount).advance(starts, held, *model.time_step)
+    earned = arrival.rewards + arrival.terminal_rewards
+    if earned.max() <= 0:
+        return None
+    return f"the target near {_place(arrival.states[earned.argmax()])}: no step from a vertex earns anything"
 
 
 def _place(state: Tensor) -> list[float]:

@@ -1,48 +1,30 @@
 """`fit_vrl`: its options, and the order of the work."""
 
-import math
+import dataclasses
 import time
 from typing import Any
 
-from torch import Tensor
-
 from torchrl_fe import kernels
-from torchrl_fe.bellman import Table, close_dead_ends, solve_backwards, solve_fixed_point
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
-from torchrl_fe.checks import Device, as_count, as_number, require_choice
-from torchrl_fe.geometry.voronoi import choose_metric
-from torchrl_fe.inputs.actions import as_action_set, holds_words, infer_actions, place_of_word, places_in
-from torchrl_fe.inputs.constraints import Allowed
-from torchrl_fe.inputs.transitions import Transitions
-from torchrl_fe.kernels.averaging import Averaging
-from torchrl_fe.memory import require_memory
-from torchrl_fe.methods.vrl.model import Recipe, build_model, build_rows
+from torchrl_fe.bellman.table import bytes_held_here
+from torchrl_fe.geometry.metrics import choose_metric
+from torchrl_fe.methods.vrl.paper import algorithm_1
 from torchrl_fe.methods.vrl.relevance import learn_metric
-from torchrl_fe.methods.vrl.timing import choose_timing
+from torchrl_fe.methods.vrl.settings import VoronoiSettings
+from torchrl_fe.methods.vrl.solving import Solved, solve
+from torchrl_fe.methods.vrl.stages import build_model, choose_averaging
+from torchrl_fe.methods.vrl.task import Task, action_columns, choose_timing
+from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.models.predictors import Displacement
+from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.voronoi import VoronoiPolicy
-from torchrl_fe.team import ALONE, cooperative, current_team, run_as
-
-_PRESETS: dict[str, dict[str, Any]] = {
-    "default": {
-        "neighbours": 16,
-        "scale": "learned",
-        "displacement": None,
-        "penalty": 0.2,
-        "support": 3.0,
-        "merge_repeats": True,
-    },
-    "paper": {
-        "neighbours": 1,
-        "scale": 1.0,
-        "displacement": False,
-        "penalty": 0.0,
-        "support": math.inf,
-        "merge_repeats": False,
-    },
-}
+from torchrl_fe.problems.transitions import Transitions, require_transitions
+from torchrl_fe.support.checks import Device
+from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.monitoring import entry_point
 
 
-@cooperative
+@entry_point
 def fit_vrl(
     data: Transitions,
     *,
@@ -55,7 +37,7 @@ def fit_vrl(
     support: float | None = None,
     merge_repeats: bool | None = None,
     displacement: bool | None = None,
-    trend: bool = True,
+    trend: bool | None = None,
     scale: Any = None,
     periods: Any = None,
     norm: float | str = 2,
@@ -72,7 +54,8 @@ def fit_vrl(
 
     Args:
         data: the log.
-        gamma: the discount per unit of time. It is 1 with a horizon and 0.99 without, unless given.
+        gamma: the discount per unit of time. Unless given, it is 1 with a horizon, and otherwise what
+            makes 0.99 for each usual step.
         horizon: how long the task lasts; in steps, unless the log has durations.
         method: "paper" is Algorithm 1 of Fonteneau and Ernst (2010). It only sets the six options below
             that show two values, the default method's and the paper's.
@@ -85,7 +68,7 @@ def fit_vrl(
             (True, False).
         displacement: predict x + (y - x) of the neighbours rather than their y. By default, wherever
             that is clearly more accurate on the log itself (that test, False).
-        trend: with displacement, first fit a quadratic in the state and the action to the whole log.
+        trend: with displacement, first fit a quadratic in the state and the action to the whole log (True).
         scale: what to divide each state variable by: one number, one for each, "std", or "learned",
             which then shrinks the axes that the value depends on least ("learned", 1).
         periods: the periods of the axes that wrap, as `{axis: period}` or a list with None elsewhere.
@@ -100,115 +83,77 @@ def fit_vrl(
         backend: "torch" selects the reference kernels.
     """
     started = time.perf_counter()
-    if not isinstance(data, Transitions):
-        raise ValueError(
-            f"data must be Transitions, got {type(data).__name__}; see fe.read_log and fe.collect"
-        )
-    require_choice("method", method, _PRESETS)
-    require_choice("weighting", weighting, ("inverse", "uniform"))
-    given = {
-        "neighbours": neighbours,
-        "scale": scale,
-        "displacement": displacement,
-        "penalty": penalty,
-        "support": support,
-        "merge_repeats": merge_repeats,
-    }
-    options = _PRESETS[method] | {name: value for name, value in given.items() if value is not None}
-    tol = None if tol is None else as_number("tol", tol)
-    max_sweeps = None if max_sweeps is None else as_count("max_sweeps", max_sweeps)
+    require_transitions(data)
+    settings = VoronoiSettings.of(
+        method,
+        gamma=gamma,
+        horizon=horizon,
+        neighbours=neighbours,
+        weighting=weighting,
+        penalty=penalty,
+        support=support,
+        merge_repeats=merge_repeats,
+        displacement=displacement,
+        trend=trend,
+        scale=scale,
+        periods=periods,
+        norm=norm,
+        tol=tol,
+        max_sweeps=max_sweeps,
+    )
     data = data if device is None else data.to(device)
     backend = kernels.resolve_backend(backend, data.device)
-    gamma, horizon, steps = choose_timing(data, gamma, horizon)
-    action_set, columns = _action_columns(data, actions)
-    counts = columns.bincount().tolist()
-    k = min(as_count("neighbours", options["neighbours"]), max(counts))
+    timing = choose_timing(data, settings.gamma, settings.horizon)
+    task = Task(data, *action_columns(data, actions), timing, allowed, backend)  # type: ignore[call-arg]
+    policy = _as_policy(task, settings, _plan(task, settings))
+    policy.report["seconds"] = time.perf_counter() - started
+    return policy
+
+
+def _plan(task: Task, settings: VoronoiSettings) -> Solved:
+    averaging = choose_averaging(task, settings)
+    _require_room(task, averaging.neighbours)
+    metric = choose_metric(task.data.states, settings.scale, settings.periods, settings.norm)
+    if isinstance(settings.scale, str) and settings.scale == "learned":
+        metric = learn_metric(task, metric, averaging, settings)
+    if settings.are_published:
+        return algorithm_1(task, metric, averaging, settings)
+    log_model = build_model(task, metric, averaging, settings)
+    return solve(task, log_model, dataclasses.replace(log_model.predictor, in_order=True), settings)
+
+
+def _require_room(task: Task, neighbours: int) -> None:
+    data = task.data
+    steps = task.timing.steps
+    table = bytes_held_here(len(task.actions) * (12 + 12 * neighbours))
+    values = 8 * (steps or WORKING_VECTORS)
+    sites_and_trees = 40 * data.dimension + 64
     require_memory(
-        len(data)
-        * (
-            len(counts) * (12 + 12 * k) / current_team().size
-            + 8 * (steps or WORKING_VECTORS)
-            + 40 * data.dimension
-            + 64
-        ),
+        len(data) * (table + values + sites_and_trees),
         data.device,
         f"fitting {len(data):,} transitions" + (f" over {steps:,} steps" if steps else ""),
         "use fewer transitions or neighbours" + (", or gamma in place of the horizon" if steps else ""),
     )
 
-    metric = choose_metric(data.states, options["scale"], periods, norm)
-    averaging = Averaging(
-        k,
-        weighting == "uniform",
-        as_number("penalty", options["penalty"], ends="[)") * _reward_size(data),
-        as_number("support", options["support"], low=1, ends="[]"),
-    )
-    recipe = Recipe(gamma, averaging, backend, bool(options["merge_repeats"]), options["displacement"], trend)
-    if isinstance(options["scale"], str) and options["scale"] == "learned":
-        metric = run_as(ALONE, learn_metric, data, action_set, columns, metric, recipe, horizon)
-    model = build_model(data, action_set, columns, metric, recipe)
-    rows, cells = build_rows(model, len(counts), allowed)
-    table = Table(rows, model.mixtures, backend, len(model.node_states))
-    coverage = float(table.whole(rows.rewards.isfinite()).count_nonzero()) / (table.node_count * len(counts))
-    dead_ends = {} if allowed is None else {"dead_ends": int(table.whole(close_dead_ends(rows, steps)).sum())}
-    solution = solve_backwards(table, steps) if steps else solve_fixed_point(table, tol, max_sweeps)
 
+def _as_policy(task: Task, settings: VoronoiSettings, solved: Solved) -> VoronoiPolicy:
+    data = task.data
+    sites = solved.law.predictor.sites
     report = {
         "algorithm": "vrl",
-        "method": method,
+        "method": settings.method,
         "transitions": len(data),
-        "transitions_per_action": counts,
-        "sites": len(model.sites.states),
-        "nodes": table.node_count,
-        "neighbours": k,
-        "displacement": model.sites.moves is not None,
-        "scale": [1 / weight if weight else None for weight in metric.weights],
-        "spacing": model.sites.averaging.spacing,
-        "coverage": coverage,
-        **dead_ends,
-        **solution.footprint,
-        "sweeps": solution.sweeps,
-        "error_bound": solution.error_bound,
-        "backend": backend,
+        "transitions_per_action": task.columns.bincount().tolist(),
+        "sites": len(sites.points),
+        "nodes": solved.table.node_count,
+        "neighbours": sites.averaging.neighbours,
+        "displacement": isinstance(solved.law.predictor, Displacement),
+        "scale": [1 / weight if weight else None for weight in sites.metric.weights],
+        "spacing": sites.averaging.spacing,
+        **solved.report,
+        "backend": task.backend,
         "device": str(data.device),
     }
-    policy = VoronoiPolicy.from_sites(
-        model.sites,
-        solution.values,
-        table.whole(cells) if model.sites.is_plain and model.mixtures is None else None,
-        action_set,
-        report,
-        gamma=gamma,
-        horizon=horizon,
-        constrained=allowed is not None,
-        state_names=data.state_names,
-        action_names=data.action_names,
-    )
-    policy.report["seconds"] = time.perf_counter() - started
-    return policy
-
-
-def _action_columns(data: Transitions, actions: Any) -> tuple[Tensor, Tensor]:
-    if actions is None:
-        return infer_actions(data.actions)
-    if data.action_names is not None and holds_words(actions):
-        actions = [place_of_word(word, data.action_names, "the log's actions") for word in actions]
-    actions = as_action_set(actions, data.device)
-    columns = places_in(actions, data.actions)
-    untried = columns.bincount(minlength=len(actions)) == 0
-    if untried.any():  # equation 14
-        raise ValueError(
-            f"the log never takes the action {actions[untried][0].tolist()}; remove it from actions"
-        )
-    return actions, columns
-
-
-def _reward_size(data: Transitions) -> float:
-    """Mean |r|. Where nothing ends, adding a constant to every reward changes nothing, so it must not here."""
-    rewards = data.total_rewards()
-    variation = (
-        0.0
-        if data.terminated.any() or rewards.min() == rewards.max()
-        else (rewards - rewards.mean()).abs().mean()
-    )
-    return float(variation or rewards.abs().mean())
+    discount, horizon, _ = task.timing
+    stored = common_settings(discount, horizon, data.state_names, data.action_names, task.allowed is not None)
+    return VoronoiPolicy.from_law(solved.law, task.actions, stored, report, solved.cells)

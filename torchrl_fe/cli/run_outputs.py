@@ -1,0 +1,58 @@
+"""The files of a run, which are replaced together or not at all."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from torchrl_fe.plots.figures import PICTURE_FILE
+from torchrl_fe.support.archives import CHECKPOINT_FILE, POLICY_FILE
+from torchrl_fe.support.outputs import FileKind, publish, require_writable, starts_as, workspace
+
+POLICY = "policy.safetensors"
+RECORD = "record.json"
+_FIGURES = ("policy.png", "trajectories.png", "coverage.png", "learning.png")
+_RECORD_FILE = FileKind(
+    "the record of a run", ".json".__eq__, ".json", starts_as(rb'\{\s*"settings": \{\s*"algorithm": "')
+)
+_KINDS = {POLICY: POLICY_FILE, RECORD: _RECORD_FILE} | dict.fromkeys(_FIGURES, PICTURE_FILE)
+
+
+def checkpoint_path(out: Path, key: str) -> Path:
+    """Where the run that `key` stands for keeps its checkpoint."""
+    return out / f"checkpoint-{key}.safetensors"
+
+
+def require_room_for(out: Path, names: Sequence[str]) -> None:
+    """Refuse a folder in which one of these names is taken by something else."""
+    for name in names:
+        require_writable(out / name, _KINDS[name])
+
+
+@contextmanager
+def replacing_together(out: Path, names: Sequence[str]) -> Iterator[Path]:
+    """Yield a folder to write `names` in. They then take the place of an earlier run's files and checkpoints.
+
+    After a failure an earlier run is left whole. Where there is none, the policy is kept, as it may have been
+    long in the making.
+    """
+    with workspace(out) as drafts:
+        try:
+            yield drafts
+        except BaseException:
+            if (drafts / POLICY).exists() and not any((out / name).exists() for name in _KINDS):
+                publish(drafts / POLICY, out / POLICY)
+            raise
+        targets = {name: require_writable(out / name, _KINDS[name]) for name in names}
+        # The old record goes first and the new one comes last, so a kill never leaves one beside the wrong policy.
+        if RECORD in targets and targets[RECORD].exists():
+            targets[RECORD].unlink()
+            _remove([out / name for name in _FIGURES if name not in names], PICTURE_FILE)
+        for name in sorted(names, key=RECORD.__eq__):
+            publish(drafts / name, targets[name])
+    _remove(list(out.glob(checkpoint_path(out, "?" * 8).name)), CHECKPOINT_FILE)
+
+
+def _remove(paths: list[Path], kind: FileKind) -> None:
+    for path in paths:
+        if path.is_file() and kind.is_in(path):
+            path.unlink()

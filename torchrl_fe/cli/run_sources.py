@@ -1,0 +1,129 @@
+"""From the source and the options of a config to a policy."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from torchrl_fe import systems
+from torchrl_fe.cli.config import Config, Source
+from torchrl_fe.cli.user_code import call_with, find_object, names_code, with_functions
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.interop.collection import collect
+from torchrl_fe.methods.ferl.learning import learn_ferl
+from torchrl_fe.methods.hjb.solver import solve_hjb
+from torchrl_fe.methods.vrl.fit import fit_vrl
+from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.models.scales import time_to_cross_a_cell
+from torchrl_fe.policies.base import Policy
+from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.problems.system import System
+from torchrl_fe.problems.transitions import Transitions, read_log
+from torchrl_fe.support.archives import checksum
+from torchrl_fe.support.outputs import as_path
+
+_CELLS_FOR_A_DEFAULT_DT = 64
+
+
+class Subject(NamedTuple):
+    """What a config names, with the user's code run."""
+
+    stated: ControlProblem | System | None
+    system: System | None  # the same, in steps
+    options: dict[str, Any]  # for the algorithm
+    folder: Path
+    device: torch.device
+
+    @property
+    def allowed(self) -> Allowed | None:
+        return self.options.get("allowed") or getattr(self.stated, "allowed", None)
+
+
+def open_subject(config: Config, folder: Path, device: torch.device) -> Subject:
+    """Run the files that the config names, and refuse keys that do not suit what they define."""
+    source = config.source
+    options = {
+        name: find_object(value, folder) if names_code(value) else value
+        for name, value in config.options.items()
+    }
+    stated = None if source.system is None else _stated(source, folder)
+    if isinstance(stated, ControlProblem):
+        return Subject(stated, _stepped(stated, source.dt, config.seed, device), options, folder, device)
+    needs = {
+        'algorithm "hjb"': config.algorithm == "hjb",
+        "source.dt": source.dt is not None,
+        "evaluation.lookahead": config.evaluation.lookahead,
+    }
+    for key, is_used in needs.items():
+        if is_used:
+            raise ValueError(f"{key} needs an equation; name a fe.ControlProblem as source.system")
+    return Subject(stated, stated, options, folder, device)
+
+
+def text_key(config: Config, folder: Path) -> str:
+    """Changes with the settings of the learning, and with the text of any file of code that they name."""
+    references = (config.source.system, *config.source.options.values(), *config.options.values())
+    files = [folder / as_path(name.rpartition(":")[0]) for name in references if names_code(name)]
+    code = [file.read_bytes().hex() for file in files if file.is_file()]
+    return checksum(
+        {}, config.model_dump_json(include={"algorithm", "seed", "source", "options"}) + "".join(code)
+    )
+
+
+def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
+    """Call the config's algorithm. `shared` holds its process group and its checkpoint."""
+    source = config.source
+    options = subject.options
+    shared["device"] = subject.device
+    if config.algorithm == "hjb":
+        return call_with(solve_hjb, "options", options, problem=subject.stated, **shared)
+    if config.algorithm == "ferl":
+        if "domain" in options:
+            options = options | {"domain": call_with(Box, "options.domain", options["domain"])}
+        given = subject.stated or source.env or _data(config, subject)
+        fixed = {"source": given, "total_steps": source.total_steps, "seed": config.seed}
+        return call_with(learn_ferl, "options", options, **fixed, **shared)
+    if subject.system is not None:
+        options = {"gamma": subject.system.gamma, "allowed": subject.allowed} | options
+    return call_with(fit_vrl, "options", options, data=_data(config, subject), **shared)
+
+
+def _stated(source: Source, folder: Path) -> ControlProblem | System:
+    name = source.system or ""
+    if ":" not in name and name not in systems.__all__:
+        raise ValueError(
+            f"source.system is {name!r}; use file.py:name or one of {', '.join(systems.__all__)}"
+        )
+    found = find_object(name, folder) if ":" in name else getattr(systems, name)
+    stated = call_with(found if callable(found) else lambda: found, "source.options", source.options)
+    if not isinstance(stated, ControlProblem | System):
+        raise ValueError(f"{name} must be a fe.ControlProblem or a fe.System, or a function that returns one")
+    return stated
+
+
+def _stepped(problem: ControlProblem, dt: float | None, seed: int, device: torch.device) -> System:
+    cells = [_CELLS_FOR_A_DEFAULT_DT] * problem.domain.dimension
+    dt = dt or time_to_cross_a_cell(equation_of(problem), cells, device)
+    shared = {
+        name: getattr(problem, name) for name in ("actions", "domain", "gamma", "starts", "state_names")
+    }
+    return System(problem.simulator(dt, seed=seed), **shared)
+
+
+def _data(config: Config, subject: Subject) -> Transitions:
+    source = config.source
+    if source.log is not None:
+        options = with_functions(source.options, subject.folder)
+        path = subject.folder / as_path(source.log)
+        return call_with(read_log, "source.options", options, path=path, device=subject.device)
+    if source.total_steps is None:
+        raise ValueError("source.total_steps must say how many transitions to gather")
+    if subject.system is not None:
+        return subject.system.sample(source.total_steps, config.seed, subject.device)
+    fixed = {
+        "env": source.env,
+        "total_steps": source.total_steps,
+        "seed": config.seed,
+        "device": subject.device,
+    }
+    return call_with(collect, "source.options", source.options, **fixed)

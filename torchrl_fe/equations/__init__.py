@@ -1,1 +1,0 @@
-"""Control problems in continuous time, and their integration."""

@@ -1,0 +1,1 @@
+"""What a policy really earns, and how far a log can be trusted."""

@@ -1,0 +1,177 @@
+"""Proven bounds on returns, for deterministic systems as in Assumption 4.1 of Fonteneau and Ernst (2010).
+
+The return of N fixed actions is Lipschitz in the state, with L(N) = L_rho + gamma L_f L(N - 1). So a jump to a
+logged state with N steps to go changes it by at most L(N) times the jump's length.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe import kernels
+from torchrl_fe.geometry.metrics import choose_metric
+from torchrl_fe.geometry.neighbours import Neighbours
+from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.kernels.rows import FlatRows
+from torchrl_fe.models.actions import infer_actions
+from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.support.checks import as_count, as_number, as_states
+from torchrl_fe.support.memory import require_memory
+
+_ALL_PAIRS_UP_TO = 4096  # rows of one action
+_CHECKED_NEIGHBOURS = 16
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """Open-loop actions, and proven bounds on returns."""
+
+    actions: Tensor  # [..., T] or [..., T, c]
+    lower: Tensor  # the true return of those actions is at least this
+    upper: Tensor  # no sequence of the log's actions earns more
+
+
+def certify(
+    data: Transitions,
+    x0: Any,
+    *,
+    horizon: int,
+    lipschitz_dynamics: float,
+    lipschitz_reward: float,
+    gamma: float = 1.0,
+    norm: float | str = 2,
+    scale: Any = 1.0,
+    periods: Any = None,
+    neighbours: int = 8,
+) -> Certificate:
+    """The open-loop actions from each of `x0` with the best guarantee, and a bound on what any could earn.
+
+    The constants must hold for every action, in the norm given, wherever the system can go. Constants that the
+    log contradicts are refused, and so are terminations, across which no return is Lipschitz. A step may jump to
+    any of its `neighbours` nearest transitions.
+    """
+    if data.terminated.any():
+        row = int(data.terminated.nonzero()[0])
+        raise ValueError(
+            f"row {row} terminates, and no return is Lipschitz across an end; certify a task that does not end"
+        )
+    if data.durations is not None:
+        raise ValueError(
+            "certify counts steps of one length; if the log's are, pass data.replace(durations=None)"
+        )
+    starts, batch = as_states("x0", x0, data.dimension, data.device)
+    horizon = as_count("horizon", horizon)
+    gamma = as_number("gamma", gamma, high=1, ends="(]")
+    growth = as_number("lipschitz_dynamics", lipschitz_dynamics, ends="[)")
+    slopes = [as_number("lipschitz_reward", lipschitz_reward, ends="[)")]  # L(1), L(2), ...
+    for _ in range(horizon - 1):
+        slopes.append(slopes[0] + gamma * growth * slopes[-1])
+    if slopes[-1] > 1e150:
+        raise ValueError(
+            f"errors may grow by {growth:g}^{horizon}, so nothing can be proven; shorten the horizon"
+        )
+    metric = choose_metric(data.states, scale, periods, norm)
+    (actions, columns) = infer_actions(data.actions)
+    k = min(as_count("neighbours", neighbours), int(columns.bincount().max()))
+    needed = len(data) * (8 * horizon + 60 * len(actions) * k)
+    require_memory(needed, data.device, f"certifying {horizon:,} steps", "shorten the horizon or the log")
+    _refuse_contradictions(data, columns, metric, growth, slopes[0])
+
+    index = Neighbours(data.states.double(), columns, metric)
+    rewards = data.rewards.double()
+
+    def jumps(states: Tensor) -> tuple[Tensor, Tensor]:
+        found, separations = index.search(states.double(), k)
+        real = found >= 0  # a rare action repeats its nearest
+        return found.where(real, found[..., :1]), metric.distance(
+            separations.where(real, separations[..., :1])
+        )
+
+    def bounds(found: Tensor, lengths: Tensor, charge: float, values: Tensor) -> Tensor:
+        """`[B, m, k]`: what follows each jump, plus `charge` for each unit of its length."""
+        nodes = found.flatten(1)[..., None].contiguous()
+        rows = FlatRows(
+            (rewards[found] + charge * lengths).flatten(1), nodes, values.new_full(nodes.shape, gamma)
+        )
+        kernels.select("auto", data.device).backup(rows.one_choice_each(), values, rows.rewards.view(-1))
+        return rows.rewards.view(found.shape)
+
+    onward = jumps(data.next_states)
+    first = jumps(starts)
+    lower = [torch.zeros_like(rewards)]
+    upper = torch.zeros_like(rewards)
+    for slope in slopes[:-1]:
+        lower.append(bounds(*onward, -slope, lower[-1]).amax((1, 2)))
+        upper = bounds(*onward, slope, upper).amin(2).amax(1)
+    most = bounds(*first, slopes[-1], upper).amin(2).amax(1)
+    (found, lengths) = first
+    taken = []
+    guarantees = []
+    for slope, values in zip(reversed(slopes), reversed(lower), strict=True):
+        guarantee, choice = bounds(found, lengths, -slope, values).flatten(1).max(1)
+        site = found.flatten(1).gather(1, choice[:, None])[:, 0]
+        taken.append(data.actions[site])
+        guarantees.append(guarantee)
+        found = onward[0][site]
+        lengths = onward[1][site]
+    rounding = 8 * horizon * 2.0**-52 * (most - guarantees[0] + horizon * rewards.abs().max()).abs()
+    fields = torch.stack(taken, 1), guarantees[0] - rounding, most + rounding
+    return Certificate(*(field.reshape(batch + field.shape[1:]) for field in fields))
+
+
+def _refuse_contradictions(
+    data: Transitions, columns: Tensor, metric: Metric, growth: float, slope: float
+) -> None:
+    """Compare all pairs of rows with one action; in a large log, neighbours and the pairs of a sample."""
+    x = metric.wrap(data.states.double())
+    y = metric.wrap(data.next_states.double())
+    rewards = data.rewards.double()
+    weights = x.new_tensor(metric.weights)
+    # What the log's own rounding can explain.
+    blur = (
+        4
+        * torch.finfo(data.states.dtype).eps
+        * ((data.states.abs() + data.next_states.abs()) * weights).sum(1)
+    )
+    reward_blur = 4 * torch.finfo(data.rewards.dtype).eps * rewards.abs()
+
+    def compare(first: Tensor, second: Tensor) -> None:
+        apart = metric.distance(metric.separation(x[first], x[second]))
+        slack = blur[first] + blur[second]
+        changes = {
+            "lipschitz_dynamics": (growth, metric.distance(metric.separation(y[first], y[second])), slack),
+            "lipschitz_reward": (
+                slope,
+                (rewards[first] - rewards[second]).abs(),
+                reward_blur[first] + reward_blur[second],
+            ),
+        }
+        for name, (constant, change, allowance) in changes.items():
+            ratios = (change / apart).where(change > constant * (apart + slack) + allowance, 0)
+            if ratios.max() > 0:
+                worst = int(ratios.argmax())
+                one, other = sorted(
+                    int(rows.flatten()[worst]) for rows in torch.broadcast_tensors(first, second)
+                )
+                ratio = float(ratios.max())
+                remedy = (
+                    f"need at least {ratio:.6g}"
+                    if ratio < math.inf
+                    else "differ from one state, as if by noise"
+                )
+                raise ValueError(
+                    f"{name} = {constant:g} contradicts the log: rows {one} and {other} {remedy}"
+                )
+
+    for column in range(int(columns.max()) + 1):
+        rows = (columns == column).nonzero()[:, 0]
+        sample = rows[:: (len(rows) - 1) // _ALL_PAIRS_UP_TO + 1]
+        for part in sample.split(256):
+            compare(part[:, None], sample[None])
+        if len(sample) < len(rows):
+            index = Neighbours(x[rows], None, metric)
+            for part in rows.split(1 << 16):
+                compare(part[:, None], rows[index.search(x[part], _CHECKED_NEIGHBOURS)[0][:, 0]])

@@ -1,0 +1,114 @@
+"""Scores a policy on an environment."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_fe.interop.adapters import time_of_step
+from torchrl_fe.interop.environments import open_environments
+from torchrl_fe.models.actions import place_of_word
+from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.policies.base import Policy, require_policy
+from torchrl_fe.policies.trajectories import Returns
+from torchrl_fe.support.checks import as_count, as_names, as_number, refuse_options
+from torchrl_fe.support.monitoring import entry_point
+from torchrl_fe.support.progress import stage
+from torchrl_fe.support.ranks import current_ranks
+
+_MOST_COPIES = 128
+
+
+@dataclass(frozen=True)
+class Score(Returns):
+    """One entry for each episode."""
+
+    lengths: Tensor
+    unfinished: Tensor  # stopped by the policy's horizon or by `max_steps`, not by the environment
+
+
+@entry_point
+def evaluate(
+    policy: Policy,
+    env: Any,
+    episodes: int = 100,
+    *,
+    seed: int = 0,
+    gamma: float | None = None,
+    max_steps: int = 10_000,
+    action_names: Sequence[str] | None = None,
+    allowed: Allowed | None = None,
+    group: Any = None,
+) -> Score:
+    """Run `episodes` episodes side by side; episode i starts from the seed `seed + i`.
+
+    `env` is a Gymnasium id, an environment or a vector environment. An episode also stops at the policy's
+    horizon and after `max_steps`. Returns are discounted only if `gamma` is given. If the policy's actions
+    are words, `action_names` says what the environment's actions 0, 1, ... are called.
+    """
+    require_policy(policy)
+    policy = policy.obeying(allowed)
+    episodes = as_count("episodes", episodes)
+    seed = as_count("seed", seed, least=0)
+    gamma = 1.0 if gamma is None else as_number("gamma", gamma, high=1, ends="(]")
+    max_steps = as_count("max_steps", max_steps)
+    if policy.horizon is not None:
+        max_steps = min(max_steps, policy.steps)
+    ranks = current_ranks.get()
+    own = range(seed, seed + episodes)[ranks.shard(episodes)]
+    fields = _play(policy, env, own, gamma, max_steps, _translator(policy, action_names))
+    return Score(*(ranks.gather(torch.from_numpy(field).to(policy.device), episodes) for field in fields))
+
+
+def _play(
+    policy: Policy,
+    env: Any,
+    seeds: range,
+    gamma: float,
+    max_steps: int,
+    translate: Callable[[Tensor], np.ndarray],
+) -> list[np.ndarray]:
+    """The fields of `Score`, for an episode from each seed."""
+    results = []
+    copies = min(len(seeds), _MOST_COPIES)
+    with open_environments(env, copies, own_seeds=True) as envs, stage("Evaluating") as reached:
+        if envs.dimension != policy.dimension:
+            raise ValueError(
+                f"env gives {envs.dimension} state variable(s) but the policy takes {policy.dimension}; "
+                "evaluate it on the environment that it was made for"
+            )
+        envs.require_actions(translate(policy.actions))
+        for first in range(0, len(seeds), envs.size):
+            envs.reset(seeds[first])
+            running = first + np.arange(envs.size) < len(seeds)
+            returns = np.zeros(envs.size)
+            lengths = np.zeros(envs.size, np.int64)
+            for step in range(max_steps):
+                actions = policy.act(envs.states, time_of_step(policy, step))
+                outcome = envs.step(envs.cast(translate(actions)), running)
+                returns[running] += gamma**step * outcome.rewards[running]
+                lengths += running
+                running &= ~outcome.ended
+                reached((min(first + envs.size, len(seeds)) - running.sum()) / len(seeds))
+                if not running.any():
+                    break
+            results.append((returns, lengths, running))
+    return [np.concatenate(field)[: len(seeds)] for field in zip(*results, strict=True)]
+
+
+def _translator(policy: Policy, names: Sequence[str] | None) -> Callable[[Tensor], np.ndarray]:
+    """From the policy's actions to the environment's. The alphabetical order of words is no guide to that."""
+    names = as_names("action_names", names)
+    if policy.action_names is None:
+        refuse_options("is for a policy whose actions are words", action_names=names)
+        return lambda actions: actions.cpu().numpy()
+    if names is None:
+        raise ValueError(
+            f"the policy's actions are the words {policy.action_names}; list them in the order of the "
+            "environment's actions 0, 1, ... with action_names= (--action-names)"
+        )
+    numbers = np.array([place_of_word(word, names, "action_names") for word in policy.action_names])
+    return lambda actions: numbers[actions.cpu().numpy()]

@@ -1,0 +1,106 @@
+"""Runs a policy in closed loop on a batch of initial states."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.models.steps import StepFunction, is_sound, take_step
+from torchrl_fe.models.user_functions import UserFunction
+from torchrl_fe.policies.base import Policy, require_policy
+from torchrl_fe.policies.trajectories import Recorder, Trajectories
+from torchrl_fe.support.checks import as_count, as_states
+from torchrl_fe.support.discounting import NO_DISCOUNT, Discount, step_worth
+from torchrl_fe.support.monitoring import entry_point
+from torchrl_fe.support.progress import stage
+from torchrl_fe.support.ranks import current_ranks
+
+_STEPS_BETWEEN_WAITS = 32  # on a GPU, where looking at a result stalls the queue
+_ALMOST = 1 - 1e-3  # of a step; one that ends just at the horizon still fits
+
+
+@entry_point
+def rollout(
+    policy: Policy,
+    step: StepFunction,
+    x0: Any,
+    steps: int,
+    gamma: float | None = None,
+    *,
+    final_reward: Callable[[Tensor], Tensor] | None = None,
+    allowed: Allowed | None = None,
+    group: Any = None,
+) -> Trajectories:
+    """Follow `policy` from each of `x0` `[..., d]` for `steps` steps, or until the system terminates.
+
+    Args:
+        step: `(x [B, d], u) -> (next x, reward, terminated)`, or a `fe.Step`. It always gets the whole batch;
+            what it says of a trajectory that has ended is ignored.
+        gamma: returns are discounted only if it is given.
+        final_reward: `x -> [B]`, paid to trajectories that are still running after the last step. By default
+            those that reach the policy's horizon are paid the final reward that it was solved with, as its mesh
+            interpolates it.
+        group: a process group, each of whose ranks follows its share of the states. All get the whole result.
+    """
+    require_policy(policy)
+    policy = policy.obeying(allowed)
+    starts, batch = as_states("x0", x0, policy.dimension, policy.device)
+    steps = as_count("steps", steps)
+    discount = NO_DISCOUNT if gamma is None else Discount.of(gamma)
+    final = None if final_reward is None else UserFunction("final_reward", final_reward, (), torch.float64)
+
+    def follow(own: Tensor) -> list[Tensor]:
+        return list(vars(_follow(policy, step, own, steps, discount, final)).values())
+
+    fields = current_ranks.get().divided(follow, starts)
+    return Trajectories(*(field.reshape(batch + field.shape[1:]) for field in fields))
+
+
+def _follow(
+    policy: Policy,
+    step: StepFunction,
+    starts: Tensor,
+    steps: int,
+    discount: Discount,
+    final: UserFunction | None,
+) -> Trajectories:
+    recorder = Recorder(starts, policy.actions, steps)
+    times = starts.new_zeros(len(starts), dtype=torch.float64)
+    broken = torch.zeros_like(recorder.running)
+    late = torch.zeros_like(recorder.running)
+    with stage("Rolling out") as reached:
+        for number in range(steps):
+            states = recorder.current
+            late |= recorder.running & policy.expired(times)
+            actions = policy.decide(states, times, recorder.running)
+            outcome = take_step(step, states, actions)
+            broken |= recorder.running & ~is_sound(outcome)
+            recorder.running &= ~broken  # which leaves it at the state where the fault arose
+            arrivals, rewards, ends, durations, terminal_rewards = outcome
+            paid = rewards if terminal_rewards is None else rewards + terminal_rewards.where(ends, 0)
+            worth = step_worth(rewards, ends, durations, terminal_rewards, discount)
+            recorder.add(actions, arrivals, paid, *worth, ends)
+            lasted = 1 if durations is None else durations.where(recorder.running, 0)
+            times += lasted
+            reached(number / steps)
+            looks = starts.is_cpu or number % _STEPS_BETWEEN_WAITS == 0
+            if looks and ((broken | late).any() or not recorder.running.any()):
+                break
+    if broken.any():
+        state = recorder.current[broken][0].tolist()
+        raise ValueError(f"step returned NaN, infinity or a negative duration from the state {state}")
+    if late.any():
+        raise ValueError(
+            f"steps = {steps} goes past the policy's horizon, {policy.horizon:g}; take fewer steps"
+        )
+    if final is not None:
+        running = recorder.running
+        recorder.pay_at_the_end(
+            torch.zeros_like(times).index_put_((running,), final(recorder.current[running]))
+        )
+    elif policy.settings.get("has_final_reward"):
+        no_step_fits = policy.expired(times + _ALMOST * lasted)
+        recorder.pay_at_the_end(policy.law.final_values(recorder.current).where(no_step_fits, 0))
+    return recorder.finish(starts.shape[:1])

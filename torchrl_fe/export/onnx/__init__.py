@@ -1,0 +1,1 @@
+"""Feedback laws as ONNX graphs."""

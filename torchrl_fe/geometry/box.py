@@ -1,0 +1,148 @@
+"""The region of state space that a problem lives in, and what happens at its faces."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.support.checks import as_floats, require_choice
+
+
+class Box:
+    """The states between `low` and `high`.
+
+    `boundary` is one word for all faces, or one entry for each axis, which is a word or a `(low, high)` pair:
+    "exit" ends the trajectory and pays the terminal reward, "wall" projects the state back onto the box, and
+    "periodic" joins the axis's two faces. It has no default because, with costs, an exit that nobody noticed
+    is the best move.
+    """
+
+    def __init__(self, low: Any, high: Any, boundary: Any) -> None:
+        self.low, self.high = (
+            torch.atleast_1d(as_floats(name, corner, "cpu")).double().clone()
+            for name, corner in (("low", low), ("high", high))
+        )
+        if self.low.ndim != 1 or self.low.shape != self.high.shape or not len(self.low):
+            raise ValueError(
+                f"low and high need one number per axis, got {self.low.tolist()} and {self.high.tolist()}"
+            )
+        if not (self.low < self.high).all():
+            raise ValueError(
+                f"low must be below high on every axis, got {self.low.tolist()} and {self.high.tolist()}"
+            )
+        self.boundary = boundary
+        self.faces = _faces(boundary, len(self.low))
+        self._ends = list(zip(self.low.tolist(), self.high.tolist(), strict=True))
+
+    @classmethod
+    def around(cls, states: Tensor, periods: Sequence[float] | None = None) -> "Box":
+        """Walls around `states` `[n, d]`, or one period about 0 on axes whose period is finite."""
+        low, high = states.double().cpu().aminmax(dim=0)
+        high = high.where(high > low, high + high.abs() + 1)
+        halves = torch.tensor(periods or [torch.inf] * len(low), dtype=torch.float64) / 2
+        wraps = halves.isfinite()
+        boundary = ["periodic" if axis else "wall" for axis in wraps.tolist()]
+        return cls((-halves).where(wraps, low), halves.where(wraps, high), boundary)
+
+    @property
+    def dimension(self) -> int:
+        return len(self.low)
+
+    @property
+    def periodic(self) -> list[bool]:
+        return [low == "periodic" for low, _ in self.faces]
+
+    @property
+    def has_exits(self) -> bool:
+        return any("exit" in pair for pair in self.faces)
+
+    def confine_(self, states: Tensor) -> Tensor:
+        """Wrap periodic axes of `[..., d]` and project the others onto the box, in place."""
+        for column, (low, high), (face, _) in zip(states.unbind(-1), self._ends, self.faces, strict=True):
+            if face == "periodic":
+                column.sub_((column - low).div_(high - low).floor_(), alpha=high - low)
+            else:
+                column.clamp_(low, high)
+        return states
+
+    def reflect_(self, states: Tensor) -> Tensor:
+        """Mirror, in place, the states that are past a wall."""
+        for column, (low, high), faces in zip(states.unbind(-1), self._ends, self.faces, strict=True):
+            if faces[0] == "wall":
+                column.add_((low - column).clamp_(min=0), alpha=2)
+            if faces[1] == "wall":
+                column.sub_((column - high).clamp_(min=0), alpha=2)
+        return states
+
+    def has_left(self, states: Tensor) -> Tensor:
+        """Whether each state is past an exit by more than rounding. One that slides along a face is not."""
+        left = states.new_zeros(states.shape[:-1], dtype=torch.bool)
+        for column, (low, high), faces in zip(states.unbind(-1), self._ends, self.faces, strict=True):
+            slack = 8 * torch.finfo(states.dtype).eps * max(abs(low), abs(high))
+            if faces[0] == "exit":
+                left |= column < low - slack
+            if faces[1] == "exit":
+                left |= column > high + slack
+        return left
+
+    def pushes_on(self, kind: str, states: Tensor, velocities: Tensor) -> Tensor:
+        """`[B, d]`: the axes on which a state is at or past a face of this kind, and heading outwards."""
+        pushing = torch.zeros_like(states, dtype=torch.bool)
+        for axis, ((low, high), faces) in enumerate(zip(self._ends, self.faces, strict=True)):
+            if faces[0] == kind:
+                pushing[:, axis] |= (states[:, axis] <= low) & (velocities[:, axis] < 0)
+            if faces[1] == kind:
+                pushing[:, axis] |= (states[:, axis] >= high) & (velocities[:, axis] > 0)
+        return pushing
+
+    def holds(self, states: Tensor, margin: Tensor) -> Tensor:
+        """Whether each state is in the box or within `margin` `[d]` of it. A periodic axis holds everything."""
+        inside = states.new_ones(len(states), dtype=torch.bool)
+        for column, (low, high), wraps, extra in zip(
+            states.T, self._ends, self.periodic, margin.tolist(), strict=True
+        ):
+            if not wraps:
+                inside &= column.clamp(low - extra, high + extra) == column
+        return inside
+
+    def displacement(self, start: Tensor, end: Tensor) -> Tensor:
+        """`end - start`, the shorter way round on periodic axes."""
+        moves = end - start
+        for column, (low, high), wraps in zip(moves.unbind(-1), self._ends, self.periodic, strict=True):
+            if wraps:
+                column.sub_((column / (high - low)).round_(), alpha=high - low)
+        return moves
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        """`[count, d]` uniform states, on the generator's device."""
+        device = generator.device
+        shares = torch.rand(count, self.dimension, generator=generator, dtype=torch.float64, device=device)
+        return torch.lerp(self.low.to(device), self.high.to(device), shares)
+
+    def __repr__(self) -> str:
+        return f"Box({self.low.tolist()}, {self.high.tolist()}, boundary={self.boundary!r})"
+
+
+def require_box(domain: Any) -> None:
+    """Raise unless `domain` is a `Box`."""
+    if not isinstance(domain, Box):
+        raise ValueError(f"domain must be a fe.Box(low, high, boundary), got {domain!r:.80}")
+
+
+def _faces(boundary: Any, dimension: int) -> list[tuple[str, str]]:
+    entries = [boundary] * dimension if isinstance(boundary, str) else boundary
+    if not isinstance(entries, list | tuple) or len(entries) != dimension:
+        raise ValueError(
+            f"boundary must be one word, or a list of {dimension} with a word or a (low, high) pair for each "
+            f"axis; got {boundary!r}"
+        )
+    faces = []
+    for axis, entry in enumerate(entries):
+        pair = entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, entry)
+        for face in pair:
+            require_choice(f"boundary on axis {axis}", face, ("exit", "wall", "periodic"))
+        if list(pair).count("periodic") == 1:
+            raise ValueError(f"boundary on axis {axis} is {entry!r}; both faces must be periodic, or neither")
+        faces.append((pair[0], pair[1]))
+    return faces

@@ -1,1 +1,0 @@
-"""What the user brings: logs, equations and environments."""

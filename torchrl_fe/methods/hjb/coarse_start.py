@@ -1,0 +1,30 @@
+"""A first guess from a coarser mesh (Munos 1996, Remark 3). A poor one costs sweeps, and nothing else."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.bellman.fixed_point import solve_fixed_point
+from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.methods.hjb.tables import Scheme, Task, build_table
+from torchrl_fe.support.progress import chunks
+
+_COARSENING = 4  # on each of two axes; with more, the vertices fall by about as much
+_WORTH_A_COARSE_START = 1 << 15  # vertices
+_VERTICES_PER_CHUNK = 1 << 18
+
+
+def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]) -> Tensor | None:
+    """Values on `mesh`, or None where a guess does not pay."""
+    coarsening = _COARSENING ** (1 / max(1, mesh.dimension // 2))
+    cells = [math.ceil(count / coarsening) for count in mesh.cells]
+    if mesh.size < _WORTH_A_COARSE_START or task.allowed is not None or cells == mesh.cells:
+        return None
+    coarse = KuhnMesh(mesh.domain, cells, mesh.device, mesh.backend)
+    operator = build_table(task, scheme_on(coarse)).operator()
+    values = solve_fixed_point(operator, start=coarse_start(task, coarse, scheme_on)).values[0]
+    parts = chunks("Refining the values", mesh.size, _VERTICES_PER_CHUNK)
+    return torch.cat([coarse.interpolate(values, mesh.states(part)) for part in parts])

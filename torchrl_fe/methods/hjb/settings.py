@@ -1,0 +1,34 @@
+"""The options of `solve_hjb`."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torchrl_fe.support.checks import as_count, as_number, require_choice
+from torchrl_fe.support.settings import given
+
+_CHECKS: dict[str, Any] = {"dt": as_number, "horizon": as_number, "tol": as_number, "max_sweeps": as_count}
+
+
+@dataclass(frozen=True)
+class HjbSettings:
+    """`solve_hjb` explains each of these."""
+
+    method: str = "default"
+    max_vertices: int | None = None
+    dt: float | None = None
+    horizon: float | None = None
+    tol: float | None = None
+    max_sweeps: int | None = None
+
+    @classmethod
+    def of(cls, method: str, **options: Any) -> Self:
+        """The defaults, with those of `options` that are not None, checked."""
+        require_choice("method", method, ("default", "paper"))
+        options = given(**options)
+        options |= {name: check(name, options[name]) for name, check in _CHECKS.items() if name in options}
+        settings = cls(method, **options)
+        if settings.max_vertices is not None and (method == "paper" or settings.horizon is not None):
+            raise ValueError(
+                "max_vertices works with the default method and no horizon; leave one of them out"
+            )
+        return settings

@@ -1,0 +1,154 @@
+"""From a scheme on a mesh to a table, and from its values to Q. Both methods go through these."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.bellman.assembly import assemble
+from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
+from torchrl_fe.bellman.induction import solve_backwards
+from torchrl_fe.bellman.rows import Rows
+from torchrl_fe.bellman.solution import Solution
+from torchrl_fe.bellman.table import Table, bytes_held_here
+from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.laws.mesh import MeshLaw
+from torchrl_fe.methods.hjb.settings import HjbSettings
+from torchrl_fe.methods.hjb.visibility import Sighted, require_visible_targets
+from torchrl_fe.models.base import Model
+from torchrl_fe.models.constraints import PERMITTED, UNCONSTRAINED_REWARDS, Allowed, Constrained
+from torchrl_fe.models.flows import Equation
+from torchrl_fe.models.ode import EquationModel
+from torchrl_fe.models.user_functions import UserFunction
+from torchrl_fe.support.memory import require_memory
+
+
+class Task(NamedTuple):
+    """What `solve_hjb` is asked to solve."""
+
+    equation: Equation
+    final_reward: UserFunction
+    allowed: Allowed | None
+    starts: Tensor | None
+
+
+class Scheme(NamedTuple):
+    """A discrete problem: a mesh, and a model for each time step that an action may be held for."""
+
+    mesh: Mesh
+    models: Sequence[EquationModel]
+    steps: int = 0  # in the horizon, which needs every row to last exactly dt
+
+    def first(self, count: int) -> "Scheme":
+        return self._replace(models=self.models[:count])
+
+
+class Solved(NamedTuple):
+    """A law, and what the report says of how it was found."""
+
+    law: MeshLaw
+    report: dict[str, Any]
+
+
+def wrapped_models(task: Task, scheme: Scheme) -> list[Model]:
+    """The scheme's models, with the obstacles and the constraints of the task."""
+    models: list[Model] = list(scheme.models)
+    if task.equation.has_terminal_set:
+        models = [Sighted(model, scheme.mesh) for model in scheme.models]
+    if task.allowed is not None:
+        # The shortest step is never stopped on the way, so that an allowed action always has a row.
+        models = [Constrained(model, task.allowed, on_the_way=model is not models[-1]) for model in models]
+    return models
+
+
+def build_table(task: Task, scheme: Scheme, whole: bool = False) -> Table:
+    """A table that is ready to solve."""
+    table = Table.build(
+        wrapped_models(task, scheme), scheme.mesh, scheme.mesh, scheme.mesh.backend, whole=whole
+    )
+    if task.allowed is not None:
+        table.close_dead_ends(scheme.steps)
+    return table
+
+
+def build_checked_table(task: Task, scheme: Scheme) -> Table:
+    """The same, unless it cannot fit in memory, or the mesh misses a target."""
+    mesh = scheme.mesh
+    one_vertex = assemble(scheme.models, mesh, mesh, slice(1))
+    row_bytes = one_vertex.nbytes - (0 if one_vertex.moves is None else one_vertex.moves.nbytes)
+    require_room(task, mesh.size, bytes_held_here(row_bytes), mesh.device, scheme.steps)
+    table = build_table(task, scheme)
+    require_visible_targets(scheme.models[0], mesh, table, task.final_reward.function is not None)
+    return table
+
+
+def require_room(task: Task, vertices: int, row_bytes: float, device: torch.device, steps: int = 0) -> None:
+    """`row_bytes` are those that this process holds for each vertex."""
+    copies = 1.5 if task.equation.has_terminal_set or task.allowed else 1
+    vectors = (steps + 1) * (len(task.equation.actions) + 1) if steps else WORKING_VECTORS
+    require_memory(
+        vertices * (copies * row_bytes + 8 * vectors),
+        device,
+        f"a mesh of {vertices:,} vertices" + (f" over {steps:,} steps" if steps else ""),
+        "use fewer" + (", shorten the horizon or raise dt" if steps else ""),
+    )
+
+
+def solve_over_time(task: Task, scheme: Scheme, settings: HjbSettings) -> Solved:
+    """Backward induction from the final reward."""
+    equation = task.equation
+    table = build_checked_table(task, scheme)
+    states = scheme.mesh.states()
+    final = task.final_reward(states).clone()
+    ended = equation.in_terminal_set(states)
+    final[ended] = equation.terminal_rewards(states[ended])
+    solution = solve_backwards(table.operator(), scheme.steps + 1, final, settings.max_sweeps)
+
+    def layers(free: Table) -> Tensor:
+        q = final.new_empty(scheme.steps + 1, len(states), len(equation.actions))
+        q[0] = final[:, None]
+        for layer in range(scheme.steps):
+            q[layer + 1] = free.q_values(solution.values[layer])
+        return q
+
+    return _solved(scheme, table, solution, layers, settings.horizon)
+
+
+def stationary(scheme: Scheme, table: Table, solution: Solution) -> Solved:
+    """The law of a fixed point. It uses up the table."""
+    return _solved(
+        scheme, table, solution, lambda free: free.q_values(solution.values[0], last_use=True)[None]
+    )
+
+
+def _solved(
+    scheme: Scheme,
+    table: Table,
+    solution: Solution,
+    q_values: Callable[[Table], Tensor],
+    horizon: float | None = None,
+) -> Solved:
+    time_step = scheme.models[0].time_step
+    report: dict[str, Any] = {
+        "dt": time_step.dt,
+        "time_steps": len(scheme.models),
+        "substeps": time_step.substeps,
+        "coverage": 1.0,
+    }
+    counted = None
+    if PERMITTED in table.rows.notes:
+        permitted = table.per_node(lambda rows: rows.notes[PERMITTED][:, 0])
+        dead = ~permitted.any(1, keepdim=True)
+        counted = permitted | dead
+        report["dead_ends"] = int(dead.sum())
+        table = table.changed(_with_forbidden_pairs)
+    report |= {**table.footprint(), "sweeps": solution.sweeps, "error_bound": solution.error_bound}
+    return Solved(MeshLaw(scheme.mesh, q_values(table), horizon, counted), report)
+
+
+def _with_forbidden_pairs(rows: Rows, nodes: slice) -> Rows:
+    """They get their Q back, because the states between vertices may allow them."""
+    alive = rows.notes[PERMITTED].any(2, keepdim=True)
+    return dataclasses.replace(rows, rewards=rows.notes[UNCONSTRAINED_REWARDS].where(alive, rows.rewards))

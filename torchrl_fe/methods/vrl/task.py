@@ -1,0 +1,75 @@
+"""What a fit is asked to solve: a log, its action set, and a discount and a horizon in its own time."""
+
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchrl_fe.models.actions import as_action_set, holds_words, infer_actions, place_of_word, places_in
+from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.support.checks import as_count, as_number
+from torchrl_fe.support.discounting import NO_DISCOUNT, Discount, discount_for_steps, usual_duration
+
+_CLOCK_JITTER = 0.05  # by which the steps of a horizon may differ
+
+
+class Timing(NamedTuple):
+    """The discount, the horizon rounded to whole steps, and their number (0 without a horizon)."""
+
+    discount: Discount
+    horizon: float | None
+    steps: int
+
+
+class Task(NamedTuple):
+    """Everything about a fit that is not a setting of the method."""
+
+    data: Transitions
+    actions: Tensor
+    columns: Tensor  # for each row, the place of its action in `actions`
+    timing: Timing
+    allowed: Allowed | None
+    backend: str
+
+
+def choose_timing(data: Transitions, gamma: float | None, horizon: float | None) -> Timing:
+    """From the user's `gamma` and `horizon`, either of which may be missing."""
+    dt = usual_duration(data.durations, data.terminated)
+    discount = NO_DISCOUNT if gamma is None and horizon is not None else discount_for_steps(gamma, dt)
+    if not discount.rate and horizon is None:
+        raise ValueError("gamma = 1 needs a horizon; give horizon=, or a gamma below 1")
+    if data.durations is None:
+        steps = 0 if horizon is None else as_count("horizon", horizon)
+        return Timing(discount, steps or None, steps)
+    dt = dt or 1.0
+    durations = data.durations.where(~data.terminated, dt)  # a last step may end early
+    if durations.min() == 0:
+        raise ValueError(f"row {int(durations.argmin())} takes no time and ends nothing; drop such rows")
+    if horizon is None:
+        return Timing(discount, None, 0)
+    row = int((durations - dt).abs().argmax())
+    if abs(durations[row] - dt) > _CLOCK_JITTER * dt:
+        raise ValueError(
+            f"a horizon needs evenly sampled steps, but row {row} lasts {float(durations[row]):g} where most "
+            f"last {dt:g}; use gamma alone, or resample the log"
+        )
+    horizon = as_number("horizon", horizon)
+    steps = max(1, round(horizon / dt))
+    return Timing(discount, horizon if math.isclose(horizon, steps * dt, rel_tol=1e-6) else steps * dt, steps)
+
+
+def action_columns(data: Transitions, actions: Any) -> tuple[Tensor, Tensor]:
+    """The action set, by default the log's, and each row's place in it."""
+    if actions is None:
+        return infer_actions(data.actions)
+    if data.action_names is not None and holds_words(actions):
+        actions = [place_of_word(word, data.action_names, "the log's actions") for word in actions]
+    actions = as_action_set(actions, data.device)
+    columns = places_in(actions, data.actions)
+    untried = columns.bincount(minlength=len(actions)) == 0
+    if untried.any():  # equation 14
+        raise ValueError(
+            f"the log never takes the action {actions[untried][0].tolist()}; remove it from actions"
+        )
+    return actions, columns

@@ -1,0 +1,62 @@
+"""What every model is, and what it gives."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Takes states on the way `[B, d]` and the actions being held, and says which of them may not go on.
+Barrier = Callable[[Tensor, Tensor], Tensor]
+
+
+class Outcomes(NamedTuple):
+    """What follows each of B states under each of m actions, as K outcomes.
+
+    An outcome's chance, its duration and whether it ends come together in its weight, which is the chance
+    times the discount over that duration, and 0 at an end.
+    """
+
+    rewards: Tensor  # [B, m]: the mean, discounted to the start; -inf rules the action out
+    weights: Tensor  # [B, m, K]
+    arrivals: Tensor  # [B, m, K, d]; or [B, m, K], from a model that arrives on numbered nodes
+    ended: Tensor | None = None  # [B, m, K]
+    # [B, m, K, d + 1], from a model that knows that some corners of a mesh's simplex must not count.
+    corner_weights: Tensor | None = None
+    notes: Mapping[str, Tensor] = MappingProxyType({})  # each [B, ...]; the table keeps them beside its rows
+
+
+class Model:
+    """One step of a system.
+
+    Attributes:
+        actions: the action set, `[m]` or `[m, c]`. A model of a log takes places in the log's set.
+    """
+
+    actions: Tensor
+
+    def outcomes(
+        self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
+    ) -> Outcomes:
+        """What follows each of `states` `[B, d]` under each of `actions`, from the time `t`.
+
+        A path that the `barrier` stops is ruled out. A model whose steps have no path ignores it.
+        """
+        raise NotImplementedError
+
+    @property
+    def work_per_state(self) -> int:
+        """About how many numbers `outcomes` holds for each state, which decides how many it gets at once."""
+        return 4 * len(self.actions)
+
+    @property
+    def relaxed(self) -> "Model | None":
+        """If this model rules out actions that it knows little about, the same model without that rule."""
+        return None
+
+
+def every_pair(states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    """Each state under each action, `[B * m, ...]`, with the action changing fastest."""
+    # Column-major, as the integrators work.
+    repeated = states.T[:, :, None].expand(-1, -1, len(actions)).flatten(1).T
+    return repeated, actions.to(states.device).repeat(len(states), *[1] * (actions.ndim - 1))

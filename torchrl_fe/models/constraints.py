@@ -1,0 +1,84 @@
+"""Action constraints, `allowed(x [B, d]) -> bool [B, m]`, and the one wrapper that puts them on a model."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.models.actions import places_in
+from torchrl_fe.models.base import Barrier, Model, Outcomes
+from torchrl_fe.models.user_functions import call_on_batch, require_function
+from torchrl_fe.support.checks import as_tensor
+
+Allowed = Callable[[Tensor], Tensor]
+
+# Notes of a constrained model.
+PERMITTED = "permitted"
+UNCONSTRAINED_REWARDS = "unconstrained rewards"
+
+
+@dataclass(frozen=True)
+class Constrained(Model):
+    """A model in which actions that are not `allowed` are ruled out.
+
+    With `on_the_way`, so is an action that passes through a state where it is not allowed.
+    """
+
+    model: Model
+    allowed: Allowed
+    on_the_way: bool = False
+
+    @property
+    def actions(self) -> Tensor:  # type: ignore[override]
+        return self.model.actions
+
+    @property
+    def work_per_state(self) -> int:
+        return self.model.work_per_state
+
+    def outcomes(
+        self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
+    ) -> Outcomes:
+        outcomes = self.model.outcomes(states, actions, t, self._forbids if self.on_the_way else barrier)
+        mask = permitted(self.allowed, states, len(self.actions))[:, self._columns(actions, states.device)]
+        relaxed = self.model.relaxed
+        fallback = (
+            None if relaxed is None else lambda rows: relaxed.outcomes(states[rows], actions, t).rewards
+        )
+        notes = {**outcomes.notes, PERMITTED: mask, UNCONSTRAINED_REWARDS: outcomes.rewards}
+        return outcomes._replace(rewards=rule_out(outcomes.rewards, mask, fallback), notes=notes)
+
+    def _columns(self, actions: Tensor, device: torch.device) -> Tensor:
+        return places_in(self.actions.to(device), actions.to(device))
+
+    def _forbids(self, states: Tensor, held: Tensor) -> Tensor:
+        mask = permitted(self.allowed, states, len(self.actions))
+        return ~mask.gather(1, self._columns(held, states.device)[:, None])[:, 0]
+
+
+def permitted(allowed: Allowed, states: Tensor, action_count: int) -> Tensor:
+    """The user's mask at these states, checked."""
+    require_function("allowed", allowed)
+    answer = call_on_batch("allowed", allowed, states.contiguous().clone())
+    mask = as_tensor("the result of allowed", answer, states.device)
+    if mask.dtype != torch.bool or mask.shape != (len(states), action_count):
+        raise ValueError(
+            f"allowed returned {mask.dtype} of shape {list(mask.shape)}; it must return booleans of shape "
+            f"[{len(states)}, {action_count}], with columns in the order of the actions"
+        )
+    return mask
+
+
+def rule_out(scores: Tensor, mask: Tensor, relaxed: Callable[[Tensor], Tensor] | None) -> Tensor:
+    """`scores` `[B, m]`, with -inf outside the mask.
+
+    A model's own rule gives way where it would leave no allowed action: `relaxed` scores those rows without it.
+    """
+    scores = scores.where(mask, -math.inf)
+    if relaxed is not None:
+        stuck = ((scores.amax(1) == -math.inf) & mask.any(1)).nonzero()[:, 0]
+        if len(stuck):
+            scores[stuck] = relaxed(stuck).where(mask[stuck], -math.inf)
+    return scores

@@ -1,0 +1,103 @@
+"""Flows: what an integrator needs to know of a system in continuous time."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.models.user_functions import UserFunction
+from torchrl_fe.support.discounting import Discount
+
+
+class Flow:
+    """dx/dt and a reward rate over a box, and the places where trajectories end."""
+
+    domain: Box
+    is_partial = False  # whether it is unknown in places, where its velocities are NaN
+
+    @property
+    def has_terminal_set(self) -> bool:
+        return False
+
+    @property
+    def can_end(self) -> bool:
+        return self.has_terminal_set or self.domain.has_exits
+
+    def velocities(self, states: Tensor, actions: Tensor) -> Tensor:
+        return self.rates(states, actions)[0]
+
+    def rates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The velocities `[B, d]` and the reward rates `[B]`."""
+        raise NotImplementedError
+
+    def in_terminal_set(self, states: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def terminal_rewards(self, states: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Equation(Flow):
+    """A `ControlProblem` as the models see it: the user's functions, each behind its checks."""
+
+    domain: Box
+    actions: Tensor
+    discount: Discount
+    dynamics: UserFunction
+    running_reward: UserFunction
+    terminal_reward: UserFunction
+    is_terminal: UserFunction
+    noise: UserFunction
+
+    @property
+    def has_terminal_set(self) -> bool:
+        return self.is_terminal.function is not None
+
+    @property
+    def has_noise(self) -> bool:
+        return self.noise.function is not None
+
+    def velocities(self, states: Tensor, actions: Tensor) -> Tensor:
+        return self.dynamics(states, actions)
+
+    def rates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return self.dynamics(states, actions), self.running_reward(states, actions)
+
+    def in_terminal_set(self, states: Tensor) -> Tensor:
+        return self.is_terminal(states)
+
+    def terminal_rewards(self, states: Tensor) -> Tensor:
+        return self.terminal_reward(states)
+
+    def require_payable_terminal_reward(self) -> None:
+        if self.terminal_reward.function is not None and not self.can_end:
+            raise ValueError(
+                "terminal_reward is never paid, because there is no exit face and no is_terminal; "
+                "for a reward at the horizon, give solve_hjb final_reward= in its place"
+            )
+
+    def require_no_noise(self, method: str, remedy: str) -> None:
+        if self.has_noise:
+            raise ValueError(f"{method} cannot honour the problem's noise; {remedy}")
+
+
+class StraightLines(Flow):
+    """Straight motion among the ends of another flow. An "action" `[d + 1]` is a velocity and a reward rate."""
+
+    def __init__(self, ends: Flow) -> None:
+        self.domain = ends.domain
+        self._ends = ends
+
+    @property
+    def has_terminal_set(self) -> bool:
+        return self._ends.has_terminal_set
+
+    def rates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return actions[:, :-1], actions[:, -1]
+
+    def in_terminal_set(self, states: Tensor) -> Tensor:
+        return self._ends.in_terminal_set(states)
+
+    def terminal_rewards(self, states: Tensor) -> Tensor:
+        return self._ends.terminal_rewards(states)

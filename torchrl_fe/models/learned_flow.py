@@ -1,0 +1,94 @@
+"""Replay: the mean flow that was observed, as a model. In the paper's terms, indirect learning."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
+from torchrl_fe.models.flows import Flow
+from torchrl_fe.models.integration import MIDPOINT, Integrator
+from torchrl_fe.models.learned_crossing import Crossing, LearnedCrossing, as_pairs
+from torchrl_fe.models.scales import Scales, is_steady
+from torchrl_fe.models.time_steps import LONG_AND_SHORT, TimeStep, longer_steps
+
+_TOP_SPEED = 0.99  # as a quantile; a bounce or a jump in the log would set the very top
+
+
+class LearnedFlow(Flow):
+    """The mean flow between the vertices. It is known where it was mostly seen and nothing ends nearby.
+
+    Its actions are places in the action set.
+    """
+
+    is_partial = True
+
+    def __init__(self, at_vertices: LearnedCrossing) -> None:
+        self.mesh = at_vertices.statistics.mesh
+        self.domain = self.mesh.domain
+        self._seen = at_vertices.statistics.times > 0
+        self._means = at_vertices.means
+        ends = (at_vertices.endings.hazards > 0) | at_vertices.endings.exits
+        self._fields = torch.cat([self._seen[..., None], ends[..., None], self._means], 2).flatten(0, 1)
+
+    @property
+    def can_end(self) -> bool:
+        return False  # near an end it is unknown instead
+
+    def rates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        corners, weights = self.mesh.corners(states.nan_to_num())
+        pairs = corners.mul_(self._seen.shape[1]).add_(actions[:, None])
+        mixed = torch.nn.functional.embedding_bag(pairs, self._fields, per_sample_weights=weights, mode="sum")
+        known = (mixed[:, 0] > 0.5) & (mixed[:, 1] < 1e-9) & ~states[:, 0].isnan()
+        means = mixed[:, 2:] / mixed[:, :1].where(known[:, None], math.nan)
+        return means[:, 1:], means[:, 0]
+
+    def time_steps(self, rate: float) -> list[TimeStep]:
+        """A long and a short one, in substeps of about a cell."""
+        cells = self.mesh.cells
+        speeds = (self._means[self._seen][:, 1:] / self.mesh.widths).abs()
+        speeds = speeds if len(speeds) else speeds.new_zeros(1, self.mesh.dimension)
+        top = speeds.kthvalue(math.ceil(_TOP_SPEED * len(speeds)), 0).values
+        scales = Scales(top.cpu() / torch.tensor(cells), is_steady(speeds, top))
+        durations = longer_steps(scales, cells, rate, LONG_AND_SHORT)
+        return [TimeStep(dt, max(1, math.ceil(dt * float(top.max()) - 1e-6))) for dt in durations]
+
+
+@dataclass(frozen=True)
+class LearnedStep(Model):
+    """The longer step, for as long as the flow is known. Where it is not known at all, one simplex."""
+
+    flow: LearnedFlow
+    time_step: TimeStep
+    otherwise: LearnedCrossing
+
+    @property
+    def actions(self) -> Tensor:  # type: ignore[override]
+        return self.otherwise.actions
+
+    @property
+    def work_per_state(self) -> int:
+        return self.otherwise.work_per_state
+
+    def outcomes(
+        self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
+    ) -> Outcomes:
+        discount = self.otherwise.statistics.discount
+        starts, columns = every_pair(states, actions)
+        arrival = Integrator(self.flow, MIDPOINT, discount, barrier).advance(starts, columns, *self.time_step)
+        corners = self.flow.mesh.corners(arrival.states)
+        followed = Crossing(arrival.rewards, discount.after(arrival.durations), arrival.states, *corners)
+        stuck = (arrival.durations == 0).nonzero()[:, 0]
+        for field, short in zip(
+            followed, self.otherwise.crossing(starts[stuck], columns[stuck]), strict=True
+        ):
+            field[stuck] = short
+        return as_pairs(followed, len(actions))
+
+
+def replay_models(at_vertices: LearnedCrossing) -> list[Model]:
+    """The longer step through the learned flow, for each of its time steps."""
+    flow = LearnedFlow(at_vertices)
+    time_steps = flow.time_steps(at_vertices.statistics.discount.rate)
+    return [LearnedStep(flow, time_step, at_vertices) for time_step in time_steps]

@@ -1,0 +1,132 @@
+"""Noise, dx = f dt + sigma dW: as 2q outcomes of a model, and as random paths for the simulator."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.models.base import Barrier, Outcomes, every_pair
+from torchrl_fe.models.flows import Equation, StraightLines
+from torchrl_fe.models.integration import MIDPOINT, RUNGE_KUTTA_4, Arrival, Integrator
+from torchrl_fe.models.ode import EquationModel, as_outcomes
+
+
+@dataclass(frozen=True)
+class SdeModel(EquationModel):
+    """Each outcome is a jump of +-sqrt(q dt) sigma_j, and then the flow.
+
+    Where an end cuts a pair of jumps to the shares s+ and s-, the pair keeps its mean of zero by the chances
+    s- : s+, and lasts s+ s- dt, which is how long a Brownian motion takes to leave that interval.
+    """
+
+    jump_checks: int  # how often a jump looks for the terminal set
+
+    def outcomes(
+        self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
+    ) -> Outcomes:
+        equation = self.equation
+        starts, held = every_pair(states, actions)
+        noise = _noise_outside_the_terminal_set(equation, starts, held)
+        jumps = math.sqrt(noise.shape[2] * self.time_step.dt) * noise.permute(2, 0, 1)
+        pairs = [
+            [_jump(equation, starts, sign * jump, self.jump_checks) for sign in (1, -1)] for jump in jumps
+        ]
+        shares = torch.stack([torch.stack([side.durations for side in pair]) for pair in pairs]).clamp(
+            min=1e-9
+        )
+        times = shares.prod(1)
+        # A pair that lasts less is taken more often, so that every direction diffuses at its own rate.
+        chances = shares.flip(1) / shares.sum(1, keepdim=True) * (1 / times / (1 / times).sum(0))[:, None]
+        integrator = Integrator(equation, MIDPOINT, equation.discount, barrier)
+        branches = []
+        for pair, pair_chances, time in zip(pairs, chances, times * self.time_step.dt, strict=True):
+            for side, chance in zip(pair, pair_chances, strict=True):
+                flowed = integrator.advance(side.states, held, time, self.time_step.substeps)
+                if side.ended.any():
+                    flowed = _either(side.ended, self._ended_by_noise(starts, held, side, time), flowed)
+                branches.append((chance, flowed))
+        return as_outcomes(branches, len(actions), equation.discount)
+
+    def _ended_by_noise(self, starts: Tensor, held: Tensor, jump: Arrival, time: Tensor) -> Arrival:
+        """It earns the rate of its start for as long as the pair lasts."""
+        moved = jump.ended & (jump.durations > 0)
+        rates = self.equation.running_reward(starts[moved], held[moved])
+        earned = torch.zeros_like(time).index_put_(
+            (moved,), rates * self.equation.discount.during(time[moved])
+        )
+        return jump._replace(rewards=earned, durations=time)
+
+
+def sample_paths(
+    equation: Equation,
+    states: Tensor,
+    actions: Tensor,
+    durations: float | Tensor,
+    substeps: int,
+    generator: torch.Generator,
+) -> Arrival:
+    """One random path from each state: in each substep the flow, and then a Gaussian jump."""
+    step = (
+        torch.as_tensor(durations, dtype=torch.float64, device=states.device).expand(len(states)) / substeps
+    )
+    zeros = step.new_zeros(len(states))
+    total = Arrival(states.double(), zeros, zeros, zeros.bool(), zeros)
+    integrator = Integrator(equation, RUNGE_KUTTA_4)
+    for _ in range(substeps):
+        flowed = integrator.advance(total.states, actions, step, 1)
+        inside = equation.domain.confine_(total.states.clone())
+        noise = _noise_outside_the_terminal_set(equation, inside, actions) * step.sqrt()[:, None, None]
+        shape = (len(states), 1, noise.shape[2])
+        draws = torch.randn(shape, generator=generator, device=step.device, dtype=step.dtype)
+        jumped = _jump(equation, flowed.states, (noise * draws).sum(2), 1)
+        if equation.domain.has_exits:
+            jumped = _leave_between(equation, total.states, jumped, noise.square().sum(2), generator)
+        share = 1 - 0.5 * jumped.ended  # an end by noise comes halfway through the substep, on average
+        jumped = jumped._replace(rewards=flowed.rewards * share, durations=step * share)
+        moved = _either(flowed.ended, flowed, jumped)
+        moved = moved._replace(
+            rewards=total.rewards + moved.rewards, durations=total.durations + moved.durations
+        )
+        total = _either(total.ended, total, moved)
+    return total
+
+
+def _jump(equation: Equation, states: Tensor, jumps: Tensor, checks: int) -> Arrival:
+    """Move in a straight line, bouncing off walls. The duration is the share of the jump made before an end."""
+    jumps = equation.domain.reflect_(states + jumps) - states
+    unpaid = torch.nn.functional.pad(jumps, (0, 1))
+    substeps = checks if equation.has_terminal_set else 1
+    return Integrator(StraightLines(equation)).advance(states, unpaid, 1.0, substeps)
+
+
+def _noise_outside_the_terminal_set(equation: Equation, states: Tensor, actions: Tensor) -> Tensor:
+    free = ~equation.in_terminal_set(states)
+    asked = free if free.any() else ~free  # only the function knows q
+    found = equation.noise(states[asked], actions[asked])
+    return found.new_zeros(len(states), *found.shape[1:]).index_put_((asked,), found) * free[:, None, None]
+
+
+def _either(mask: Tensor, chosen: Arrival, otherwise: Arrival) -> Arrival:
+    pairs = zip(chosen, otherwise, strict=True)
+    return Arrival(*(torch.where(mask.view(-1, *[1] * (one.ndim - 1)), one, other) for one, other in pairs))
+
+
+def _leave_between(
+    equation: Equation, starts: Tensor, jumped: Arrival, variances: Tensor, generator: torch.Generator
+) -> Arrival:
+    """A path between two points inside may still have touched an exit, with the chance that a Brownian bridge does."""
+    domain = equation.domain
+    states = jumped.states.clone()
+    ended = jumped.ended.clone()
+    for axis, faces in enumerate(domain.faces):
+        for face, end in zip(faces, (float(domain.low[axis]), float(domain.high[axis])), strict=True):
+            if face == "exit":
+                chance = torch.exp(
+                    -2 * (starts[:, axis] - end) * (states[:, axis] - end) / variances[:, axis]
+                )
+                left = ~ended & (torch.rand(len(states), generator=generator, device=states.device) < chance)
+                states[:, axis].masked_fill_(left, end)
+                ended |= left
+    paid = jumped.terminal_rewards.index_put((ended,), equation.terminal_rewards(states[ended]))
+    return jumped._replace(states=states, ended=ended, terminal_rewards=paid)

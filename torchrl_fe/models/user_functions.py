@@ -1,0 +1,143 @@
+"""Calls the user's batched functions, and says what is wrong with them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.support.checks import as_tensor
+
+_ROUNDING = 1e-4  # relative; float32 products may round differently in a batch of another size
+_SPARE_ROWS = 5  # so that a trial batch is never square, which would let x[0] pass for x[:, 0]
+
+
+def require_function(name: str, function: Any) -> None:
+    """Raise unless it can be called."""
+    if not callable(function):
+        raise ValueError(f"{name} must be a function of a batch of states, got {function!r:.80}")
+
+
+def call_on_batch(
+    name: str,
+    function: Callable[..., Any],
+    *arguments: Tensor,
+    suspects: tuple[type[Exception], ...] = (RuntimeError, IndexError, TypeError),
+) -> Any:
+    """`function(*arguments)`. The errors that a function written for one state raises get an explanation."""
+    try:
+        return function(*arguments)
+    except suspects as error:
+        raise ValueError(f"{name} raised {type(error).__name__}: {error}; {_batching(arguments)}") from error
+
+
+def _batching(arguments: tuple[Tensor, ...]) -> str:
+    shapes = " and ".join(f"{name} {list(batch.shape)}" for name, batch in zip("xu", arguments, strict=False))
+    return f"it is called with a batch of states, {shapes}, so write x[:, 0] for x[0] and reduce with dim=1"
+
+
+class UserFunction:
+    """A function of states (and actions), whose answers come back as float64 or as flags.
+
+    Args:
+        function: None stands for zero, or false.
+        shape: of one state's answer. A size of None is the function's to choose.
+        dtype: what its arguments come as.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any] | None,
+        shape: tuple[int | None, ...],
+        dtype: torch.dtype,
+        gives_flags: bool = False,
+    ) -> None:
+        if function is not None:
+            require_function(name, function)
+        self.name = name
+        self.function = function
+        self._shape = shape
+        self._dtype = dtype
+        self._answer_type = torch.bool if gives_flags else torch.float64
+        self._tried = False
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        states = arguments[0]
+        if self.function is None or not states.shape[0]:
+            sizes = [size or 1 for size in self._shape]
+            return states.new_zeros(len(states), *sizes, dtype=self._answer_type)
+        answer = self._answer(arguments)
+        if not self._tried and len(states) > states.shape[1] + _SPARE_ROWS:
+            self._try_again(arguments, answer)
+            self._tried = True
+        return answer
+
+    def _answer(self, arguments: tuple[Tensor, ...]) -> Tensor:
+        assert self.function is not None
+        given = [_own_copy(argument).to(self._dtype) for argument in arguments]
+        # Once it has worked on a batch, its errors are its own.
+        suspects = () if self._tried else (Exception,)
+        returned = call_on_batch(self.name, self.function, *given, suspects=suspects)
+        answer = self._shaped(as_tensor(f"the result of {self.name}", returned, given[0].device), arguments)
+        if self._answer_type == torch.float64:
+            return self._finite(answer.double(), arguments)
+        if (
+            isinstance(returned, Tensor) and not returned.ndim
+        ):  # such a test is nearly always false for a batch
+            raise ValueError(f"{self.name} gave one answer for all the states; {_batching(arguments)}")
+        if answer.dtype != torch.bool:
+            raise ValueError(
+                f"{self.name} returned {answer.dtype} at {arguments[0][0].tolist()}; it must return booleans"
+            )
+        return answer
+
+    def _shaped(self, answer: Tensor, arguments: tuple[Tensor, ...]) -> Tensor:
+        states = arguments[0]
+        wanted = (len(states), *self._shape)
+        if not answer.ndim and not self._shape:
+            return answer.expand(len(states))
+        sizes = zip(wanted, answer.shape, strict=False)
+        if answer.ndim == len(wanted) and all(found == (size or found or 1) for size, found in sizes):
+            return answer
+        raise ValueError(
+            f"{self.name} returned shape {list(answer.shape)} for {len(states)} states such as "
+            f"{states[0].tolist()}; it must return {str(list(wanted)).replace('None', 'q')}, "
+            "a row for each state of the batch"
+        )
+
+    def _finite(self, answer: Tensor, arguments: tuple[Tensor, ...]) -> Tensor:
+        if math.isfinite(answer.sum()):
+            return answer
+        row = int((~answer.isfinite()).reshape(len(answer), -1).any(1).int().argmax())
+        action = f" under the action {arguments[1][row].tolist()}" if len(arguments) > 1 else ""
+        raise ValueError(
+            f"{self.name} returned {answer[row].tolist()} at the state {arguments[0][row].tolist()}{action}; "
+            "it must be finite throughout the box"
+        )
+
+    def _try_again(self, arguments: tuple[Tensor, ...], answer: Tensor) -> None:
+        """A few of the same states must give the same answers, each time and whatever else is in the batch."""
+        total, dimension = arguments[0].shape
+        count = dimension + _SPARE_ROWS
+        rows = torch.arange(count, device=answer.device) * (total - 1) // (count - 1)
+        few = tuple(argument[rows] for argument in arguments)
+        first = self._answer(few).clone()
+        if not torch.equal(first, self._answer(few)):
+            raise ValueError(
+                f"{self.name} is random: it gave two answers for the same states; "
+                "make it deterministic, and describe random pushes with noise="
+            )
+        expected = answer[rows].double()
+        differs = (first.double() - expected).abs() > _ROUNDING * expected.abs().max()
+        if differs.reshape(count, -1).any(1).sum() > 1:  # one state may sit on a jump of the function
+            raise ValueError(
+                f"{self.name} gives a state another answer when other states come with it; "
+                + _batching(arguments)
+            )
+
+
+def _own_copy(batch: Tensor) -> Tensor:
+    """A contiguous copy, which the function may change or view as it likes. Stacking is the quickest."""
+    return batch.clone() if batch.is_contiguous() or batch.ndim == 1 else torch.stack(batch.unbind(1), 1)

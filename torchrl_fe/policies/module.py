@@ -1,0 +1,113 @@
+"""A torch module that stays right whatever torch or multiprocessing does to it."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+_EXTRA_STATE = "_extra_state"  # torch's name for it in a state dict
+
+
+class _Cache:
+    """Something derived from tensors, which it holds so that their ids cannot be reused."""
+
+    entry: tuple[Any, Any, list[Any]] = (None, None, [])
+
+
+class TensorsAndSettings(torch.nn.Module):
+    """The tensors and the settings mean nothing apart, so they change together or not at all.
+
+    What is derived from them, such as a search tree, is built on first use, built again if a tensor is replaced
+    or written to, and never pickled.
+    """
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], settings: dict[str, Any], report: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+        self.report = report
+        self.backend = "auto"
+        self._adopt(settings)
+
+    def _adopt(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+        self._cache = _Cache()
+
+    def _derive(self) -> Any:
+        raise NotImplementedError
+
+    def _derived(self) -> Any:
+        key, derived, _ = self._cache.entry
+        return derived if key == self._key() else self._remember(self._derive())
+
+    def _remember(self, derived: Any) -> Any:
+        self._cache.entry = (self._key(), derived, list(self._buffers.values()))
+        return derived
+
+    def _key(self) -> list[Any]:
+        tensors: Any = self._buffers.values()
+        return [self.backend, *[(id(each), each.is_inference() or each._version) for each in tensors]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_cache": _Cache()}
+
+    def __copy__(self) -> Self:
+        """Shares the tensors and what is derived from them, until either module moves or loads."""
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self), _buffers=dict(self._buffers))
+        return twin
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a change of device but not of type: rounding would merge states and corrupt the values."""
+
+        def move(tensor: Tensor) -> Tensor:
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        before = next(self.buffers()).device
+        super()._apply(move, recurse)
+        if next(self.buffers()).device != before:
+            self._cache = _Cache()
+            self.backend = "torch" if self.backend == "torch" else "auto"
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        text = json.dumps({**self.settings, "report": self.report})
+        return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        settings = json.loads(bytes(state.tolist()))
+        self.report = settings.pop("report", {})
+        self._adopt(settings)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *torchs_own: Any) -> None:
+        """All or nothing, even when not strict. Torch would load whatever fits, and only then complain."""
+        errors = torchs_own[-1]
+        given = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        given = {name: value for name, value in given.items() if "." not in name}
+        own: dict[str, Any] = dict(self._buffers)
+        if not given:
+            torchs_own[-3].extend(prefix + name for name in (*own, _EXTRA_STATE))  # the missing keys
+            return
+        faults = sorted(given.keys() ^ {*own, _EXTRA_STATE})
+        faults += [name for name in own if name in given and _form(given[name]) != _form(own[name])]
+        if faults or given[_EXTRA_STATE].dtype != torch.uint8:
+            errors.append(
+                f"nothing was loaded, because the state is of another kind or size of policy (see {faults}); "
+                "use policy.save and fe.load"
+            )
+            return
+        self.set_extra_state(given[_EXTRA_STATE])
+        for name, tensor in own.items():  # new tensors, since a copy of this module may share the old ones
+            device = given[name].device if tensor.is_meta else tensor.device
+            self._buffers[name] = given[name].detach().to(device, copy=True)
+
+
+def _form(tensor: Any) -> tuple[Any, Any]:
+    return getattr(tensor, "shape", None), getattr(tensor, "dtype", None)

@@ -1,0 +1,1 @@
+"""What the user states: a log of transitions, a step function or an equation."""

@@ -1,0 +1,1 @@
+"""What every layer needs: input checks, files, memory limits, progress, ranks and checkpoints."""

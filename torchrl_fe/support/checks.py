@@ -1,0 +1,154 @@
+"""Turns what users pass into tensors and numbers, or says what is wrong with it."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Device = torch.device | str | None
+
+
+def as_device(device: torch.device | str) -> torch.device:
+    """The CPU, or a CUDA GPU that this machine has."""
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device {device!r} is unknown; use 'cpu', 'cuda' or 'cuda:N'") from None
+    if chosen.type != "cpu" and (chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count()):
+        raise ValueError(f"device '{chosen}' is neither the CPU nor a CUDA GPU of this machine; use 'cpu'")
+    return chosen
+
+
+def as_tensor(name: str, value: Any, device: Device = None) -> Tensor:
+    """A detached tensor of the same type. Lists go through NumPy, so their floats become float64."""
+    if not isinstance(value, Tensor):
+        _refuse_masked(name, value)
+        try:
+            if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+                value = torch.stack(list(value))
+            else:
+                array = np.asarray(value)
+                # torch cannot share memory that is read-only, reversed or big-endian.
+                value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"{name} must be a rectangular array of numbers, got {value!r:.80}") from None
+    if value.is_complex():
+        raise ValueError(f"{name} must be real, got {value.dtype}")
+    value = value.detach() if value.requires_grad else value
+    return value if device is None else value.to(device)
+
+
+def _refuse_masked(name: str, value: Any) -> None:
+    """Conversion would drop the mask, and whatever lies under it would pass for a reading."""
+    has_rows = isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray)
+    if any(map(np.ma.is_masked, value if has_rows else [value])):
+        raise ValueError(f"{name} has masked entries; drop those rows, or fill them in")
+
+
+def as_floats(name: str, value: Any, device: Device = None) -> Tensor:
+    """Finite float32 or float64 numbers, never narrower than they came."""
+    tensor = as_tensor(name, value, device)
+    if tensor.dtype not in (torch.float32, torch.float64):
+        tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.float64)
+    require_finite(name, tensor)
+    return tensor
+
+
+def require_finite(name: str, tensor: Tensor) -> None:
+    """Raise, naming the first row that holds NaN or infinity."""
+    # The sum is one fast pass. It can overflow, so only the search below is proof.
+    if math.isfinite(tensor.sum()):
+        return
+    places = (~tensor.isfinite()).nonzero()
+    if len(places):
+        place = places[0].tolist()
+        row = f" in row {place[0]}" if place else ""
+        raise ValueError(f"{name} holds {tensor[tuple(place)].item()}{row}; every entry must be finite")
+
+
+def as_flags(name: str, value: Any, device: Device = None) -> Tensor:
+    """Booleans, from booleans or from zeros and ones."""
+    tensor = as_tensor(name, value, device)
+    if tensor.dtype == torch.bool:
+        return tensor
+    other = ((tensor != 0) & (tensor != 1)).flatten().nonzero()
+    if len(other):
+        row = int(other[0])
+        raise ValueError(f"{name} holds {tensor.flatten()[row].item()} in row {row}; use true/false or 0/1")
+    return tensor.bool()
+
+
+def as_states(name: str, value: Any, dimension: int, device: Device) -> tuple[Tensor, torch.Size]:
+    """One state `[d]` or a batch `[..., d]` as `[B, d]`, with the batch's own shape."""
+    states = as_floats(name, value, device)
+    if (states.shape[-1] if states.ndim else 1) != dimension:
+        raise ValueError(
+            f"{name} has shape {list(states.shape)}, but a state has {dimension} variable(s); "
+            f"pass [{dimension}] for one state or [..., {dimension}] for a batch"
+        )
+    return states.reshape(-1, dimension), states.shape[:-1]
+
+
+def per_axis(name: str, value: Any, dimension: int) -> Tensor:
+    """One number for all axes, or one for each, as float64 `[d]` on the CPU."""
+    tensor = as_tensor(name, value, "cpu").double()
+    if tensor.shape not in ((), (dimension,)):
+        raise ValueError(f"{name} needs one entry per state variable ({dimension}), got {tensor.tolist()}")
+    return tensor.expand(dimension).clone()
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor | np.ndarray) and value.ndim == 0 else value
+
+
+def as_count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number of at least `least`, in whatever type it came."""
+    value = _scalar(value)
+    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer()
+    if not whole or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
+
+
+def as_number(name: str, value: Any, low: float = 0, high: float = math.inf, ends: str = "()") -> float:
+    """A number in an interval, whose `ends` are written as in mathematics: "(]" is low < value <= high."""
+    value = _scalar(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if low < number < high or (number == low and ends[0] == "[") or (number == high and ends[1] == "]"):
+            return number
+    raise ValueError(f"{name} must be a number in {ends[0]}{low:g}, {high:g}{ends[1]}, got {value!r}")
+
+
+def as_switch(name: str, value: Any) -> bool:
+    """True or false, in any of the types that mean it. Text is refused, since "false" is true in Python."""
+    value = _scalar(value)
+    if not isinstance(value, np.bool_ | numbers.Integral) or value not in (0, 1):
+        raise ValueError(f"{name} must be True or False, got {value!r:.80}")
+    return bool(value)
+
+
+def as_names(name: str, value: Any, count: int | None = None) -> list[str] | None:
+    """A list of labels, or None."""
+    if value is None:
+        return None
+    if isinstance(value, str) or not hasattr(value, "__len__") or count not in (None, len(value)):
+        raise ValueError(f"{name} needs {count or 'a list of'} name(s), got {value!r:.80}")
+    return [str(label) for label in value]
+
+
+def refuse_options(reason: str, **options: Any) -> None:
+    """Raise if any of these was given, since it would have no effect. `reason` follows its name."""
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name} {reason}; leave it out")
+
+
+def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Raise unless `value` is one of `choices`."""
+    if value not in list(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
