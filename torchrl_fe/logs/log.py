@@ -6,11 +6,11 @@ import numpy as np
 
 from torchrl_fe.checks import Device, as_count, as_number
 from torchrl_fe.inputs.transitions import Transitions
-from torchrl_fe.logs.endings import find_terminations
-from torchrl_fe.logs.functions import StepFunction, with_rewards, with_terminations
-from torchrl_fe.logs.merging import merge
-from torchrl_fe.logs.parts import make_transitions, read_part
-from torchrl_fe.logs.roles import Columns
+from torchrl_fe.logs.columns.roles import Columns
+from torchrl_fe.logs.episodes.endings import find_terminations
+from torchrl_fe.logs.episodes.functions import StepFunction, with_rewards, with_terminations
+from torchrl_fe.logs.episodes.merging import merge
+from torchrl_fe.logs.episodes.parts import make_transitions, read_part
 from torchrl_fe.logs.table import option
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from torchrl_fe.checks import as_floats
-from torchrl_fe.logs import cells
-from torchrl_fe.logs.formats import FilePath, open_table
-from torchrl_fe.logs.names import same_name
-from torchrl_fe.logs.state_columns import usual_states
+from torchrl_fe.logs.columns import cells
+from torchrl_fe.logs.columns.names import same_name
+from torchrl_fe.logs.columns.state_columns import usual_states
+from torchrl_fe.logs.formats.opening import FilePath, open_table
+from torchrl_fe.logs.formats.text_files import UNNAMED
+from torchrl_fe.logs.formats.text_layout import is_number
 from torchrl_fe.logs.table import Table, listing
-from torchrl_fe.logs.text_files import UNNAMED
-from torchrl_fe.logs.text_layout import is_number
 
 
 def read_states(path: FilePath, dimension: int, names: Sequence[str] | None = None) -> Tensor:

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from torchrl_fe.logs.stored import Arrays, Refusal, Stored
+from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored
 
 # From an episode's array and its number of steps, to one row for each step.
 Cut = Callable[[np.ndarray, int], np.ndarray]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchrl_fe.logs.stored import Stored, reading, stored_table
+from torchrl_fe.logs.formats.stored import Stored, reading, stored_table
 from torchrl_fe.logs.table import Table
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchrl_fe.logs.compression import read_bytes
+from torchrl_fe.logs.formats.compression import read_bytes
+from torchrl_fe.logs.formats.text_layout import Layout, find_layout
 from torchrl_fe.logs.table import Table, one_line
-from torchrl_fe.logs.text_layout import Layout, find_layout
 from torchrl_fe.memory import require_memory
 
 if TYPE_CHECKING:

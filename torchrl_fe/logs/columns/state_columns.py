@@ -1,6 +1,6 @@
 """Recognises state columns, and pairs each with its next-state column."""
 
-from torchrl_fe.logs.names import in_numbered_order, is_next, state_parts, words
+from torchrl_fe.logs.columns.names import in_numbered_order, is_next, state_parts, words
 from torchrl_fe.logs.table import Table, listing, option
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchrl_fe.logs import cells
-from torchrl_fe.logs.roles import Roles
+from torchrl_fe.logs.columns import cells
+from torchrl_fe.logs.columns.roles import Roles
 from torchrl_fe.logs.table import Table, listing, option
 from torchrl_fe.memory import require_memory
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.inputs.transitions import Transitions
-from torchrl_fe.logs.cells import loose_spelling
-from torchrl_fe.logs.names import state_parts
-from torchrl_fe.logs.parts import Part, variable_names
+from torchrl_fe.logs.columns.cells import loose_spelling
+from torchrl_fe.logs.columns.names import state_parts
+from torchrl_fe.logs.episodes.parts import Part, variable_names
 from torchrl_fe.logs.table import listing, option
 
 

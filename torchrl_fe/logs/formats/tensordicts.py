@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.logs.stored import Stored, stored_table
+from torchrl_fe.logs.formats.stored import Stored, stored_table
 from torchrl_fe.logs.table import Table
 
 # A step's outcome lies under "next". The same keys at the root describe the step before.

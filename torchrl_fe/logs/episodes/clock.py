@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchrl_fe.logs import cells
-from torchrl_fe.logs.episodes import Episodes
+from torchrl_fe.logs.columns import cells
+from torchrl_fe.logs.episodes.boundaries import Episodes
 from torchrl_fe.logs.table import Table, option
 
 _PAUSE = 10  # times the usual step

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_fe.logs.frames import as_cells
-from torchrl_fe.logs.stored import Arrays, Refusal, Stored, reading, stored_table
+from torchrl_fe.logs.formats.frames import as_cells
+from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, reading, stored_table
 from torchrl_fe.logs.table import Table
 
 

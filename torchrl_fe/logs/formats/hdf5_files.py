@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_fe.logs.episode_arrays import d3rlpy_arrays, minari_arrays
-from torchrl_fe.logs.stored import Arrays, Refusal, Stored, reading, stored_table
+from torchrl_fe.logs.formats.episode_arrays import d3rlpy_arrays, minari_arrays
+from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, reading, stored_table
 from torchrl_fe.logs.table import Table
 
 _MINARI = re.compile(r"episode_(?P<episode>\d{1,18})/(?P<name>.+)")

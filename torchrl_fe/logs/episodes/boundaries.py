@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchrl_fe.logs.roles import Roles
-from torchrl_fe.logs.rows import Rows
+from torchrl_fe.logs.columns.roles import Roles
+from torchrl_fe.logs.columns.rows import Rows
 from torchrl_fe.logs.table import Table, option
 
 END_FLAGS = ("terminated", "truncated", "done")

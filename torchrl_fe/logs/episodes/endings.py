@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchrl_fe.logs.parts import Part
+from torchrl_fe.logs.episodes.parts import Part
 from torchrl_fe.logs.table import option
 
 # Where nothing follows, in order of time, and a sentence on how that was decided.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchrl_fe.logs.stored import Refusal, reading
+from torchrl_fe.logs.formats.stored import Refusal, reading
 from torchrl_fe.logs.table import Table
 
 if TYPE_CHECKING:

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchrl_fe.logs.array_files import read_npy, read_npz
-from torchrl_fe.logs.arrow_files import read_parquet
-from torchrl_fe.logs.compression import COMPRESSIONS
-from torchrl_fe.logs.frames import frame_table
-from torchrl_fe.logs.hdf5_files import read_hdf5
-from torchrl_fe.logs.json_lines import read_json_lines
-from torchrl_fe.logs.minari_datasets import minari_table, read_minari_folder
+from torchrl_fe.logs.formats.array_files import read_npy, read_npz
+from torchrl_fe.logs.formats.arrow_files import read_parquet
+from torchrl_fe.logs.formats.compression import COMPRESSIONS
+from torchrl_fe.logs.formats.frames import frame_table
+from torchrl_fe.logs.formats.hdf5_files import read_hdf5
+from torchrl_fe.logs.formats.json_lines import read_json_lines
+from torchrl_fe.logs.formats.minari_datasets import minari_table, read_minari_folder
+from torchrl_fe.logs.formats.tensordicts import tensordict_table
+from torchrl_fe.logs.formats.text_files import read_text
 from torchrl_fe.logs.table import Table
-from torchrl_fe.logs.tensordicts import tensordict_table
-from torchrl_fe.logs.text_files import read_text
 
 FilePath = str | os.PathLike[str]
 Reader = Callable[[Path], Table]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from torchrl_fe.logs.stored import reading
+from torchrl_fe.logs.formats.stored import reading
 from torchrl_fe.memory import require_memory
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}

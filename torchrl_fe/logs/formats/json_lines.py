@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from torchrl_fe.logs.compression import read_bytes
-from torchrl_fe.logs.frames import series_table
-from torchrl_fe.logs.stored import flattened
+from torchrl_fe.logs.formats.compression import read_bytes
+from torchrl_fe.logs.formats.frames import series_table
+from torchrl_fe.logs.formats.stored import flattened
 from torchrl_fe.logs.table import Table, one_line
 
 _MEMORY_PER_BYTE = 16

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_fe.logs.names import in_numbered_order, matching, plain, words
-from torchrl_fe.logs.state_columns import find_next_states, find_states, pair_next_states
+from torchrl_fe.logs.columns.names import in_numbered_order, matching, plain, words
+from torchrl_fe.logs.columns.state_columns import find_next_states, find_states, pair_next_states
 from torchrl_fe.logs.table import Table, listing, option
 
 Columns = str | Sequence[str] | None

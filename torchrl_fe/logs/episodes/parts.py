@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from torchrl_fe.inputs.transitions import Transitions
-from torchrl_fe.logs import cells
-from torchrl_fe.logs.clock import time_steps
-from torchrl_fe.logs.episodes import END_FLAGS, Episodes, find_episodes
-from torchrl_fe.logs.formats import open_table
-from torchrl_fe.logs.roles import Roles, assign_roles, unused_columns
-from torchrl_fe.logs.rows import Rows, read_rows
+from torchrl_fe.logs.columns import cells
+from torchrl_fe.logs.columns.roles import Roles, assign_roles, unused_columns
+from torchrl_fe.logs.columns.rows import Rows, read_rows
+from torchrl_fe.logs.episodes.boundaries import END_FLAGS, Episodes, find_episodes
+from torchrl_fe.logs.episodes.clock import time_steps
+from torchrl_fe.logs.formats.opening import open_table
 from torchrl_fe.logs.table import Table, option
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torchrl_fe.logs.names import natural_order
+from torchrl_fe.logs.columns.names import natural_order
+from torchrl_fe.logs.formats.text_layout import is_number
 from torchrl_fe.logs.table import Table
-from torchrl_fe.logs.text_layout import is_number
 
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
 _MISSING_NUMBER = _MISSING | {"none", "-"}  # among words, these may name an action

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from torchrl_fe.logs.arrow_files import arrow_arrays, parquet_arrays
-from torchrl_fe.logs.episode_arrays import minari_arrays
-from torchrl_fe.logs.hdf5_files import read_hdf5
-from torchrl_fe.logs.stored import flattened, in_memory, stored_table
+from torchrl_fe.logs.formats.arrow_files import arrow_arrays, parquet_arrays
+from torchrl_fe.logs.formats.episode_arrays import minari_arrays
+from torchrl_fe.logs.formats.hdf5_files import read_hdf5
+from torchrl_fe.logs.formats.stored import flattened, in_memory, stored_table
 from torchrl_fe.logs.table import Table
 
 _EPISODE_READERS = {"part-0.arrow": arrow_arrays, "part-0.parquet": parquet_arrays}
