@@ -1,7 +1,9 @@
+import pandas as pd
 import pytest
 import torch
 
 from torchrl_fe.logs import read_log
+from torchrl_fe.logs.columns import names
 
 
 @pytest.mark.parametrize(
@@ -16,8 +18,8 @@ from torchrl_fe.logs import read_log
     ],
 )
 def test_numbered_columns_are_ordered_and_paired(csv, state, next_state):
-    names = [state.format(i) for i in (10, 2, 1)] + [next_state.format(i) for i in (2, 1, 10)]
-    data = read_log(csv(",".join([*names, "action", "reward"]), "10,2,1,102,101,110,0,1"))
+    header = [state.format(i) for i in (10, 2, 1)] + [next_state.format(i) for i in (2, 1, 10)]
+    data = read_log(csv(",".join([*header, "action", "reward"]), "10,2,1,102,101,110,0,1"))
     assert data.states.tolist() == [[1, 2, 10]]
     assert data.next_states.tolist() == [[101, 102, 110]]
     assert data.state_names == [state.format(i) for i in (1, 2, 10)]
@@ -91,3 +93,50 @@ def test_the_commonest_spelling_names_an_action(csv):
 def test_several_action_columns(csv):
     data = read_log(csv("obs,action_1,action_0,reward", "0,0.5,1,0", "1,,,"))
     assert data.actions.tolist() == [[1, 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("Env (C)", [21, 22, 21, 22]),
+        ("env", [21.5, 21.5, 22.25, 22.25]),
+        ("Ep (J)", [4, 3, 2, 1]),
+        ("Step", ["heat", "heat", "cool", "cool"]),
+        ("Step", [5, 5, 5, 5]),
+    ],
+)
+def test_a_usual_name_over_other_values_is_ignored(csv, name, cells):
+    data = read_log(csv(f"obs,action,reward,{name}", *(f"{x},0,0,{cell}" for x, cell in enumerate(cells))))
+    assert (data.next_states[:, 0].tolist(), data.source["ignored"]) == ([1, 2, 3], [name])
+
+
+@pytest.mark.parametrize("name", ["Step", "T"])
+@pytest.mark.parametrize("cells", [[0, 0, 0, 1, 1, 1, 2, 2], [0, 0, 0, 0, 0, 0, 0, 1]])
+def test_a_counter_that_does_not_count_is_named(csv, name, cells):
+    path = csv(f"obs,action,reward,{name}", *(f"{x},0,0,{cell}" for x, cell in enumerate(cells)))
+    with pytest.raises(ValueError, match=f"'{name}' does not count the steps.*--step ''"):
+        read_log(path)
+    assert len(read_log(path, step="")) == 7
+
+
+def test_episode_1_10_is_not_episode_1_1(csv):
+    data = read_log(csv("episode,obs,action,reward", "1.1,0,0,0", "1.1,1,0,0", "1.10,7,0,0", "1.10,8,0,0"))
+    assert (data.next_states.tolist(), data.episodes.tolist()) == ([[1], [8]], [0, 1])
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_names_are_matched_in_linear_time(monkeypatch, listed):
+    words = names.words
+
+    def count_comparisons(width):
+        calls = []
+        monkeypatch.setattr(names, "words", lambda name: calls.append(name) or words(name))
+        states = [f"q_{i}" for i in range(width)]
+        frame = pd.DataFrame(
+            [[0] * (2 * width + 2)], columns=[*states, *(f"next_{q}" for q in states), "action", "reward"]
+        )
+        data = read_log(frame, state=[f"Q {i}" for i in range(width)] if listed else None)
+        assert data.state_names == states
+        return len(calls)
+
+    assert count_comparisons(200) <= 4 * count_comparisons(50)

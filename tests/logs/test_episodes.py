@@ -120,24 +120,26 @@ def test_a_temperature_called_t_is_not_a_counter(csv):
     assert moves(read_log(table(csv, obs=[0, 1, 2], T=[21, 20, 22]))) == [(0, 1), (1, 2)]
 
 
-def test_empty_next_state_is_allowed_only_at_the_end(csv):
+def test_an_empty_next_state_ends_an_episode_or_costs_its_row(csv):
     columns = {"obs": [0, 1, 10, 11], "terminated": [0, 1, 0, 0]}
     assert moves(read_log(table(csv, next_obs=[1, "", 11, ""], **columns))) == [(0, 1), (1, 1), (10, 11)]
-    with pytest.raises(ValueError, match="line 2, column 'next_obs' is empty"):
-        read_log(table(csv, next_obs=["", 2, 11, 12], **columns))
+    data = read_log(table(csv, next_obs=["", 2, 11, 12], **columns))
+    assert moves(data) == [(1, 2), (10, 11), (11, 12)]
+    assert data.source["dropped"] == {"row with a missing reading": 1}
 
 
 @pytest.mark.parametrize(
-    ("columns", "line"),
+    ("columns", "expected"),
     [
-        ({"action": [0, "", 0]}, 3),
-        ({"action": [0, "", 0], "reward": [1, "", 1], "episode": [0, 0, 0]}, 3),
-        ({"action": ["", 0, 0], "reward": ["", 1, 1]}, 2),
+        ({"action": [0, "", 0, 0]}, [(0, 1), (2, 3)]),
+        ({"action": [0, "", 0, 0], "reward": [1, "", 1, 1], "episode": [0] * 4}, [(0, 1), (2, 3)]),
+        ({"action": ["", 0, 0, 0], "reward": ["", 1, 1, 1]}, [(1, 2), (2, 3)]),
     ],
 )
-def test_empty_action_inside_an_episode_is_an_error(csv, columns, line):
-    with pytest.raises(ValueError, match=f"line {line}, column 'action' is empty"):
-        read_log(table(csv, obs=[0, 1, 2], **columns))
+def test_an_empty_action_inside_an_episode_does_not_end_it(csv, columns, expected):
+    data = read_log(table(csv, obs=[0, 1, 2, 3], step=[0, 1, 2, 3], **columns))
+    assert moves(data) == expected
+    assert data.episodes.tolist() == [0, 0]
 
 
 def with_done(csv, lengths, without_row=None, counted=False):

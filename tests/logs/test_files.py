@@ -21,7 +21,7 @@ SAVED_AS = {
         ",".join(f'"{cell.replace(".", ",")}"' for cell in line.split(",")) for line in CLEAN.splitlines()
     ),
     "tabs": CLEAN.replace(",", "\t"),
-    "spaces": CLEAN.replace(",", "  "),
+    "spaces": CLEAN.replace(",,,", ",nan,nan,nan").replace(",", "  "),
     "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "capitals": CLEAN.upper(),
     "padding": CLEAN.replace(",", " , "),
@@ -34,6 +34,14 @@ SAVED_AS = {
     "trailing separators": "\n".join([HEADER, *(f"{line}," for line in BODY)]),
     "reversed": "\n".join([HEADER, *BODY[::-1]]),
     "yes and no": CLEAN.replace("True", "yes").replace("False", "No"),
+    "comments": "\n".join(
+        ["# rig 3, motor A, a, b, c, d, e, f, g", HEADER, "# go", *BODY[:2], "#again, now", *BODY[2:]]
+    ),
+    "header on every row": "\n".join(f"{HEADER}\n{line}" for line in BODY),
+    "NUL padding": CLEAN + "\0" * 100,
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "notes over several lines": "\n".join([f"{HEADER},note", *(f'{line},"a,\n\n# b"' for line in BODY)]),
+    "inches in a note": "\n".join([f"{HEADER},note", *(f'{line},5" pipe' for line in BODY)]),
     "typographic minus": CLEAN.replace(",-", ",\u2212"),
 }
 
@@ -60,12 +68,11 @@ def test_floats_are_read_exactly(tmp_path, sep, decimal):
     ("row", "message"),
     [
         ("oops,0,1,0", "line 6, column 'obs' holds 'oops'"),
-        ("nan,0,1,0", "line 6, column 'obs' is empty or NaN"),
         ("1,0,inf,0", "line 6, column 'reward' holds inf"),
         ("1,O,1,0", "line 6, column 'action' holds 'O'"),
         ("1,0,1,2", "line 6, column 'terminated' holds 2"),
         ('"1,234",0,1,0', "line 6, column 'obs' holds '1,234'"),
-        ("1,0", "line 6, column 'reward' is empty"),
+        ("1,0", "line 6 has fewer cells"),
         ("1,5,0,1,0", "line 6 has more cells than the header"),
         ('"1,0,1,0', "damaged"),
     ],
@@ -83,12 +90,11 @@ def test_bad_cell_is_named(csv, row, message):
         ("log.csv", b"obs,action,reward\n", "no rows"),
         ("log.csv", b"obs,action,reward\n1,0,1\n", "no row makes a transition"),
         ("log.csv", b"1,0,1\n2,0,1\n", "needs a header"),
-        ("log.csv", CLEAN.encode("utf-16"), "not UTF-8"),
-        ("log.csv", CLEAN.encode("utf-16-le"), "not UTF-8"),
+        ("log.csv", CLEAN.encode("utf-16-le"), "NUL bytes.*save it as UTF-8"),
         ("log.npz", CLEAN.encode(), "damaged"),
         ("log.pkl", b"x", "unknown kind of file"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_unusable_files(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -121,7 +127,7 @@ def test_npz_keeps_types_and_ignores_other_arrays(npz):
     [
         ({"observations": np.array([{}, {}])}, "'observations' is a pickle"),
         ({"observations": np.zeros((2, 3, 3))}, r"shape \[2, 3, 3\]"),
-        ({"observations": [[0, 1], [2, np.nan]]}, r"row 1, column 'observations' holds \[2.0, nan\]"),
+        ({"observations": [[0, 1], [2, np.inf]]}, r"row 1, column 'observations' holds \[2.0, inf\]"),
         ({"rewards": [1, 2, 3]}, "'rewards' has 3 rows but 'actions' has 2"),
         ({"rewards": [1j, 2]}, "complex"),
     ],

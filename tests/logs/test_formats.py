@@ -14,6 +14,7 @@ from torchrl_fe import Transitions, memory
 from torchrl_fe.logs import read_log, read_states
 
 TEXT = ["a.csv", "a.tsv", "a.jsonl", "a.csv.gz", "a.tsv.bz2", "a.jsonl.xz", "a.csv.zip", "a.jsonl.gz"]
+TEXT += ["a.dat", "a.log"]
 BINARY = ["a.parquet", "a.npz", "a.hdf5"]
 # Episodes of 3, 2 and 3 steps, so `done` is a time limit twice and termination once.
 STEPS = {
@@ -85,11 +86,10 @@ def test_a_frame_s_named_index_counts_as_columns():
         ("[1, 2]", "line 3 is not a JSON object"),
         ("[" * 10**5, "line 3 is not a JSON object"),
         ('{"obs": [1], "action": 0, "reward": 1}', r"'obs' has 1 value\(s\) in line 3 but 2 above"),
-        ('{"obs": [1, null], "action": 0, "reward": 1}', "line 3, column 'obs'"),
-        ('{"obs": [1, 2], "action": 0}', "line 3, column 'reward' is empty"),
+        ('{"obs": [1, "x"], "action": 0, "reward": 1}', "line 3, column 'obs'"),
         ('{"obs": [1, 2], "action": 0, "reward": "\\u001b[2J"}', r"holds '\\x1b\[2J'"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_bad_json_line_is_named(csv, line, message):
     with pytest.raises(ValueError, match=message):
@@ -149,6 +149,6 @@ def test_small_files_that_expand_hugely(tmp_path, monkeypatch, csv):
     zeros = np.zeros(4_000_000, np.int8)
     pq.write_table(pa.table({"obs": zeros, "action": zeros, "reward": zeros}), tmp_path / "a.parquet")
     np.savez_compressed(tmp_path / "a.npz", obs=zeros, action=zeros, reward=zeros)
-    for path in (tmp_path / "a.parquet", tmp_path / "a.npz", csv("1," * 5000, *["1"] * 5000)):
+    for path in (tmp_path / "a.parquet", tmp_path / "a.npz", csv(*["1,1"] * 5000, "1,1" + "," * 5000)):
         with pytest.raises(ValueError, match="GB of memory"):
             read_log(path)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchrl_fe import Transitions, read_log
+from torchrl_fe import Transitions, fit_vrl, read_log
 
 # The libraries' own deprecations and advice are not this package's to fix.
 pytestmark = pytest.mark.filterwarnings(r"ignore:::(minari|torchrl|tensordict|torch\.jit).*")
@@ -78,6 +78,33 @@ def test_d3rlpy(name):
     assert (data.actions.tolist(), data.rewards.tolist()) == ([0, 1, 2, 2, 1, 1], [0, 1, 2, 3, 4, 6])
     assert data.terminated.tolist() == [False, False, True, False, False, True]
     assert data.episodes.tolist() == [0, 0, 0, 1, 1, 2]
+
+
+@pytest.mark.parametrize("flags", [["terminals"], ["terminals", "episode_terminals"]])
+def test_early_d3rlpy_pays_on_the_row_of_arrival(save, flags):
+    arrays = {"observations": [0, 1, 0, 2] * 5, "actions": [0, 0, 1, 0] * 5, "rewards": [0, 1, 0, -1] * 5}
+    data = read_log(save("a.hdf5", **arrays, **dict.fromkeys(flags, [0, 1, 0, 1] * 5), discrete_action=True))
+    assert data.next_states[:, 0].tolist() == [1, 2] * 5
+    assert data.source["dropped"] == {"final observation of an episode": 10}
+    assert fit_vrl(data, gamma=0.9).q_values([0.0]).tolist() == pytest.approx([1, -1])
+
+
+def test_early_d3rlpy_episode_that_was_cut_off(save):
+    arrays = {"observations": [0, 1, 2, 7, 8], "actions": [0, 1, 0, 1, 0], "rewards": [0, 3, 4, 0, 5]}
+    flags = {"terminals": [0, 0, 0, 0, 1], "episode_terminals": [0, 0, 1, 0, 1]}
+    data = read_log(save("a.hdf5", **arrays, **flags, discrete_action=True))
+    assert (data.next_states[:, 0].tolist(), data.rewards.tolist()) == ([1, 2, 8], [3, 4, 5])
+    assert data.terminated.tolist() == [False, False, True]
+
+
+def test_torchrl_one_hot_observations_become_an_index():
+    env = pytest.importorskip("torchrl.envs").GymEnv("FrozenLake-v1")
+    torch.manual_seed(0)
+    env.set_seed(0)
+    steps = env.rollout(100, break_when_any_done=False)
+    data = Transitions.from_tensordict(steps)
+    assert data.states.tolist() == steps["observation"].nonzero()[:, 1:].tolist()
+    assert data.next_states.tolist() == steps["next", "observation"].nonzero()[:, 1:].tolist()
 
 
 def torchrl_cartpole(**options):

@@ -139,3 +139,40 @@ def test_one_command_fits_a_rig(csv, tmp_path, monkeypatch, capsys):
     assert command(f"inspect {reading} task.py:one")[2].startswith(
         "error: task.py, line 2, raised ZeroDivision"
     )
+
+
+@pytest.mark.parametrize(
+    ("times", "durations"),
+    [
+        (["31.12.2026 23:58", "31.12.2026 23:59", "01.01.2027 00:01"], [60, 120]),
+        (["12/31/2026 11:59:59 PM", "1/1/2027 12:00:00 AM", "1/1/2027 12:00:02.5 am"], [1, 2.5]),
+        (["2026-12-31 11:59 AM", "2026-12-31 12:00 PM", "2026-12-31 12:02 PM"], [60, 120]),
+        (["12:58 PM", "12:59 PM", "1:01 PM"], [60, 120]),
+        (["30 Dec 2026", "31 Dec 2026", "2 Jan 2027"], [86400, 172800]),
+        (["01/02/2026 14:05", "01/02/2026 14:06", "01/02/2026 14:08"], [60, 120]),
+        (["00:59.5", "01:00.0", "01:01.0"], [0.5, 1]),
+        (["23:59:59", "24:00:00", "24:00:02"], [1, 2]),
+    ],
+)
+def test_dates_and_times_as_people_write_them(csv, times, durations):
+    assert timed(csv, times).durations.tolist() == durations
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (["01/02/2026", "02/02/2026", "03/02/2026"], "line 3.*'02/02/2026'.*day or the month"),
+        (["00:02", "00:03", "00:04"], "line 3.*'00:03'.*minutes and seconds"),
+        (["30.12.2026", "31.12.2026", "32.12.2026"], "line 4.*'32.12.2026'"),
+    ],
+)
+def test_times_in_doubt_are_refused(csv, times, message):
+    with pytest.raises(ValueError, match=message):
+        timed(csv, times)
+
+
+def test_a_time_limit_needs_rows_in_order():
+    obs = np.random.default_rng(0).permutation(20)
+    frame = pd.DataFrame({"obs": obs, "next_obs": obs + 1, "action": 0, "reward": 1})
+    with pytest.raises(ValueError, match=r"shuffled.*--time-limit"):
+        read_log(frame, time_limit=5)

@@ -52,3 +52,18 @@ def test_a_lone_done_is_judged_over_all_files(save):
 def test_files_that_disagree(csv, lines, message):
     with pytest.raises(ValueError, match=message):
         read_log([csv("obs_x,action,reward", "0,0,0", "1,0,0", name="a.csv"), csv(*lines, name="b.csv")])
+
+
+@pytest.mark.parametrize(
+    "headings",
+    [
+        [["obs (rad),action,reward"], ["obs (deg),action,reward"]],
+        [["obs,action,reward"], ["obs [rad],action,reward"], ["obs (deg),action,reward"]],
+        [["obs,action (rad),reward"], ["obs,action,reward", "-,deg,-"]],
+    ],
+)
+def test_files_in_different_units_are_not_merged(csv, headings):
+    files = [csv(*heading, "0,0,0", "1,0,0", name=f"{i}.csv") for i, heading in enumerate(headings)]
+    with pytest.raises(ValueError, match=r"is in 'deg', but in .* it is in 'rad'"):
+        read_log(files)
+    assert len(read_log([files[-1], files[-1]])) == 2

@@ -1,14 +1,19 @@
 """What every file format is read into: named columns that can say where a bad cell is."""
 
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from torchrl_fe.text import printable
 
+CUT_OFF = "last line, which is cut off"
+FINAL_OBSERVATION = "final observation of an episode"
+# More would bury the message that they belong to.
 _NAMES_SHOWN = 40
 
 
@@ -24,16 +29,29 @@ class Table:
     has_header: bool = True
     # For numbers in columns that one odd cell has left as text.
     decimal: str = "."
-    # How many rows were left out because they only fill a batch.
-    padding: int = 0
+    # A column as it is written, for text in which 1.1 and 1.10 have become one number.
+    spelled: Callable[[str], np.ndarray] | None = None
+    # So many of a column's first cells, in formats where they cost nothing to look at.
+    peek: Callable[[str, int], np.ndarray] | None = None
+    # From a row of units below the header.
+    units: Mapping[str, str] = field(default_factory=dict)
+    # For each row, whether the header was written again just above it.
+    restarts: np.ndarray | None = None
+    # For each reason, how many of the file's rows are not in the table.
+    left_out: Mapping[str, int] = field(default_factory=dict)
     # Whether the format defines a lone `done` as termination.
     done_terminates: bool = False
     device: torch.device | str = "cpu"
     # Releases the file. Columns that were already loaded stay available.
     close: Callable[[], None] = lambda: None
 
+    @cached_property
+    def _occurrences(self) -> Counter[str]:
+        return Counter(self.names)
+
     def cells(self, name: str) -> np.ndarray:
-        if self.names.count(name) > 1:
+        """The column with this name, which must be the only one."""
+        if self._occurrences[name] > 1:
             raise self.error(f"several columns are called {name!r}; rename or remove all but one")
         return self.load(name)
 

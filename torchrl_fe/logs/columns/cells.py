@@ -1,34 +1,35 @@
 """Turns columns into numbers, flags or labels, and names the cell that is none of these."""
 
-import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torchrl_fe.logs.columns.names import natural_order
-from torchrl_fe.logs.formats.text_layout import is_number
+from torchrl_fe.logs.columns.names import natural_order, plain_unit, unit
+from torchrl_fe.logs.formats.text_layout import MISSING, is_number
 from torchrl_fe.logs.table import Table
 
-_MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
-_MISSING_NUMBER = _MISSING | {"none", "-"}  # among words, these may name an action
+_MISSING_NUMBER = MISSING | {"none", "-", "--"}  # among words, these may name an action
 _TRUTH = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0}
-_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
 def numbers(table: Table, names: Sequence[str]) -> np.ndarray:
     """`[n, k]` in the file's own type, with NaN for empty cells."""
     remedy = "it must be a number" + (" with a decimal comma" if table.decimal == "," else "")
-    return np.concatenate([_parsed(table, name, _BOOLEANS, remedy) for name in names], axis=1)
+    values = np.concatenate([_parsed(table, name, _BOOLEANS, remedy) for name in names], axis=1)
+    refuse_cells(
+        table, names, np.isinf(values), "it must be a finite number, or empty if there was no reading"
+    )
+    return values
 
 
-def flags(table: Table, name: str, needed: np.ndarray) -> np.ndarray:
-    """`[n]` booleans. Cells outside the `needed` rows may be empty."""
+def flags(table: Table, name: str) -> np.ndarray:
+    """`[n]` of 0 and 1, with NaN for empty cells."""
     remedy = "it must be 0 or 1, true or false, yes or no"
     values = single(table, name, _parsed(table, name, _TRUTH, remedy))
-    refuse(table, name, (values != 0) & (values != 1) & (needed | ~np.isnan(values)), remedy)
-    return values == 1
+    refuse(table, name, (values != 0) & (values != 1) & ~np.isnan(values), remedy)
+    return values
 
 
 def labels(table: Table, name: str, key: Callable[[str], str] = str) -> tuple[np.ndarray, list[str] | None]:
@@ -36,7 +37,7 @@ def labels(table: Table, name: str, key: Callable[[str], str] = str) -> tuple[np
 
     Empty cells are NaN. Words with the same `key` are one word.
     """
-    cells = _matrix(table, name)
+    cells = matrix(table, name)
     if cells.dtype.kind in "biuf":
         return cells, None
     codes, texts = _distinct(cells)
@@ -46,32 +47,12 @@ def labels(table: Table, name: str, key: Callable[[str], str] = str) -> tuple[np
     if is_word[codes].sum() <= is_numeric[codes].sum():  # a word among numbers is a typing slip
         return numbers(table, [name]), None
     commonest_last = np.argsort(-np.bincount(codes.ravel()), kind="stable")[::-1]  # its spelling wins
-    present = [texts[code] for code in commonest_last if texts[code].casefold() not in _MISSING]
+    present = [texts[code] for code in commonest_last if texts[code].casefold() not in MISSING]
     spellings = {key(text): unicodedata.normalize("NFKC", text) for text in present}
     keys = sorted(spellings, key=lambda each: spellings[each])
     index = {each: position for position, each in enumerate(keys)}
     values = np.array([index.get(key(text), np.nan) for text in texts], float)
     return values[codes], [spellings[each] for each in keys]
-
-
-def times(table: Table, name: str, needed: np.ndarray) -> np.ndarray:
-    """`[n]` numbers, in seconds if the column holds dates or times of day."""
-    import pandas as pd
-
-    cells = single(table, name, _matrix(table, name))
-    first = str(cells[needed.argmax()])
-    if ":" not in first and not _DATE.search(first):
-        values = numbers(table, [name])
-        require_finite(table, [name], values, needed)
-        if values.dtype.kind in "iu":  # nanoseconds since 1970 have more digits than a float
-            values = values - values.min()
-        return values[:, 0].astype(float)
-    texts = pd.Series(cells, dtype=str).str.strip().str.replace(",", ".")
-    texts = texts if _DATE.search(first) else "2000-01-01 " + texts
-    moments = pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce")
-    remedy = "a time must be a number, or written as 2024-01-31 12:00:00.5 or 12:00:00.5"
-    refuse(table, name, moments.isna().to_numpy() & needed, remedy)
-    return (moments - moments.min()).dt.total_seconds().to_numpy()
 
 
 def loose_spelling(word: str) -> str:
@@ -80,20 +61,26 @@ def loose_spelling(word: str) -> str:
 
 
 def identifiers(table: Table, names: Sequence[str]) -> np.ndarray:
-    """`[n]` whole numbers that are equal where all the columns are, in the order of their values."""
+    """`[n]` whole numbers that are equal where all the columns are, in the order of their values.
+
+    A row that lacks an id gets -1.
+    """
     combined = np.zeros(1, np.int64)
+    missing = np.zeros(1, bool)
     for name in names:
         values, words = labels(table, name)
         values = single(table, name, values)
-        refuse(table, name, np.isnan(values), "every row needs its episode")
+        missing = missing | np.isnan(values)
+        if not words and values.dtype.kind == "f":
+            refuse(table, name, abs(values) >= 2**53, "as a float this id cannot be told from its neighbours")
+            if table.spelled and (values % 1 > 0).any():  # episode 1.10 is not episode 1.1
+                values, words = _distinct(table.spelled(name))
         if words:
             ranks = np.argsort(sorted(range(len(words)), key=lambda i: natural_order(words[i])))
-            values = ranks[values.astype(np.int64)]
-        elif values.dtype.kind == "f":
-            refuse(table, name, abs(values) >= 2**53, "as a float this id cannot be told from its neighbours")
+            values = ranks[np.nan_to_num(values).astype(np.int64)]
         codes = np.unique(values, return_inverse=True)[1]
         combined = combined * (codes.max() + 1) + codes
-    return combined
+    return np.where(missing, -1, combined)
 
 
 def single(table: Table, name: str, values: np.ndarray) -> np.ndarray:
@@ -102,12 +89,23 @@ def single(table: Table, name: str, values: np.ndarray) -> np.ndarray:
     return values[:, 0]
 
 
-def require_finite(table: Table, names: Sequence[str], values: np.ndarray, needed: np.ndarray) -> None:
-    bad = ~np.isfinite(values) & needed[:, None]
+def refuse_cells(table: Table, names: Sequence[str], bad: np.ndarray, remedy: str) -> None:
+    """Names the first of the `[n, k]` cells that is bad, if any is."""
     if bad.any():
         row, column = np.argwhere(bad)[0]
         owners = [name for name in names for _ in range(width(table, name))]
-        raise table.cell_error(owners[column], int(row), "it must be a finite number")
+        raise table.cell_error(owners[column], int(row), remedy)
+
+
+def variable_names(table: Table, columns: Sequence[str]) -> list[str]:
+    """A name for each number in the columns: `obs_0` and `obs_1` for a column `obs` of pairs."""
+    widths = {name: width(table, name) for name in columns}
+    return [name if widths[name] == 1 else f"{name}_{i}" for name in columns for i in range(widths[name])]
+
+
+def column_unit(table: Table, name: str) -> str | None:
+    """The unit in a column's name or below it."""
+    return unit(name) or plain_unit(table.units.get(name, "").strip("-"))
 
 
 def refuse(table: Table, name: str, bad: np.ndarray, remedy: str) -> None:
@@ -116,10 +114,10 @@ def refuse(table: Table, name: str, bad: np.ndarray, remedy: str) -> None:
 
 
 def width(table: Table, name: str) -> int:
-    return _matrix(table, name).shape[1]
+    return matrix(table, name).shape[1]
 
 
-def _matrix(table: Table, name: str) -> np.ndarray:
+def matrix(table: Table, name: str) -> np.ndarray:
     cells = table.cells(name)
     if cells.size == 0 or sum(size > 1 for size in cells.shape[1:]) > 1:
         raise table.error(f"{name!r} has shape {list(cells.shape)}; it must be [n] or [n, k], a row per step")
@@ -127,7 +125,7 @@ def _matrix(table: Table, name: str) -> np.ndarray:
 
 
 def _parsed(table: Table, name: str, words: dict[str, float], remedy: str) -> np.ndarray:
-    cells = _matrix(table, name)
+    cells = matrix(table, name)
     if cells.dtype.kind in "biuf":
         return cells
     codes, texts = _distinct(cells)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_fe.logs.columns.names import in_numbered_order, matching, plain, words
+from torchrl_fe.logs.columns import cells
+from torchrl_fe.logs.columns.names import NameIndex, in_numbered_order, plain, unit, words
 from torchrl_fe.logs.columns.state_columns import find_next_states, find_states, pair_next_states
 from torchrl_fe.logs.table import Table, listing, option
 
@@ -35,7 +36,11 @@ _USUAL_NAMES = {
 }
 # These may mean something else (T a temperature, timestep a duration), so their values must agree.
 _POSSIBLE_COUNTERS = ("steps", "timestep", "timesteps", "t", "time")
+# "Env (C)" is a temperature and "Ep (J)" an energy.
+_POSSIBLE_IDS = ("env", "ep")
 _ACTION_STEMS = ("action", "actions", "act", "acts")
+# Of a counter's strides. The rest may be missing rows.
+_EVEN_SHARE = 0.75
 _SINGLE_COLUMN = ("reward", "terminated", "truncated", "step", "time", "duration")
 _MAY_BE_FUNCTIONS = ("reward", "terminated")
 
@@ -46,7 +51,8 @@ def assign_roles(table: Table, options: Mapping[str, Any]) -> Roles:
         raise table.error("the columns have no names; a log needs a header row, or named arrays in an NPZ")
     computed = [role for role in _MAY_BE_FUNCTIONS if callable(options[role])]
     named = {role: given for role, given in options.items() if given is not None and role not in computed}
-    roles = {role: _chosen(table, role, given) for role, given in named.items()}
+    index = NameIndex(table.names)
+    roles = {role: _chosen(table, index, role, given) for role, given in named.items()}
     if "reward" in computed:  # a usual column of terminations is still needed, since it ends episodes
         roles["reward"] = []
     _refuse_shared_columns(table, roles)
@@ -71,7 +77,7 @@ def assign_roles(table: Table, options: Mapping[str, Any]) -> Roles:
         roles["next_state"] = find_next_states(
             table, roles["state"], unused_columns(table, roles), whole_state
         )
-    elif any(name not in _as_list(options["next_state"]) for name in roles["next_state"]):
+    elif not set(roles["next_state"]) <= set(_as_list(options["next_state"])):
         roles["next_state"] = pair_next_states(roles["state"], roles["next_state"])
     if options["step"] is None and not roles["step"]:
         free = unused_columns(table, roles)
@@ -93,10 +99,10 @@ def _as_list(given: Columns) -> list[str]:
     return [str(pattern) for pattern in patterns if pattern]
 
 
-def _chosen(table: Table, role: str, given: Columns) -> list[str]:
+def _chosen(table: Table, index: NameIndex, role: str, given: Columns) -> list[str]:
     chosen: list[str] = []
     for pattern in _as_list(given):
-        found = matching(pattern, table.names)
+        found = index.matching(pattern)
         if not found:
             raise table.column_error(f"no column matches {pattern!r}, given as {option(role)}")
         chosen += found
@@ -117,13 +123,27 @@ def _refuse_shared_columns(table: Table, roles: Roles) -> None:
 
 def _usual(table: Table, role: str, free: list[str]) -> list[str]:
     for group in _USUAL_NAMES[role]:
-        found = [name for name in free if plain(name) in group.split()]
+        found = [name for name in free if plain(name) in group.split() and _suits(table, role, name)]
         if len(found) > 1 and role != "stream":
             remedy = f"choose with {option(role)}" if role not in ("done", "start") else "keep only one"
             raise table.column_error(f"{listing(found)} could each be the {role} column; {remedy}")
         if found:
             return found
     return []
+
+
+def _suits(table: Table, role: str, name: str) -> bool:
+    """Whether the cells agree with a usual name that often means something else."""
+    if role == "step":  # a recipe has steps too, such as "heat" and "cool"
+        values, labels = cells.labels(table, name)
+        return labels is None and (len(values) == 1 or not (values == values[0]).all())
+    if plain(name) in _POSSIBLE_IDS:
+        values, _ = cells.labels(table, name)
+        is_fraction = values != values.round()
+        is_fraction &= np.isfinite(values)
+        is_measured = is_fraction.any() and (values[1:] != values[:-1]).sum() > len(values) / 2
+        return unit(name) is None and not is_measured and not (role == "stream" and is_fraction.any())
+    return True
 
 
 def _usual_actions(table: Table, free: list[str]) -> list[str]:
@@ -134,11 +154,12 @@ def _usual_actions(table: Table, free: list[str]) -> list[str]:
     return in_numbered_order(found)
 
 
-def _counts_evenly(cells: np.ndarray) -> bool:
-    if cells.dtype.kind not in "iuf" or cells.ndim != 1:
+def _counts_evenly(column: np.ndarray) -> bool:
+    if column.dtype.kind not in "iuf" or column.ndim != 1:
         return False
-    values = np.unique(cells[np.isfinite(cells)]).astype(float)
+    values = np.unique(column[np.isfinite(column)]).astype(float)
     if len(values) < 2:
         return False
     strides = np.diff(values)
-    return values[0] in (0, strides[0]) and bool(np.isclose(strides, strides.min(), rtol=1e-3).mean() >= 0.75)
+    is_even = np.isclose(strides, strides.min(), rtol=1e-3).mean() >= _EVEN_SHARE
+    return values[0] in (0, strides[0]) and bool(is_even)

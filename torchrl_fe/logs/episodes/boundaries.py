@@ -1,26 +1,40 @@
-"""Puts rows in the order in which they happened, and finds where one episode gives way to the next."""
+"""Finds where one episode gives way to the next, and where rows are missing within one."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from torchrl_fe.logs.columns.drop_outs import refuse_many
 from torchrl_fe.logs.columns.roles import Roles
 from torchrl_fe.logs.columns.rows import Rows
+from torchrl_fe.logs.episodes import ordering
+from torchrl_fe.logs.episodes.ordering import changes, previous
+from torchrl_fe.logs.episodes.resets import find_resets
+from torchrl_fe.logs.episodes.sorted_rows import refuse_sorted_rows
+from torchrl_fe.logs.episodes.unused_clocks import check_unused_clocks
 from torchrl_fe.logs.table import Table, option
 
 END_FLAGS = ("terminated", "truncated", "done")
+# A counter that moves by more strides than this has skipped a row.
+_SKIP = 1.5
 
 
 @dataclass(frozen=True)
 class Episodes:
     """Every array is in order of time, one episode after another."""
 
-    # The row of the file.
+    # The index into `Rows`.
     order: np.ndarray
     # Whether the row is the first of its episode.
     opens: np.ndarray
     # Whether rows are missing just before this one.
     after_gap: np.ndarray
+    # Whether the row only holds its episode's final observation.
+    final: np.ndarray
+    # Whether the row lacks a reading that its own transition needs.
+    incomplete: np.ndarray
+    # Whether the episode ends here only because the next row's state does not continue this one's.
+    jumps: np.ndarray
     # How many steps of the episode have been taken once this row's is.
     elapsed: np.ndarray
     # Whether the step counter changed the order of the rows.
@@ -32,134 +46,196 @@ class Episodes:
 
     @property
     def closes(self) -> np.ndarray:
+        """Whether the row is the last of its episode."""
         return np.append(self.opens[1:], True)
 
     @property
+    def followed(self) -> np.ndarray:
+        """Whether the next row comes one step after this one."""
+        return np.append(~(self.opens | self.after_gap)[1:], False)
+
+    @property
     def index(self) -> np.ndarray:
+        """The number of each row's episode."""
         return np.cumsum(self.opens) - 1
 
 
-def find_episodes(table: Table, roles: Roles, rows: Rows, time_limit: int | None) -> Episodes:
+@dataclass
+class _Marks:
+    """What the file has said so far about its rows, in order of time."""
+
+    order: np.ndarray
+    resorted: bool
+    in_sequence: bool
+    opens: np.ndarray
+    after_gap: np.ndarray
+    # How far the step counter moves in one step.
+    stride: float = 1.0
+
+
+def find_episodes(
+    table: Table, roles: Roles, rows: Rows, time_limit: int | None, given: set[str]
+) -> Episodes:
+    """Follows the file's marks, then checks the rows against each other. `given` are the options passed."""
+    marks = _follow_labels(rows)
+    order = marks.order
+    ended = rows.flag(*END_FLAGS)[order]
+    final = _final_observations(table, roles, rows, marks, ended)
+    # The final observation comes after the row that carries the end flag.
+    marks.opens |= previous(final) | (previous(ended) & ~final)
+    lost = _lost_rows(rows, marks)
+    if rows.steps is None:
+        _follow_gaps(roles, rows, marks, final, lost)
+    _require_sequence(table, roles, rows, marks, time_limit)
+    if time_limit is not None:
+        marks.opens |= _time_limits(marks.opens, lost, time_limit) & ~final
+
+    jumps = np.zeros(len(rows), bool)
+    if rows.next_states is None:
+        if rows.steps is None and "time" not in given:
+            marks.opens |= check_unused_clocks(table, roles, rows.origins[order], marks.opens) & ~final
+        # An id with a counter leaves no room for a reset, and a user who names the episodes is believed.
+        is_vouched_for = "episode" in given or (rows.ids is not None and rows.steps is not None)
+        linked = np.append(~(marks.opens | marks.after_gap | final)[1:], False)
+        if rows.steps is None and rows.times is None:
+            refuse_sorted_rows(table, roles, rows, order, linked)
+        if not is_vouched_for:
+            jumps = find_resets(rows, order, linked, _steps_before(marks.opens, lost) + 1)
+            marks.opens |= previous(jumps)
+    return Episodes(
+        order=order,
+        opens=marks.opens,
+        after_gap=marks.after_gap & ~marks.opens,
+        final=final,
+        incomplete=(rows.incomplete | rows.closing)[order] & ~final,
+        jumps=jumps,
+        elapsed=_elapsed(rows, marks, lost),
+        resorted=marks.resorted,
+        in_sequence=marks.in_sequence,
+        time_limit=time_limit,
+    )
+
+
+def _follow_labels(rows: Rows) -> _Marks:
+    """What the ids, the start flags, the step counter and the clock say."""
     ids = np.zeros(len(rows), np.int64) if rows.ids is None else rows.ids
     # A clock that was merely reset must not sort the rows, or it would interleave separate runs.
-    mixed_times = rows.steps is None and rows.times is not None and _is_shuffled(ids, rows.times)
-    order, resorted = _order(ids, rows.times if mixed_times else rows.steps)
-    closing, ended = rows.closing[order], rows.flag(*END_FLAGS)[order]
-    new_id = _changes(ids[order])
-    chained = _chained(rows, order)
-    opens = new_id | rows.flag("start")[order]
-    after_gap = np.zeros(len(rows), bool)
+    mixed_times = rows.steps is None and rows.times is not None and ordering.is_shuffled(ids, rows.times)
+    order, resorted = ordering.sort_rows(ids, rows.times if mixed_times else rows.steps)
+    closing = rows.closing[order]
+    ends = rows.flag(*END_FLAGS)[order] | closing
+    new_id = changes(ids[order])
+    marks = _Marks(order, resorted, resorted, new_id | rows.flag("start")[order], np.zeros(len(rows), bool))
     if rows.steps is not None:
         steps = rows.steps[order]
         advance = np.where(new_id, np.nan, np.diff(steps, prepend=np.nan))
-        stride = _stride(advance)
-        opens |= (advance <= 0) | (_previous(closing) & (steps == np.nanmin(steps, initial=np.inf)))
-        after_gap = advance > 1.5 * stride
-        in_sequence = _counts_in_sequence(steps, advance)
-    elif mixed_times:
-        in_sequence = resorted
-    else:
+        marks.in_sequence = ordering.counts_in_sequence(steps, advance, marks.opens | previous(ends))
+        marks.stride = ordering.usual_stride(advance)
+        marks.opens |= (advance <= 0) | (previous(closing) & (steps == np.nanmin(steps, initial=np.inf)))
+        marks.after_gap = advance > _SKIP * marks.stride
+    elif not mixed_times:
         resumed = ~new_id & (np.diff(order, prepend=0) != 1)
         interleaved = 2 * resumed.sum() > (~new_id).sum()
-        if not interleaved:  # an id that returns after other episodes has been reused
-            opens |= resumed if chained is None else resumed & ~chained
-        in_sequence = not (interleaved and _ends_are_scattered(order, new_id, ended | closing))
+        if resumed.any() and not interleaved:  # an id that returns after other episodes has been reused
+            chained = ordering.chained(rows, order)
+            marks.opens |= resumed if chained is None else resumed & ~chained
+        marks.in_sequence = not (interleaved and ordering.ends_are_scattered(order, new_id, ends))
     if rows.times is not None:
-        opens |= np.diff(rows.times[order], prepend=np.nan) < 0
-    _refuse_missing_actions(table, roles, rows, order, opens, ended)
-    # The final observation comes after the row that carries the end flag.
-    opens |= _previous(closing) | (_previous(ended) & ~closing)
-    if chained is not None and rows.steps is None:
-        after_gap = ~chained & ~opens & ~closing
-        in_sequence = 2 * after_gap.sum() <= (~opens).sum()
+        marks.opens |= np.diff(rows.times[order], prepend=np.nan) < 0
+    return marks
+
+
+def _final_observations(
+    table: Table, roles: Roles, rows: Rows, marks: _Marks, ended: np.ndarray
+) -> np.ndarray:
+    """An empty action closes an episode. Where the file says that the episode goes on, it is a drop-out."""
+    closing = rows.closing[marks.order]
+    if not closing.any():
+        return closing
+    is_paid = ~np.isnan(rows.rewards[marks.order])
+    at_end = np.append(marks.opens[1:], True) | ended | previous(ended)
+    if "episode" not in roles:
+        at_end |= ~is_paid & ~marks.opens
+    # Where most episodes end on a step, a paid row without an action is one too.
+    ends_on_a_step = (np.append(marks.opens[1:], True) | ended) & ~closing & ~np.append(closing[1:], False)
+    if ends_on_a_step.sum() > (closing & at_end).sum():
+        at_end &= ~is_paid
+    refuse_many(table, roles["action"], rows.origins[marks.order[closing & ~at_end]], len(rows))
+    return closing & at_end
+
+
+def _lost_rows(rows: Rows, marks: _Marks) -> np.ndarray:
+    """How many of the table's rows without a place lie between each row and the one before it in time."""
+    if not rows.unplaced:
+        return np.zeros(len(rows), np.int64)
+    unplaced_above = rows.origins[marks.order] - marks.order
+    lost = abs(np.diff(unplaced_above, prepend=unplaced_above[0]))
+    if marks.resorted:  # only rows that are neighbours in the file too show what lay between them
+        lost *= abs(np.diff(marks.order, prepend=0)) == 1
+    return lost
+
+
+def _follow_gaps(roles: Roles, rows: Rows, marks: _Marks, final: np.ndarray, lost: np.ndarray) -> None:
+    """Without a counter, a gap shows in the next states, or as lost rows or a header that starts anew."""
+    chained = ordering.chained(rows, marks.order)
+    if chained is None:
+        marks.after_gap = lost > 0
+        if rows.restarts.any() and not marks.resorted:
+            marks.opens |= changes(np.cumsum(rows.restarts)[marks.order])
+    else:
+        marks.after_gap = ~chained & ~marks.opens & ~final
+        marks.in_sequence = bool(2 * marks.after_gap.sum() <= (~marks.opens).sum())
         if roles.keys().isdisjoint(["episode", "start", "truncated", "done"]):
-            opens |= after_gap  # the only trace that a time limit leaves in such a file
-    if not in_sequence and rows.next_states is None:
-        raise table.column_error(
-            "the rows are shuffled or mix several episodes, and the file has no next states; name the "
-            f"columns that identify a row with {option('episode')} and {option('step')}"
+            marks.opens |= marks.after_gap & (
+                lost == 0
+            )  # the only trace that a time limit leaves in such a file
+    for role in rows.flags.keys() & END_FLAGS:  # an empty flag may have been an end
+        marks.after_gap |= previous(np.isnan(rows.flags[role][marks.order])) & ~final
+
+
+def _require_sequence(table: Table, roles: Roles, rows: Rows, marks: _Marks, time_limit: int | None) -> None:
+    if marks.in_sequence or (rows.next_states is not None and time_limit is None):
+        return
+    need = (
+        "the file has no next states" if rows.next_states is None else f"{option('time_limit')} counts rows"
+    )
+    problem = (
+        f"the rows are shuffled or mix several episodes, and {need}; name the columns that identify a row "
+        f"with {option('episode')} and {option('step')}"
+    )
+    if "step" in roles:
+        problem = (
+            f"{roles['step'][0]!r} does not count the steps; if it means something else, pass "
+            f"{option('step', '')}. Otherwise {problem}"
         )
-    if time_limit is not None and in_sequence:
-        opens |= ((np.arange(len(rows)) - _first_rows(opens)) % time_limit == 0) & ~closing
-    first = _first_rows(opens)
-    elapsed = np.arange(len(rows)) - first + 1.0
-    if rows.steps is not None:
-        # A counter that restarts also counts the rows that an episode lacks at its start.
-        restarts = len(np.unique(steps, equal_nan=False)) < len(steps)
-        origin = np.nanmin(steps, initial=np.inf) if restarts else steps[first]
-        elapsed = ((steps - origin) / stride).round() + 1
-    return Episodes(order, opens, after_gap & ~opens, elapsed, resorted, bool(in_sequence), time_limit)
+    raise table.column_error(problem)
+
+
+def _time_limits(opens: np.ndarray, lost: np.ndarray, time_limit: int) -> np.ndarray:
+    """Where another `time_limit` steps have passed. Empty rows that only separate episodes are no steps."""
+    taken = _steps_before(opens, np.zeros_like(lost))
+    if (taken[lost > 0] % time_limit).any():
+        taken = _steps_before(opens, lost)
+    return changes(taken // time_limit)
 
 
 def _first_rows(opens: np.ndarray) -> np.ndarray:
     return np.maximum.accumulate(np.where(opens, np.arange(len(opens)), 0))
 
 
-def _is_shuffled(ids: np.ndarray, times: np.ndarray) -> bool:
-    """A reset takes the clock back once in a run, and shuffling on every other row."""
-    order = np.argsort(ids, kind="stable")
-    times, continues = times[order], ~_changes(ids[order])
-    falls_back = continues & (times < np.roll(times, 1)) & (times > np.nanmin(times, initial=np.inf))
-    return bool(3 * falls_back.sum() > continues.sum())
+def _steps_before(opens: np.ndarray, lost: np.ndarray) -> np.ndarray:
+    positions = np.arange(len(opens))
+    if lost.any():
+        positions += np.cumsum(lost)
+    starts = np.flatnonzero(opens)
+    return positions - np.repeat(positions[starts], np.diff(starts, append=len(opens)))
 
 
-def _order(ids: np.ndarray, steps: np.ndarray | None) -> tuple[np.ndarray, bool]:
-    order = np.argsort(ids, kind="stable")
-    if steps is None or not ((np.diff(steps[order]) < 0) & ~_changes(ids[order])[1:]).any():
-        return order, False
-    keys = np.nan_to_num(steps, nan=np.inf)  # a closing row may have no step
-    by_step = np.lexsort((keys, ids))
-    # A step that repeats within an id is a restart, and then only the file's order tells episodes apart.
-    unique = (_changes(ids[by_step]) | _changes(keys[by_step])).all()
-    return (by_step, True) if unique else (order, False)
-
-
-def _stride(advance: np.ndarray) -> float:
-    forward = advance[advance > 0]
-    return (
-        1.0 if len(forward) == 0 or forward.min() == 1 else float(np.quantile(forward, 0.5, method="lower"))
-    )
-
-
-def _counts_in_sequence(steps: np.ndarray, advance: np.ndarray) -> bool:
-    """In a mixed-up file the counter keeps falling back to somewhere other than its start."""
-    falls_back = (advance <= 0) & (steps > np.nanmin(steps, initial=np.inf))
-    return bool(4 * falls_back.sum() <= (advance > 0).sum())
-
-
-def _ends_are_scattered(order: np.ndarray, new_id: np.ndarray, ends: np.ndarray) -> bool:
-    """Tells shuffled rows from interleaved episodes, whose ends come last."""
-    takes_turns = len(np.unique(np.diff(order)[~new_id[1:]])) == 1
-    id_index = np.cumsum(new_id) - 1
-    ends_once = np.bincount(id_index, ends) == 1
-    ends_last = ends[np.append(new_id[1:], True)]
-    return bool(not takes_turns and 2 * (ends_once & ~ends_last).sum() > len(ends_once))
-
-
-def _chained(rows: Rows, order: np.ndarray) -> np.ndarray | None:
-    """Whether each row starts where the one before it arrived, to the precision of float32."""
-    if rows.next_states is None:
-        return None
-    arrived, starts = rows.next_states[order[:-1]], rows.states[order[1:]]
-    return np.append(False, (np.isclose(arrived, starts, rtol=1e-6) | np.isnan(arrived)).all(axis=1))
-
-
-def _refuse_missing_actions(
-    table: Table, roles: Roles, rows: Rows, order: np.ndarray, opens: np.ndarray, ended: np.ndarray
-) -> None:
-    """An empty action closes an episode. Where the file says that the episode goes on, it is a hole."""
-    at_end = np.append(opens[1:], True) | ended | _previous(ended)
-    if "episode" not in roles:
-        at_end |= np.isnan(rows.rewards[order]) & ~opens
-    holes = order[rows.closing[order] & ~at_end]
-    if len(holes):
-        remedy = "only the row after an episode's last step may lack an action"
-        raise table.cell_error(roles["action"][0], int(holes.min()), remedy)
-
-
-def _changes(values: np.ndarray) -> np.ndarray:
-    return np.append(True, values[1:] != values[:-1])
-
-
-def _previous(flags: np.ndarray) -> np.ndarray:
-    return np.append(False, flags[:-1])
+def _elapsed(rows: Rows, marks: _Marks, lost: np.ndarray) -> np.ndarray:
+    if rows.steps is None:
+        return _steps_before(marks.opens, lost) + 1.0
+    steps = rows.steps[marks.order]
+    # A counter that restarts also counts the rows that an episode lacks at its start.
+    restarts = len(np.unique(steps, equal_nan=False)) < len(steps)
+    origin = np.nanmin(steps, initial=np.inf) if restarts else steps[_first_rows(marks.opens)]
+    return ((steps - origin) / marks.stride).round() + 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchrl_fe.logs.columns import cells
+from torchrl_fe.logs.columns.rows import Rows
 from torchrl_fe.logs.episodes.boundaries import Episodes
 from torchrl_fe.logs.table import Table, option
 
@@ -21,22 +21,21 @@ class Timing:
     how: str
 
 
-def time_steps(
-    table: Table, name: str, times: np.ndarray, episodes: Episodes, max_gap: float | None
-) -> Timing:
+def time_steps(table: Table, name: str, rows: Rows, episodes: Episodes, max_gap: float | None) -> Timing:
+    """The durations that the column `name` shows. Where it shows none, a step lasts the usual time."""
+    assert rows.times is not None
     if not episodes.in_sequence:
         raise table.error(
             f"{name!r} gives no durations, because the rows are not in order of time; pass "
             f"{option('episode')} and {option('step')}, or {option('duration')}"
         )
-    followed = ~episodes.closes & ~np.append(episodes.after_gap[1:], False)
-    spans = np.where(followed, np.diff(times[episodes.order], append=np.nan), np.nan)
-    repeated, advancing = spans == 0, spans > 0
+    spans = np.where(episodes.followed, np.diff(rows.times[episodes.order], append=np.nan), np.nan)
+    repeated = spans == 0
+    advancing = spans > 0
     if 4 * repeated.sum() > advancing.sum():  # a few are rows written twice; many are a coarse clock
-        stuck = np.zeros(len(spans), bool)
-        stuck[episodes.order] = np.roll(repeated, 1)
+        stuck = rows.origins[episodes.order[np.roll(repeated, 1)]]
         remedy = f"time must advance; if this is the length of a step, pass {option('duration', name)}"
-        cells.refuse(table, name, stuck, f"so does the row before it, but {remedy}")
+        raise table.cell_error(name, int(stuck.min()), f"so does the row before it, but {remedy}")
     if not advancing.any():
         raise table.error(f"{name!r} never advances within an episode; pass {option('duration')} instead")
     usual = float(np.quantile(spans[advancing], 0.5, method="lower"))

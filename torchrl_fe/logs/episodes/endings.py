@@ -20,7 +20,8 @@ def find_terminations(parts: Sequence[Part]) -> list[Ending]:
 def _flag(part: Part, role: str) -> np.ndarray:
     """A flag on the final observation belongs to the step that led there."""
     episodes = part.episodes
-    flags, closing = part.rows.flag(role)[episodes.order], part.rows.closing[episodes.order]
+    flags = part.rows.flag(role)[episodes.order]
+    closing = episodes.final
     inherited = np.append((flags & closing & ~episodes.opens & ~episodes.after_gap)[1:], False)
     return (flags | inherited) & ~closing
 
@@ -46,6 +47,21 @@ def _stated(part: Part) -> Ending | None:
     return None
 
 
+def _greatest_length(parts: Sequence[Part]) -> int:
+    """A gap may hide the end of an episode, so that two look like a single longer one."""
+    lengths = []
+    whole_lengths = []
+    for part in parts:
+        episodes = part.episodes
+        is_last_step = ~episodes.final & (episodes.closes | np.roll(episodes.final, -1))
+        has_gap = np.isin(episodes.index, episodes.index[episodes.after_gap]) & (part.rows.ids is None)
+        lengths.append(episodes.elapsed[is_last_step])
+        whole_lengths.append(episodes.elapsed[is_last_step & ~has_gap])
+    every = np.concatenate(lengths)
+    candidates = (every.max(initial=0), np.concatenate(whole_lengths).max(initial=0))
+    return int(max(candidates, key=lambda length: int((every == length).sum())))
+
+
 def _lone_done(parts: Sequence[Part]) -> list[Ending]:
     """A time limit shows as several episodes that end at the same length, which none exceeds in any file."""
     if not parts:
@@ -54,7 +70,7 @@ def _lone_done(parts: Sequence[Part]) -> list[Ending]:
     ended = sum(int(done.sum()) for done in dones)
     if not ended:
         return [(done, f"{name!r} is never set, so every end is a cut-off") for done in dones]
-    longest = int(max(p.episodes.elapsed[~p.rows.closing[p.episodes.order]].max(initial=0) for p in parts))
+    longest = _greatest_length(parts)
     cuts = [done & (part.episodes.elapsed == longest) for part, done in zip(parts, dones, strict=True)]
     at_longest = sum(int(cut.sum()) for cut in cuts)
     for part, done in zip(parts, dones, strict=True):
@@ -69,7 +85,9 @@ def _lone_done(parts: Sequence[Part]) -> list[Ending]:
         how = f"{name!r} marks termination, since the longest episodes have no common length"
         return [(done, how) for done in dones]
     for part, done, cut in zip(parts, dones, cuts, strict=True):
-        if part.rows.steps is None:  # an episode that lacks rows may have reached the limit too
+        cut |= done & (part.episodes.elapsed > longest)
+        # Where only the next states show a gap, its length is unknown, and the limit may have been reached.
+        if part.rows.steps is None and part.rows.next_states is not None and not part.rows.unplaced:
             cut |= done & np.isin(part.episodes.index, part.episodes.index[part.episodes.after_gap])
     limited = sum(int(cut.sum()) for cut in cuts)
     how = (

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.inputs.transitions import Transitions
-from torchrl_fe.logs.columns.cells import loose_spelling
+from torchrl_fe.logs.columns.cells import column_unit, loose_spelling, variable_names
 from torchrl_fe.logs.columns.names import state_parts
-from torchrl_fe.logs.episodes.parts import Part, variable_names
+from torchrl_fe.logs.episodes.parts import Part
 from torchrl_fe.logs.table import listing, option
 
 
 def merge(parts: Sequence[Part], logs: Sequence[Transitions]) -> Transitions:
     if len(logs) == 1:
         return logs[0]
+    _require_same_units(parts)
     axes = [_alignment(parts[0], part, "state") for part in parts]
     actions, action_names = _actions(parts, logs)
     durations = [log.durations for log in logs if log.durations is not None]
@@ -34,6 +35,24 @@ def merge(parts: Sequence[Part], logs: Sequence[Transitions]) -> Transitions:
     )
 
 
+def _require_same_units(parts: Sequence[Part]) -> None:
+    first_seen: dict[tuple[str, str], tuple[str, str]] = {}
+    for part in parts:
+        for role in ("state", "action", "reward", "time", "duration"):
+            names = part.roles.get(role, [])
+            for name in names:
+                found = column_unit(part.table, name)
+                if found is None:
+                    continue
+                variable = state_parts(name)[1] if len(names) > 1 else ""
+                expected, label = first_seen.setdefault((role, variable), (found, part.table.label))
+                if found != expected:
+                    raise part.table.error(
+                        f"{name!r} is in {found!r}, but in {label} it is in {expected!r}; "
+                        "convert it, or spell the unit the same way in every file"
+                    )
+
+
 def _alignment(first: Part, part: Part, role: str) -> list[int]:
     """Where this file keeps each of the first file's variables. obs_0 and state_0 are the same one."""
     names = [variable_names(each.table, each.roles[role]) for each in (first, part)]
@@ -48,7 +67,8 @@ def _alignment(first: Part, part: Part, role: str) -> list[int]:
             f"the {role} is {listing(names[1])}, but in {first.table.label} it is {listing(names[0])}; "
             f"choose the same columns in every file with {option(role)}"
         )
-    return [found.index(name) for name in wanted]
+    positions = {name: position for position, name in enumerate(found)}
+    return [positions[name] for name in wanted]
 
 
 def _actions(parts: Sequence[Part], logs: Sequence[Transitions]) -> tuple[Tensor, list[str] | None]:

@@ -5,7 +5,8 @@ from functools import cache, partial
 
 import numpy as np
 
-from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored
+from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, in_memory
+from torchrl_fe.logs.table import Table
 
 # From an episode's array and its number of steps, to one row for each step.
 Cut = Callable[[np.ndarray, int], np.ndarray]
@@ -32,6 +33,29 @@ def d3rlpy_arrays(label: str, episodes: dict[int, Arrays]) -> Arrays:
     if "terminated" in columns:
         columns["terminated"] = "terminated", lambda flag, steps: (np.arange(steps) == steps - 1) * flag
     return _joined(episodes, columns, padded=False)
+
+
+def early_d3rlpy_arrays(flat: Table) -> tuple[Arrays, int]:
+    """The steps of a file from d3rlpy 1.0 or earlier, and how many rows only held a final observation.
+
+    Those versions put a step's reward and end flag on the row where it arrives.
+    """
+    ends_name = "episode_terminals" if "episode_terminals" in flat.names else "terminals"
+    observations = flat.cells("observations")
+    for name in ("actions", "rewards", "terminals", ends_name):
+        if len(flat.cells(name)) != len(observations):
+            raise flat.error(f"{name!r} and 'observations' differ in length; the dataset is incomplete")
+    ends = (flat.cells(ends_name).ravel() != 0) | (flat.cells("terminals").ravel() != 0)
+    steps = np.flatnonzero(~ends[:-1])
+    columns = {
+        "observations": observations[steps],
+        "actions": flat.cells("actions")[steps],
+        "rewards": flat.cells("rewards")[steps + 1],
+        "next_observations": observations[steps + 1],
+        "terminals": flat.cells("terminals")[steps + 1],
+        "episode_id": np.cumsum(ends)[steps],
+    }
+    return {name: in_memory(values) for name, values in columns.items()}, len(observations) - len(steps)
 
 
 def _whole(array: np.ndarray, steps: int) -> np.ndarray:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchrl_fe.logs.formats.stored import Refusal, reading
+from torchrl_fe.logs.formats.stored import Refusal, reading, unmasked
 from torchrl_fe.logs.table import Table
 
 if TYPE_CHECKING:
@@ -14,22 +15,32 @@ if TYPE_CHECKING:
 
 
 def frame_table(frame: "pd.DataFrame") -> Table:
-    columns = [(name, frame.index.get_level_values(i)) for i, name in enumerate(frame.index.names)]
-    columns = [(name, level) for name, level in columns if name is not None and name not in frame.columns]
-    labelled: list[tuple[Any, Any]] = [*columns, *frame.items()]
+    """The frame's columns, and those levels of its index that have names."""
+    levels = [
+        (name, frame.index.get_level_values(position))
+        for position, name in enumerate(frame.index.names)
+        if name is not None and name not in frame.columns
+    ]
+    labelled: list[tuple[Any, Any]] = [*levels, *frame.items()]
     names = ["/".join(map(str, name)) if isinstance(name, tuple) else str(name) for name, _ in labelled]
-    return series_table("DataFrame", "DataFrame", names, lambda name: labelled[names.index(name)][1])
+    columns = dict(zip(names, (values for _, values in labelled), strict=True))
+    return series_table("DataFrame", "DataFrame", names, columns.__getitem__)
 
 
 def series_table(
-    label: str, kind: str, names: list[str], values: Callable[[str], Any], lines: np.ndarray | None = None
+    label: str, kind: str, names: list[str], values: Callable[[str], Any], **details: Any
 ) -> Table:
+    """A table whose columns are whatever pandas can make a Series of."""
+
     @cache
     def load(name: str) -> np.ndarray:
         with reading(f"{label}: column {name!r:.80}"):
             return as_cells(values(name), table.place)
 
-    table = Table(label, kind, names, load, lines)
+    def peek(name: str, rows: int) -> np.ndarray:
+        return as_cells(list(islice(values(name), rows)))
+
+    table = Table(label, kind, names, load, peek=peek, **details)
     return table
 
 
@@ -50,7 +61,7 @@ def as_cells(values: Any, place: Callable[[int], str] = "row {}".format) -> np.n
 
 
 def _stacked(cells: np.ndarray, missing: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    vectors = {row: np.atleast_1d(cells[row]) for row in np.flatnonzero(~missing).tolist()}
+    vectors = {row: np.atleast_1d(unmasked(cells[row])) for row in np.flatnonzero(~missing).tolist()}
     vectors = {row: vector for row, vector in vectors.items() if vector.size}
     if not vectors:
         return np.full(len(cells), np.nan)
@@ -63,7 +74,7 @@ def _stacked(cells: np.ndarray, missing: np.ndarray, place: Callable[[int], str]
             )
     present = np.array(list(vectors.values()))
     if present.dtype.kind not in "biuf":
-        present = present.astype(str)
+        present = present.astype(str).astype(object)
     if len(present) == len(cells):
         return present
     stacked = np.full((len(cells), *shape), np.nan, np.promote_types(present.dtype, np.float32))

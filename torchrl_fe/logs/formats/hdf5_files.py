@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_fe.logs.formats.episode_arrays import d3rlpy_arrays, minari_arrays
+from torchrl_fe.logs.formats.episode_arrays import d3rlpy_arrays, early_d3rlpy_arrays, minari_arrays
 from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, reading, stored_table
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import FINAL_OBSERVATION, Table
 
 _MINARI = re.compile(r"episode_(?P<episode>\d{1,18})/(?P<name>.+)")
 _D3RLPY = re.compile(r"(?P<name>[a-z]+)_(?P<episode>\d{1,18})(?P<part>_\d+)?")
+_FLAT_D3RLPY = {"observations", "actions", "rewards", "terminals", "discrete_action"}
 
 
 def read_hdf5(path: Path) -> Table:
@@ -23,11 +24,17 @@ def read_hdf5(path: Path) -> Table:
         with reading(f"{path}: the HDF5 file"):
             arrays = _arrays(opened.enter_context(h5py.File(path, "r")))
         kind = "HDF5"
+        left_out = {}
         if "num_episodes" in arrays and (episodes := _by_episode(arrays, _D3RLPY)):
-            kind, arrays = "d3rlpy", d3rlpy_arrays(str(path), episodes)
+            kind = "d3rlpy"
+            arrays = d3rlpy_arrays(str(path), episodes)
+        elif arrays.keys() >= _FLAT_D3RLPY and "version" not in arrays:
+            kind = "d3rlpy up to 1.0"
+            arrays, left_out[FINAL_OBSERVATION] = early_d3rlpy_arrays(stored_table(str(path), kind, arrays))
         elif episodes := _by_episode(arrays, _MINARI):
-            kind, arrays = "Minari", minari_arrays(str(path), episodes)
-        return stored_table(str(path), kind, arrays, close=opened.pop_all().close)
+            kind = "Minari"
+            arrays = minari_arrays(str(path), episodes)
+        return stored_table(str(path), kind, arrays, left_out=left_out, close=opened.pop_all().close)
 
 
 def _arrays(file: Any) -> Arrays:

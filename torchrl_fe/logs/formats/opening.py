@@ -1,32 +1,29 @@
 """Picks the reader for a file by its suffix, and for an object by what it offers."""
 
 import os
+import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchrl_fe.logs.formats.array_files import read_npy, read_npz
 from torchrl_fe.logs.formats.arrow_files import read_parquet
-from torchrl_fe.logs.formats.compression import COMPRESSIONS
+from torchrl_fe.logs.formats.decoding import COMPRESSIONS, read_as_utf8
 from torchrl_fe.logs.formats.frames import frame_table
 from torchrl_fe.logs.formats.hdf5_files import read_hdf5
-from torchrl_fe.logs.formats.json_lines import read_json_lines
+from torchrl_fe.logs.formats.json_lines import json_lines_table
 from torchrl_fe.logs.formats.minari_datasets import minari_table, read_minari_folder
 from torchrl_fe.logs.formats.tensordicts import tensordict_table
-from torchrl_fe.logs.formats.text_files import read_text
+from torchrl_fe.logs.formats.text_files import text_table
 from torchrl_fe.logs.table import Table
 
 FilePath = str | os.PathLike[str]
 Reader = Callable[[Path], Table]
 
-_TEXT_READERS: dict[str, Reader] = {
-    ".csv": read_text,
-    ".tsv": read_text,
-    ".txt": read_text,
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-}
-_READERS: dict[str, Reader] = _TEXT_READERS | {
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".log", *_JSON_SUFFIXES)
+_BINARY_READERS: dict[str, Reader] = {
     ".parquet": read_parquet,
     ".pq": read_parquet,
     ".npz": read_npz,
@@ -34,10 +31,11 @@ _READERS: dict[str, Reader] = _TEXT_READERS | {
     ".hdf5": read_hdf5,
     ".h5": read_hdf5,
 }
+_JSON_OBJECTS = re.compile(rb'\s*\{\s*".*\}\s*\{')
 
 
 def open_table(source: Any) -> Table:
-    """The caller closes it."""
+    """The table that a file, a folder or a library's object holds. The caller closes it."""
     import pandas as pd
 
     if isinstance(source, str | os.PathLike):
@@ -75,9 +73,19 @@ def _reader(path: Path) -> Reader:
     suffix = path.suffix.lower()
     if suffix in COMPRESSIONS:
         inner = Path(path.stem).suffix.lower()
-        if inner == ".tar" or (inner in _READERS and inner not in _TEXT_READERS):
+        if inner == ".tar" or inner in _BINARY_READERS:
             raise ValueError(f"{path}: only a single text file is read compressed; unpack this one first")
-        return _TEXT_READERS.get(inner, read_text)
-    if suffix not in _READERS:
-        raise ValueError(f"{path}: unknown kind of file; the name must end in {', '.join(_READERS)}")
-    return _READERS[suffix]
+        return partial(_read_text, suffix=inner)
+    if suffix in _TEXT_SUFFIXES:
+        return partial(_read_text, suffix=suffix)
+    if suffix not in _BINARY_READERS:
+        known = ", ".join([*_TEXT_SUFFIXES, *_BINARY_READERS])
+        raise ValueError(f"{path}: unknown kind of file; the name must end in {known}")
+    return _BINARY_READERS[suffix]
+
+
+def _read_text(path: Path, suffix: str) -> Table:
+    """Names such as run.log and Archive.zip do not say which kind of text they hold."""
+    content = read_as_utf8(path)
+    is_json = suffix in _JSON_SUFFIXES or _JSON_OBJECTS.match(content)
+    return json_lines_table(str(path), content) if is_json else text_table(str(path), content)

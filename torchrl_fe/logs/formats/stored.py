@@ -40,7 +40,15 @@ def stored_table(label: str, kind: str, arrays: Arrays, **details: Any) -> Table
 
 
 def in_memory(value: Any) -> Stored:
-    return Stored(0, lambda: np.asarray(value))
+    """An array that is already loaded."""
+    return Stored(0, lambda: unmasked(value))
+
+
+def unmasked(value: Any) -> np.ndarray:
+    """A plain array, with NaN for whatever a masked array hides."""
+    if np.ma.is_masked(value):
+        return value.astype(np.promote_types(value.dtype, np.float32)).filled(np.nan)
+    return np.asarray(value)
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

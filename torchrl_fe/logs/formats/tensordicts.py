@@ -40,14 +40,29 @@ def tensordict_table(steps: Any) -> Table:
 
     def read(key: str) -> np.ndarray:
         tensor = tensors[key]
-        array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)[real]
-        return array.argmax(axis=1) if key == "action" and _is_one_hot(array) else array
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)[real]
 
-    arrays = {key: Stored(0, partial(read, key)) for key in tensors}
-    padding, device = int((~real).sum()), next(iter(tensors.values())).device
-    return stored_table("TensorDict", "TorchRL", arrays, padding=padding, done_terminates=True, device=device)
+    def read_indices(key: str) -> np.ndarray:
+        array = read(key)
+        if key == "action":
+            return array.argmax(axis=1) if _is_one_hot(array) else array
+        # A OneHot spec gives whole numbers. Floats are features, which a policy is handed unchanged.
+        pair = (key.removeprefix("next/"), "next/" + key.removeprefix("next/"))
+        is_index = array.dtype.kind in "biu" and all(
+            each in tensors and _is_one_hot(read(each)) for each in pair
+        )
+        return array.argmax(axis=1) if is_index else array
+
+    return stored_table(
+        "TensorDict",
+        "TorchRL",
+        {key: Stored(0, partial(read_indices, key)) for key in tensors},
+        left_out={"padding": int((~real).sum())},
+        done_terminates=True,
+        device=next(iter(tensors.values())).device,
+    )
 
 
-def _is_one_hot(actions: np.ndarray) -> bool:
-    is_wide = actions.ndim == 2 and actions.shape[1] > 1
-    return is_wide and bool(np.isin(actions, (0, 1)).all() and (actions.sum(axis=1) == 1).all())
+def _is_one_hot(array: np.ndarray) -> bool:
+    is_wide = array.ndim == 2 and array.shape[1] > 1
+    return is_wide and bool(np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all())

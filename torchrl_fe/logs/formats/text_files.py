@@ -2,14 +2,15 @@
 
 import csv
 import io
+import re
+from functools import cache
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchrl_fe.logs.formats.compression import read_bytes
-from torchrl_fe.logs.formats.text_layout import Layout, find_layout
+from torchrl_fe.logs.formats.text_layout import MAYBE_THOUSANDS, WHITESPACE, Layout, find_layout
+from torchrl_fe.logs.formats.text_lines import Body, find_body
 from torchrl_fe.logs.table import Table, one_line
 from torchrl_fe.memory import require_memory
 
@@ -17,72 +18,108 @@ if TYPE_CHECKING:
     import pandas as pd
 
 UNNAMED = "Unnamed: "  # as pandas calls a column without a name
+# The layout is taken from this many lines.
 _SAMPLE_LINES = 500
-_MEMORY_PER_BYTE = 5
+# The parser keeps two pointers for each cell, beside its value.
 _MEMORY_PER_CELL = 24
+_HUNDREDS = re.compile(r"[-+]?\d{3}")
 
 
-def read_text(path: Path) -> Table:
-    layout, frame = _parse(path)
-    frame = frame.dropna(how="all")
-    if frame.empty:
-        raise ValueError(f"{path}: the file has no rows of numbers")
-    lines = frame.index.to_numpy() + layout.rows_above_data + 1
-    header = layout.header or [str(position) for position in range(layout.width)]
-    names, positions = [], {}
-    for position in frame.columns:
-        name = header[int(position)] if int(position) < len(header) else None
+def text_table(label: str, content: bytes) -> Table:
+    """The table that delimited text in UTF-8 holds."""
+    if not content or content.isspace():
+        raise ValueError(f"{label}: the file has no rows of numbers")
+    try:
+        layout = find_layout([line.decode() for line in islice(io.BytesIO(content), _SAMPLE_LINES)])
+        body = find_body(label, content, layout)
+    except csv.Error as error:
+        raise ValueError(f"{label}: the table is damaged ({one_line(error)})") from None
+    frame = _parse(label, body, layout)
+    header = layout.header or [str(position) for position in range(body.width)]
+    names = []
+    positions = {}
+    for position, name in enumerate(header[: body.width]):
         if not (name and layout.header) and frame[position].isna().all():
             continue  # left by a separator at the end of each line
-        if name is None:
-            raise ValueError(
-                f"{path}: line {lines[frame[position].notna().argmax()]} has more cells than the header has "
-                "names; name every column, and put quotes around cells that hold the separator"
-            )
-        name = name.removeprefix("#").strip() or f"{UNNAMED}{position}"  # numpy.savetxt adds the '#'
-        names.append(name)
-        positions[name] = position
+        names.append(name or f"{UNNAMED}{position}")
+        positions[names[-1]] = position
 
+    @cache
+    def texts() -> "pd.DataFrame":
+        return _parse(label, body, layout, dtype=str)
+
+    def spelled(name: str) -> np.ndarray:
+        return texts()[positions[name]].fillna("").to_numpy(object)
+
+    @cache
     def load(name: str) -> np.ndarray:
-        return frame[positions[name]].to_numpy()
+        cells = frame[positions[name]].to_numpy()
+        if not layout.shows_decimals and _may_hold_thousands(cells):
+            _refuse_thousands(table, name, spelled(name), layout)
+        return cells
 
-    return Table(str(path), "delimited text", names, load, lines, layout.header is not None, layout.decimal)
+    table = Table(
+        label,
+        "delimited text",
+        names,
+        load,
+        body.lines,
+        has_header=layout.header is not None,
+        decimal=layout.decimal,
+        spelled=spelled,
+        peek=lambda name, rows: frame[positions[name]].iloc[:rows].to_numpy(),
+        units=dict(zip(header, layout.units, strict=False)),
+        restarts=body.restarts,
+        left_out=body.left_out,
+    )
+    return table
 
 
-def _parse(path: Path) -> tuple[Layout, "pd.DataFrame"]:
+def _parse(label: str, body: Body, layout: Layout, **options: Any) -> "pd.DataFrame":
     import pandas as pd
 
     # From pandas 3.1 floats are always read exactly, and asking for it is deprecated.
-    is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
-    exact: dict[str, Any] = {} if is_exact else {"float_precision": "round_trip"}
-    content = read_bytes(path, _MEMORY_PER_BYTE)
+    if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):
+        options["float_precision"] = "round_trip"
+    # Rows are filled up to the widest, so the table can be far larger than the file.
+    require_memory(_MEMORY_PER_CELL * body.width * len(body.lines), "cpu", label, "use a part of the file")
     try:
-        with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig") as file:
-            sample = list(islice(file, _SAMPLE_LINES))
-            if any("\0" in line for line in sample):
-                raise UnicodeError
-            layout = find_layout(sample)
-            # Short rows are filled up to the widest, so the table can be far larger than the file.
-            cell_count = layout.width * max(content.count(b"\n"), content.count(b"\r"))
-            require_memory(_MEMORY_PER_CELL * cell_count, "cpu", str(path), "use a part of the file")
-            file.seek(0)
-            return layout, pd.read_csv(
-                file,
-                sep=layout.separator,
-                decimal=layout.decimal,
-                header=None,
-                names=range(layout.width),
-                skiprows=layout.rows_above_data,
-                skip_blank_lines=False,  # so that the index counts lines
-                skipinitialspace=True,
-                keep_default_na=False,  # "None" may be the name of an action
-                na_values=["", "nan", "NaN"],
-                low_memory=False,
-                **exact,
-            )
-    except UnicodeError:
-        raise ValueError(f"{path}: the file is not UTF-8 text; save it as 'CSV UTF-8'") from None
-    except pd.errors.EmptyDataError:
-        return layout, pd.DataFrame()
-    except (pd.errors.ParserError, csv.Error) as error:
-        raise ValueError(f"{path}: the table is damaged ({one_line(error)})") from None
+        frame = pd.read_csv(
+            body.open(),
+            sep=r"\s+" if layout.separator == WHITESPACE else layout.separator,
+            decimal=layout.decimal,
+            header=None,
+            names=range(body.width),
+            skip_blank_lines=False,  # those that are left stand for missing rows
+            skipinitialspace=True,
+            keep_default_na=False,  # "None" may be the name of an action
+            na_values=["", "nan", "NaN"],
+            low_memory=False,
+            **options,
+        )
+    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+        raise ValueError(f"{label}: the table is damaged ({one_line(error)})") from None
+    if frame.empty:
+        raise ValueError(f"{label}: the file has no rows of numbers")
+    if len(frame) != len(body.lines):
+        raise ValueError(f"{label}: the table is damaged, since its quotes do not pair up")
+    return frame
+
+
+def _may_hold_thousands(cells: np.ndarray) -> bool:
+    return cells.dtype.kind == "f" and not (abs(cells) >= 1000).any()
+
+
+def _refuse_thousands(table: Table, name: str, texts: np.ndarray, layout: Layout) -> None:
+    """Nothing in the file shows that the mark in 1.002 is a decimal mark, and something speaks against it."""
+    distinct = {text.strip() for text in set(texts)}
+    marked = {text for text in distinct if layout.decimal in text}
+    if not marked or not all(map(MAYBE_THOUSANDS.fullmatch, marked)):
+        return
+    # Where semicolons separate cells, a point usually separates thousands.
+    if (layout.separator, layout.decimal) == (";", ".") or any(map(_HUNDREDS.fullmatch, distinct)):
+        row = next(row for row, text in enumerate(texts) if text.strip() in marked)
+        raise table.error(
+            f"{table.place(row)}, column {name!r} holds {texts[row]!r}, in which {layout.decimal!r} may mark "
+            "decimals or thousands; save the file without thousands separators, or with a fourth decimal"
+        )

@@ -4,78 +4,156 @@ import csv
 import re
 from dataclasses import dataclass
 
-WHITESPACE = r"\s+"
+WHITESPACE = " "
+# What people and programs write for a reading that they do not have.
+MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
+# Not a spreadsheet's error, such as #N/A or #DIV/0!, nor a label such as #12.
+COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|\d)")
+# With either mark, 1.002 may be about one or about a thousand.
+MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _SEPARATORS = ("\t", ";", ",", "|")
 _NUMBER = re.compile(r"[-+\u2212]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a table is written."""
+
     separator: str
     decimal: str
+    # Whether a number such as 0.5 shows that the marks in this file do not separate thousands.
+    shows_decimals: bool
     header: list[str] | None
-    rows_above_data: int
-    width: int
+    # The row of units below the header, if there is one.
+    units: list[str]
+    lines_above_data: int
 
 
 def find_layout(lines: list[str]) -> Layout:
+    """The layout of the table that starts with these lines."""
     separator, rows = _split(lines)
-    header, start = _header(rows)
-    width = max(map(len, [header or [], *rows[start:]]))
-    return Layout(separator, _decimal_mark(rows[start:], separator), header, start, width)
+    header_line, start = _find_header(rows)
+    header = None
+    units: list[str] = []
+    if header_line is not None:
+        header = _names(rows[header_line], max(map(len, rows[start:]), default=0))
+        if start < len(rows) and _word_count(rows[start]) and not _number_count(rows[start]):
+            units = [] if _is_comment(rows[start]) else rows[start]
+            start += 1
+    numbers = [cell for row in rows[start:] if not _is_comment(row) for cell in row if is_number(cell)]
+    marked = [cell for cell in numbers if "." in cell or "," in cell]
+    shows_decimals = not all(map(MAYBE_THOUSANDS.fullmatch, marked))
+    return Layout(separator, _decimal_mark(marked, separator), shows_decimals, header, units, start)
 
 
 def is_number(cell: str) -> bool:
+    """Whether the cell is a number, with either decimal mark."""
     return _NUMBER.fullmatch(cell) is not None
+
+
+def split_line(line: str, separator: str) -> list[str]:
+    """The cells of one line, without their quotes and padding."""
+    line = " ".join(line.split()) if separator == WHITESPACE else line.rstrip("\r\n")
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def filled_width(cells: list[str]) -> int:
+    """The number of cells, less the empty ones at the end."""
+    return max((position + 1 for position, cell in enumerate(cells) if cell), default=0)
 
 
 def _split(lines: list[str]) -> tuple[str, list[list[str]]]:
     """The right separator is the one that sets the most numbers free."""
-    splits = {separator: _rows(lines, separator) for separator in _SEPARATORS}
-    numbers = {key: sum(is_number(cell) for row in rows for cell in row) for key, rows in splits.items()}
+    # The first stands for a single column too.
+    present = [each for each in _SEPARATORS if each == _SEPARATORS[0] or any(each in line for line in lines)]
+    splits = {separator: [split_line(line, separator) for line in lines] for separator in present}
+    numbers = {separator: sum(map(_number_count, rows)) for separator, rows in splits.items()}
     best = max(numbers, key=lambda separator: numbers[separator])
     if numbers[best]:
         return best, splits[best]
-    return WHITESPACE, _rows([" ".join(line.split()) for line in lines], " ")
+    return WHITESPACE, [split_line(line, WHITESPACE) for line in lines]
 
 
-def _rows(lines: list[str], separator: str) -> list[list[str]]:
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return [[cell.strip() for cell in row] for row in rows]
+def _is_comment(row: list[str]) -> bool:
+    return bool(row and COMMENT.match(row[0]))
 
 
-def _header(rows: list[list[str]]) -> tuple[list[str] | None, int]:
-    """The column names, if there are any, and the row where the data starts."""
-    sizes = [sum(map(bool, row)) for row in rows]
-    words = [sum(bool(cell) and not is_number(cell) for cell in row) for row in rows]
-    data = [index for index in range(len(rows)) if sizes[index] > words[index]]
-    if not data:
+def _number_count(row: list[str]) -> int:
+    return 0 if _is_comment(row) else sum(map(is_number, row))
+
+
+def _word_count(row: list[str]) -> int:
+    return sum(cell != "#" and cell.casefold() not in MISSING and not is_number(cell) for cell in row)
+
+
+def _find_header(rows: list[list[str]]) -> tuple[int | None, int]:
+    """The row of column names, if there is one, and the first row below it."""
+    with_numbers = [index for index, row in enumerate(rows) if _number_count(row)]
+    if not with_numbers:
         return None, len(rows)
-    first = rows[data[0]]
-    # pandas numbers the columns of a DataFrame without names. Among whole numbers, that row is just data.
-    counting = [str(position) for position in range(len(first))]
-    among_floats = any("." in cell for index in data for cell in rows[index])
-    is_first = not any(sizes[: data[0]])
-    if (
-        is_first
-        and len(first) > 1
-        and (first == ["", *counting[:-1]] or (first == counting and among_floats))
-    ):
-        return first, data[0] + 1
-    # The header has more words than the titles and notes above it and than the data below it.
-    typical = data[len(data) // 2]
-    best = max(range(typical + 1), key=lambda index: words[index])
-    is_wide = 2 * sizes[best] > sizes[typical] or (len(rows[best]) > 1 and words[best] > 1)
-    if is_wide and words[best] > words[typical] and (best <= data[0] or words[best] > 1):
-        has_units = data[0] == best + 2  # a row without numbers between the names and the data
-        return rows[best], best + 1 + has_units
-    return None, data[0]
+    first = with_numbers[0]
+    if _is_numbered_header(rows, first):
+        return first, first + 1
+    start = _first_data_row(rows, with_numbers)
+    width = len(rows[start])
+
+    def rank(index: int) -> tuple[float, bool]:
+        """The header has more words than titles and units, though a sentence may have more still."""
+        return min(_word_count(rows[index]), width), not _is_comment(rows[index])
+
+    fitting = [index for index in range(start) if _word_count(rows[index]) <= width]
+    for candidates in (fitting, range(start)):
+        best = max(candidates, key=rank, default=start)
+        words = _word_count(rows[best])
+        is_wide = 2 * sum(map(bool, rows[best])) > filled_width(rows[start]) or words > 1
+        is_sentence = _is_comment(rows[best]) and abs(words - width) > 1
+        if is_wide and not is_sentence and words > _word_count(rows[start]) and (best <= first or words > 1):
+            return best, best + 1
+    # Rows of missing readings count, or a file of states would lose its alignment.
+    while first and len(rows[first - 1]) == width and not _word_count(rows[first - 1]):
+        first -= 1
+    return None, first
 
 
-def _decimal_mark(rows: list[list[str]], separator: str) -> str:
-    numbers = [cell for row in rows for cell in row if is_number(cell)]
-    with_comma = [cell for cell in numbers if "," in cell]
+def _is_numbered_header(rows: list[list[str]], index: int) -> bool:
+    """pandas numbers the columns of a DataFrame without names. Among whole numbers, that row is just data."""
+    row = rows[index]
+    if len(row) < 2 or any(map(any, rows[:index])):
+        return False
+    counting = [str(position) for position in range(len(row))]
+    among_floats = any("." in cell for each in rows for cell in each)
+    return row == ["", *counting[:-1]] or (row == counting and among_floats)
+
+
+def _first_data_row(rows: list[list[str]], with_numbers: list[int]) -> int:
+    """Settings such as `seed,42` hold numbers too, but do not look like the rows further down."""
+    typical = with_numbers[len(with_numbers) // 2]
+    usual_words = _word_count(rows[typical])
+    usual_numbers = _number_count(rows[typical])
+
+    def is_data(row: list[str]) -> bool:
+        if _word_count(row) == 0:
+            return _number_count(row) > 0
+        return _word_count(row) <= usual_words and 2 * _number_count(row) > usual_numbers
+
+    for index in with_numbers:
+        if index == typical:
+            break
+        is_named = index > 0 and _word_count(rows[index - 1]) >= len(rows[index]) > 1
+        if is_data(rows[index]) and (is_named or is_data(rows[index + 1])):
+            return index
+    return typical
+
+
+def _names(header: list[str], width: int) -> list[str]:
+    """numpy.savetxt puts '# ' before the header. Over a column of its own, '#' heads the row numbers."""
+    names = [header[0].removeprefix("#").strip(), *header[1:]]
+    return names[1:] if header[0] == "#" and filled_width(names) > width else names
+
+
+def _decimal_mark(marked: list[str], separator: str) -> str:
+    with_comma = [cell for cell in marked if "," in cell]
     if separator != ";":  # 1,234 may be a thousand, so it proves nothing
-        with_comma = [cell for cell in with_comma if not _MAYBE_THOUSANDS.fullmatch(cell)]
-    return "," if len(with_comma) > sum("." in cell for cell in numbers) else "."
+        with_comma = [cell for cell in with_comma if not MAYBE_THOUSANDS.fullmatch(cell)]
+    return "," if len(with_comma) > sum("." in cell for cell in marked) else "."
