@@ -38,7 +38,7 @@ def read_log(
     prefix or a list of these; an empty list says that no column has that role.
 
     Args:
-        path: a CSV, TSV, JSON Lines, Parquet, NPZ or HDF5 (Minari, d3rlpy, D4RL) file, a Minari folder,
+        path: a delimited text, JSON Lines, Parquet, NPZ or HDF5 (Minari, d3rlpy, D4RL) file, a Minari folder,
             a DataFrame, a TensorDict, a Minari dataset, or a list of these.
         state: the state before the action.
         action: numbers or words. A row with an empty action holds an episode's final observation.
@@ -48,7 +48,8 @@ def read_log(
         terminated: true where nothing follows, or a function as for `reward`. A column named here is
             believed, whatever it is called.
         truncated: true where an episode was cut off, as by a time limit.
-        episode: the column or columns that identify an episode.
+        episode: the column or columns that identify an episode. When this is given, even as an empty
+            list, a jump in the state is not taken for a reset.
         step: a counter, which orders the rows and shows restarts and missing rows.
         time: a clock, whose differences are the durations. `gamma` is then per unit of that time.
         duration: how long each step took, in place of `time`.

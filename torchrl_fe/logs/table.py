@@ -19,6 +19,8 @@ _NAMES_SHOWN = 40
 
 @dataclass(frozen=True)
 class Table:
+    """The columns of one file or object, before any has a role."""
+
     label: str
     kind: str
     names: list[str]
@@ -56,21 +58,26 @@ class Table:
         return self.load(name)
 
     def error(self, problem: str) -> ValueError:
+        """An error that names the file."""
         return ValueError(f"{self.label}: {problem}")
 
     def column_error(self, problem: str) -> ValueError:
+        """An error that also lists the columns to choose from."""
         return self.error(f"{problem}. The columns are {listing(self.names)}")
 
     def place(self, row: int) -> str:
+        """Where a person will find this row."""
         return f"row {row}" if self.lines is None else f"line {self.lines[row]}"
 
     def cell_error(self, name: str, row: int, remedy: str) -> ValueError:
+        """An error that shows a cell and where it is."""
         value = self.cells(name)[row : row + 1].tolist()[0]
         found = "is empty or NaN" if value != value or value == "" else f"holds {value!r:.80}"
         return self.error(f"{self.place(row)}, column {name!r} {found}; {remedy}")
 
 
 def listing(names: Sequence[str]) -> str:
+    """Names for a message, quoted and cut short."""
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(f"{name!r:.60}" for name in names[:_NAMES_SHOWN]) + more
 
@@ -84,4 +91,5 @@ def option(role: str, value: str | None = None) -> str:
 
 
 def one_line(error: BaseException) -> str:
+    """Another library's error, fit to go inside a one-line message."""
     return printable(" ".join(str(error).split())[:200])

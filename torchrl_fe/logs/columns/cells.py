@@ -84,6 +84,7 @@ def identifiers(table: Table, names: Sequence[str]) -> np.ndarray:
 
 
 def single(table: Table, name: str, values: np.ndarray) -> np.ndarray:
+    """The one column of `[n, 1]` values."""
     if values.shape[1] != 1:
         raise table.error(f"{name!r} has shape {list(values.shape)}; it must hold one value per step")
     return values[:, 0]
@@ -109,15 +110,18 @@ def column_unit(table: Table, name: str) -> str | None:
 
 
 def refuse(table: Table, name: str, bad: np.ndarray, remedy: str) -> None:
+    """Names the first of the column's rows that is bad, if any is."""
     if bad.any():
         raise table.cell_error(name, int(bad.argmax()), remedy)
 
 
 def width(table: Table, name: str) -> int:
+    """How many numbers each cell of the column holds."""
     return matrix(table, name).shape[1]
 
 
 def matrix(table: Table, name: str) -> np.ndarray:
+    """The column's cells as `[n, k]`, unparsed."""
     cells = table.cells(name)
     if cells.size == 0 or sum(size > 1 for size in cells.shape[1:]) > 1:
         raise table.error(f"{name!r} has shape {list(cells.shape)}; it must be [n] or [n, k], a row per step")

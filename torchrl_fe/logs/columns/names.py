@@ -55,6 +55,7 @@ def in_numbered_order(names: Sequence[str]) -> list[str]:
 
 
 def is_next(name: str) -> bool:
+    """Whether the name says that the column holds a next state."""
     return not _NEXT_WORDS.isdisjoint(words(name))
 
 

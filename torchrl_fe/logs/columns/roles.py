@@ -88,6 +88,7 @@ def assign_roles(table: Table, options: Mapping[str, Any]) -> Roles:
 
 
 def unused_columns(table: Table, roles: Roles) -> list[str]:
+    """The columns that have no role yet."""
     taken = {name for names in roles.values() for name in names}
     return [name for name in dict.fromkeys(table.names) if name not in taken]
 

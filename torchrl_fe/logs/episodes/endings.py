@@ -12,6 +12,7 @@ Ending = tuple[np.ndarray, str]
 
 
 def find_terminations(parts: Sequence[Part]) -> list[Ending]:
+    """For each part, where nothing follows a step. A lone `done` is judged over all of them."""
     stated = [_stated(part) for part in parts]
     judged = iter(_lone_done([part for part, ending in zip(parts, stated, strict=True) if ending is None]))
     return [ending or next(judged) for ending in stated]
@@ -28,7 +29,8 @@ def _flag(part: Part, role: str) -> np.ndarray:
 
 def _stated(part: Part) -> Ending | None:
     """None if the file has only a `done`, which may mean either kind of end."""
-    roles, limit = part.roles, part.episodes.time_limit
+    roles = part.roles
+    limit = part.episodes.time_limit
     if "terminated" in roles:
         how = f"{roles['terminated'][0]!r} marks termination; other ends are cut-offs"
         if limit is None and roles.keys().isdisjoint(["truncated", "done", "episode", "start", "next_state"]):
@@ -36,7 +38,8 @@ def _stated(part: Part) -> Ending | None:
         return _flag(part, "terminated"), how
     if "done" not in roles:
         return np.zeros(len(part.rows), bool), "no column marks termination, so every end is a cut-off"
-    name, done = roles["done"][0], _flag(part, "done")
+    name = roles["done"][0]
+    done = _flag(part, "done")
     if "truncated" in roles:
         how = f"{name!r} marks termination, except where {roles['truncated'][0]!r} marks a time limit"
         return done & ~_flag(part, "truncated"), how
@@ -66,7 +69,8 @@ def _lone_done(parts: Sequence[Part]) -> list[Ending]:
     """A time limit shows as several episodes that end at the same length, which none exceeds in any file."""
     if not parts:
         return []
-    name, dones = parts[0].roles["done"][0], [_flag(part, "done") for part in parts]
+    name = parts[0].roles["done"][0]
+    dones = [_flag(part, "done") for part in parts]
     ended = sum(int(done.sum()) for done in dones)
     if not ended:
         return [(done, f"{name!r} is never set, so every end is a cut-off") for done in dones]

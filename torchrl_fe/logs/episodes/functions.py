@@ -19,12 +19,14 @@ def with_rewards(data: Transitions, reward: StepFunction) -> Transitions:
 
 
 def with_terminations(data: Transitions, terminated: StepFunction) -> Transitions:
+    """The log with the function's verdict in place of its own terminations."""
     return data.replace(terminated=_call("terminated", terminated, data, as_flags))
 
 
 def _call(role: str, function: StepFunction, data: Transitions, convert: Callable[..., Tensor]) -> Tensor:
     # Copies, so that a function which works in place cannot change the log.
-    x, next_x = data.states.double().clone(), data.next_states.double().clone()
+    x = data.states.double().clone()
+    next_x = data.next_states.double().clone()
     u = (data.actions if data.action_names else data.actions.double()).clone()
     subject = f"the {role} function"
     try:

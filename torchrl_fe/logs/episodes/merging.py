@@ -15,6 +15,7 @@ from torchrl_fe.logs.table import listing, option
 
 
 def merge(parts: Sequence[Part], logs: Sequence[Transitions]) -> Transitions:
+    """The parts' transitions, one after another, with the variables in the first file's order."""
     if len(logs) == 1:
         return logs[0]
     _require_same_units(parts)
@@ -93,7 +94,8 @@ def _actions(parts: Sequence[Part], logs: Sequence[Transitions]) -> tuple[Tensor
 
 
 def _episodes(logs: Sequence[Transitions]) -> Tensor | None:
-    numbered, count = [], 0
+    numbered = []
+    count = 0
     for log in logs:
         if log.episodes is None:
             return None

@@ -11,6 +11,8 @@ from torchrl_fe.logs.table import Table
 
 
 def read_npz(path: Path) -> Table:
+    """A column for each array in the archive."""
+
     def read(member: str) -> np.ndarray:
         with zipfile.ZipFile(path) as archive, archive.open(member) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -27,6 +29,8 @@ def read_npz(path: Path) -> Table:
 
 
 def read_npy(path: Path) -> Table:
+    """One array, as a table without a header."""
+
     def read() -> np.ndarray:
         with path.open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)

@@ -13,15 +13,18 @@ from torchrl_fe.logs.table import Table
 
 
 def read_parquet(path: Path) -> Table:
+    """A column for each field, with structs laid flat."""
     return stored_table(str(path), "Parquet", parquet_arrays(path))
 
 
 def parquet_arrays(path: Path) -> Arrays:
+    """The columns of a Parquet file, each read when it is asked for."""
     import pyarrow.parquet as pq
 
     with reading(f"{path}: the Parquet file"), path.open("rb") as file:
         parquet = pq.ParquetFile(file)
-        metadata, schema = parquet.metadata, parquet.schema_arrow
+        metadata = parquet.metadata
+        schema = parquet.schema_arrow
         leaves = [parquet.schema.column(i) for i in range(metadata.num_columns)]
         # Words stay indices, since one long word on every row would otherwise be written out each time.
         words = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
@@ -44,6 +47,7 @@ def parquet_arrays(path: Path) -> Arrays:
 
 
 def arrow_arrays(path: Path) -> Arrays:
+    """The columns of an Arrow IPC file, each read when it is asked for."""
     import pyarrow as pa
 
     def read(name: str) -> Any:
@@ -79,7 +83,8 @@ def _routes(fields: Iterable[Any]) -> Iterator[tuple[str, ...]]:
 
 def _cells(column: Any) -> np.ndarray:
     if hasattr(column, "value_lengths") and not column.null_count:  # full lists need no Python objects
-        lengths, values = column.value_lengths().unique(), column.flatten().to_numpy(zero_copy_only=False)
+        lengths = column.value_lengths().unique()
+        values = column.flatten().to_numpy(zero_copy_only=False)
         if len(lengths) == 1 and values.dtype.kind in "biuf":
             return values.reshape(len(column), -1)
     return as_cells(column.to_pandas())

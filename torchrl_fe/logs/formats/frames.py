@@ -54,7 +54,8 @@ def as_cells(values: Any, place: Callable[[int], str] = "row {}".format) -> np.n
     cells = series.to_numpy()
     if cells.dtype.kind in "biuf":
         return cells
-    cells, missing = series.to_numpy(object), series.isna().to_numpy()
+    cells = series.to_numpy(object)
+    missing = series.isna().to_numpy()
     if any(isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) for cell in cells):
         return _stacked(cells, missing, place)
     return np.array(["" if gone else str(cell) for cell, gone in zip(cells, missing, strict=True)], object)

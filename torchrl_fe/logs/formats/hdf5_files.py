@@ -18,6 +18,7 @@ _FLAT_D3RLPY = {"observations", "actions", "rewards", "terminals", "discrete_act
 
 
 def read_hdf5(path: Path) -> Table:
+    """A row for each step, whichever library's layout the file has."""
     import h5py
 
     with ExitStack() as opened:

@@ -14,6 +14,7 @@ _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations", 
 
 
 def read_minari_folder(path: Path) -> Table:
+    """The steps of a dataset on disk, without needing Minari."""
     data = path / "data" if (path / "data").is_dir() else path
     if (data / "main_data.hdf5").is_file():
         return read_hdf5(data / "main_data.hdf5")
@@ -26,6 +27,7 @@ def read_minari_folder(path: Path) -> Table:
 
 
 def minari_table(dataset: Any) -> Table:
+    """The steps of a `MinariDataset`."""
     label = f"Minari dataset {dataset.id}"
     episodes = {}
     for number, episode in enumerate(dataset.iterate_episodes()):

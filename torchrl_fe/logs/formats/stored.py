@@ -14,6 +14,8 @@ _COPIES = 4  # of a column, between the file and `Transitions`
 
 
 class Stored(NamedTuple):
+    """An array that has not been read yet."""
+
     size: int  # in bytes, as declared
     read: Callable[[], np.ndarray]
 
@@ -26,6 +28,8 @@ class Refusal(ValueError):
 
 
 def stored_table(label: str, kind: str, arrays: Arrays, **details: Any) -> Table:
+    """A table that loads each array on first use. `details` are further fields of `Table`."""
+
     @cache
     def load(name: str) -> np.ndarray:
         subject = f"{label}: array {name!r:.80}"

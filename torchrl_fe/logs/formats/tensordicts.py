@@ -16,6 +16,7 @@ _BOOKKEEPING = ("step_count", "is_init", "episode_reward")  # they have next val
 
 
 def tensordict_table(steps: Any) -> Table:
+    """A row for each step. Padding is left out, and one-hot actions and observations become indices."""
     if "time" in steps.names:
         steps = steps.permute(*sorted(range(steps.ndim), key=lambda axis: steps.names[axis] == "time"))
     count = steps.batch_size.numel()
