@@ -88,3 +88,8 @@ def test_a_lost_action_does_not_move_termination_to_the_step_before():
     frame.loc[19, "action"] = np.nan
     data = read_log(frame)
     assert data.states[data.terminated, 0].tolist() == [9, 29, 39]
+
+
+def test_a_log_with_no_row_to_place(csv):
+    with pytest.raises(ValueError, match="every row is empty, or lacks its episode"):
+        read_log(csv("episode,obs,action,reward", "nan,1,0,1", *["nan,nan,nan,nan"] * 2))

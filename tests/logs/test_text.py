@@ -33,7 +33,7 @@ def test_encodings(tmp_path, encoding, name):
 
 @pytest.mark.parametrize("name", ["a.json", "a.log"])
 def test_json_lines_under_another_name(csv, name):
-    path = csv(*(f'{{"obs": {x}, "action": 0, "reward": 1}}' for x in (3, 4)), name=name)
+    path = csv(*(f'{{"obs": {x}, "action": 0, "reward": 1}}' for x in (3, 4)), "# the end", name=name)
     assert read_log(path).next_states.tolist() == [[4]]
 
 

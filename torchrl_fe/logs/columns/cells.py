@@ -9,7 +9,7 @@ from torchrl_fe.logs.columns.names import natural_order, plain_unit, unit
 from torchrl_fe.logs.formats.text_layout import MISSING, is_number
 from torchrl_fe.logs.table import Table
 
-_MISSING_NUMBER = MISSING | {"none", "-", "--"}  # among words, these may name an action
+MISSING_NUMBER = MISSING | {"none", "-", "--"}  # among words, these may name an action
 _TRUTH = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0}
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
@@ -148,7 +148,7 @@ def _distinct(cells: np.ndarray) -> tuple[np.ndarray, list[str]]:
 
 def _number(text: str, words: dict[str, float], decimal: str) -> float | None:
     text = text.casefold()
-    if text in _MISSING_NUMBER:
+    if text in MISSING_NUMBER:
         return np.nan
     other_mark = "." if decimal == "," else ","
     if is_number(text) and other_mark not in text:

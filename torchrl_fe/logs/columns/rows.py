@@ -106,7 +106,10 @@ def read_rows(table: Table, roles: Roles) -> Rows:
     empty = closing & lacks_all(states[:count]) & ~rows.flag(*_FLAG_ROLES)
     _refuse_many_drop_outs(table, roles, missing, rows.incomplete, empty)
     placing = [missing[role] for role in ("episode", "stream", "step", "time") if role in missing]
-    return _without(rows, np.logical_or.reduce([empty, *placing]))
+    unplaced = np.logical_or.reduce([empty, *placing])
+    if unplaced.all():
+        raise table.error("every row is empty, or lacks its episode, step or time; fill them in")
+    return _without(rows, unplaced)
 
 
 def lacks_any(values: np.ndarray) -> np.ndarray:

@@ -26,7 +26,16 @@ _DATE_FORMATS = (
 )
 _MINUTE = 60
 _HOUR = 3600
+_DAY = 86_400
 _HALF_DAY = 12
+# The years 2000 to 2099, as a spreadsheet counts days.
+_FIRST_SERIAL = 36_526
+_LAST_SERIAL = 73_050
+_SERIALS_COMPARED = 100
+# In seconds: what is lost when such a date is saved with eight decimals.
+_SERIAL_ROUNDING = 0.002
+# A step with no more decimals than this is meant in the clock's own unit.
+_ROUND_DECIMALS = 4
 
 
 def read_times(table: Table, name: str) -> np.ndarray:
@@ -36,6 +45,9 @@ def read_times(table: Table, name: str) -> np.ndarray:
         values = cells.numbers(table, [name])[:, 0]
         if values.dtype.kind in "iu":  # nanoseconds since 1970 have more digits than a float
             values = values - values.min()
+        if _are_serial_dates(values[:_SERIALS_COMPARED]):
+            remedy = "these look like a spreadsheet's dates; save them as dates, or subtract the first to count days"
+            raise table.cell_error(name, 0, remedy)
         return values.astype(float)
     texts = _texts(column)
     readings = readings_in_seconds(column)
@@ -83,6 +95,17 @@ def readings_in_seconds(column: np.ndarray) -> list[np.ndarray]:
         for reading in readings
         if np.isnan(reading).sum() == fewest
     ]
+
+
+def _are_serial_dates(values: np.ndarray) -> bool:
+    """Days since 1900 give themselves away by odd steps that are whole numbers of seconds."""
+    steps = abs(np.diff(values.astype(float)))
+    steps = steps[steps > 0]
+    if len(steps) == 0 or not _FIRST_SERIAL < values[0] < _LAST_SERIAL:
+        return False
+    are_seconds = np.isclose(steps * _DAY, (steps * _DAY).round().clip(1), rtol=0, atol=_SERIAL_ROUNDING)
+    are_round = np.isclose(steps, steps.round(_ROUND_DECIMALS), rtol=0, atol=_SERIAL_ROUNDING / _DAY)
+    return bool(2 * (are_seconds & ~are_round).sum() > len(steps))
 
 
 def _texts(column: np.ndarray) -> "pd.Series[str]":

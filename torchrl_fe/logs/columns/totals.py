@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchrl_fe.logs.columns import cells
-from torchrl_fe.logs.formats.text_layout import MISSING
+from torchrl_fe.logs.formats.text_layout import is_number
 from torchrl_fe.logs.table import Table
 
 # Among fewer rows, the last may be the sum of the others by chance.
@@ -25,7 +25,9 @@ def refuse_totals(table: Table, names: Sequence[str], states: np.ndarray) -> Non
     if table.lines is not None and last > 0:
         first_column = table.load(table.names[0])
         label = str(first_column[-1]).strip()
-        is_word = label[:1].isalpha() and label.casefold() not in MISSING
+        is_word = (
+            label[:1].isalpha() and label.casefold() not in cells.MISSING_NUMBER and not is_number(label)
+        )
         above = first_column[-_ROWS_COMPARED - 1 : -1]
         if is_word and all(_NUMBER_OR_DATE.match(str(cell)) for cell in above):
             raise table.error(

@@ -28,6 +28,8 @@ _UPSET = 2
 _JUMP = 4
 # With no second variable to bear it out, a jump must also be beyond heavy-tailed noise.
 _LONE_JUMP = 15
+# In standard deviations of the variable.
+_FAR = 0.25
 # Such noise makes many more upsets than jumps.
 _UPSETS_PER_JUMP = 4
 # Over this many steps, a variable that really moves gets so many times further than in one.
@@ -46,6 +48,8 @@ _ACTION_BINS = 32
 # So many jumps, and this share of them, at multiples of one length show a time limit.
 _LEAST_PERIODS = 3
 _PERIODIC_SHARE = 0.9
+# So many resets show that they recur, and make it worth looking for shorter ones.
+_LEAST_RECURRING = 3
 # In usual errors of the fitted step.
 _SURPRISE = 6
 # In usual steps: an error that a perfect fit is still allowed, and the least jump that is called a reset.
@@ -74,6 +78,10 @@ class _Motion:
 
     def share_upset(self, steps: np.ndarray, by_wraps: bool) -> float:
         return float(np.isin(steps, self.upsets if by_wraps else self.upsets[~self.wraps]).mean())
+
+    def goes_far(self, steps: np.ndarray) -> bool:
+        """A reset draws a new state, so it moves a variable by a fair part of its spread."""
+        return len(steps) > 0 and np.median(abs(self.moves[steps])) >= _FAR * np.nanstd(self.values)
 
     @cached_property
     def travels(self) -> bool:
@@ -140,7 +148,7 @@ def find_resets(rows: Rows, order: np.ndarray, linked: np.ndarray, ages: np.ndar
                 return linked & (ages % period == 0)
             if len(jumps) * _UPSETS_PER_JUMP < (motion.wraps == wrapping).sum():
                 jumps = np.intersect1d(jumps, motion.upsets[motion.factors > _LONE_JUMP])
-            if others and len(jumps) and min(shares) >= least:
+            if others and motion.goes_far(jumps) and min(shares) >= least:
                 verdicts.append(_Verdict(motion, jumps, min(shares)))
             elif len(held) + 1 == len(states):
                 resets[np.intersect1d(jumps, _lone_resets(motion))] = True
@@ -149,7 +157,7 @@ def find_resets(rows: Rows, order: np.ndarray, linked: np.ndarray, ages: np.ndar
     trusted = [verdict for verdict in verdicts if verdict.agreement >= _TRUSTED_SHARE * best]
     for verdict in trusted:
         resets[verdict.jumps] = True
-    if trusted:
+    if trusted and resets.sum() >= _LEAST_RECURRING:
         ordinary = sample[~resets[sample]]
         resets |= _surprises(motions, [verdict.motion for verdict in trusted], actions, ordinary)
     return resets

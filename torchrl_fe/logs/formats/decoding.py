@@ -1,6 +1,7 @@
 """The text of a file, whatever its compression and encoding."""
 
 import bz2
+import codecs
 import gzip
 import lzma
 import re
@@ -50,10 +51,11 @@ def read_as_utf8(path: Path) -> bytes:
     """
     from bs4 import UnicodeDammit
 
-    decoded = UnicodeDammit(_read_bytes(path), user_encodings=["utf-8", "windows-1252"])
-    content = (
-        decoded.markup if decoded.original_encoding == "utf-8" else (decoded.unicode_markup or "").encode()
-    )
+    content = _read_bytes(path)
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+    if decoded.original_encoding != "utf-8":
+        content = (decoded.unicode_markup or "").encode()
+    content = content.removeprefix(codecs.BOM_UTF8)
     if b"\r" in content:
         content = _LONE_CARRIAGE_RETURN.sub(b"\n", content)
     content, _, padding = content.partition(b"\0")

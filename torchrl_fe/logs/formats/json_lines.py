@@ -21,7 +21,7 @@ def json_lines_table(label: str, content: bytes) -> Table:
     left_out = {}
     # Line by line, since pandas neither names a damaged line nor reads every float exactly.
     for number, line in enumerate(map(bytes.decode, io.BytesIO(content)), 1):
-        if not line.strip():
+        if not line.strip() or line.lstrip().startswith("#"):
             continue
         try:
             record = json.loads(line)
