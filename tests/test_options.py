@@ -270,8 +270,8 @@ ENTRY_POINTS = {
     ),
     "certify": (
         fe.certify,
-        lambda _, slope=0.8, **o: fe.certify(
-            LOG, X, horizon=3, lipschitz_dynamics=slope, lipschitz_reward=2, **o
+        lambda _, slope=1, **o: fe.certify(
+            LOG, X, horizon=3, lipschitz_dynamics=slope, lipschitz_reward=3 * slope, **o
         ),
         {"gamma": 0.5, "norm": 1, "scale": 2, "periods": Given({1: 1}, slope=999), "neighbours": 1},
     ),

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from torchrl_fe.logs.action_levels import with_action_levels
-from torchrl_fe.logs.endings import find_terminations
-from torchrl_fe.logs.functions import StepFunction, with_rewards, with_terminations
-from torchrl_fe.logs.merging import merge
-from torchrl_fe.logs.parts import make_transitions, read_part
+from torchrl_fe.logs.columns.roles import Columns
+from torchrl_fe.logs.episodes.endings import find_terminations
+from torchrl_fe.logs.episodes.functions import StepFunction, with_rewards, with_terminations
+from torchrl_fe.logs.episodes.merging import merge
+from torchrl_fe.logs.episodes.parts import make_transitions, read_part
 from torchrl_fe.logs.recording import Recording
-from torchrl_fe.logs.roles import Columns
 from torchrl_fe.logs.table import option
 from torchrl_fe.support.checks import Device, as_count, as_number
 
@@ -39,7 +39,7 @@ def read_log(
     prefix or a list of these; an empty list says that no column has that role.
 
     Args:
-        path: a CSV, TSV, JSON Lines, Parquet, NPZ or HDF5 (Minari, d3rlpy, D4RL) file, a Minari folder,
+        path: a delimited text, JSON Lines, Parquet, NPZ or HDF5 (Minari, d3rlpy, D4RL) file, a Minari folder,
             a DataFrame, a TensorDict, a Minari dataset, or a list of these.
         state: the state before the action.
         action: numbers or words. A row with an empty action holds an episode's final observation.
@@ -49,7 +49,8 @@ def read_log(
         terminated: true where nothing follows, or a function as for `reward`. A column named here is
             believed, whatever it is called.
         truncated: true where an episode was cut off, as by a time limit.
-        episode: the column or columns that identify an episode.
+        episode: the column or columns that identify an episode. When this is given, even as an empty
+            list, a jump in the state is not taken for a reset.
         step: a counter, which orders the rows and shows restarts and missing rows.
         time: a clock, whose differences are the durations. `gamma` is then per unit of that time.
         duration: how long each step took, in place of `time`.

@@ -1,19 +1,26 @@
 """What every file format is read into: named columns that can say where a bad cell is."""
 
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from torchrl_fe.support.text import printable
 
+CUT_OFF = "last line, which is cut off"
+FINAL_OBSERVATION = "final observation of an episode"
+# More would bury the message that they belong to.
 _NAMES_SHOWN = 40
 
 
 @dataclass(frozen=True)
 class Table:
+    """The columns of one file or object, before any has a role."""
+
     label: str
     kind: str
     names: list[str]
@@ -24,35 +31,53 @@ class Table:
     has_header: bool = True
     # For numbers in columns that one odd cell has left as text.
     decimal: str = "."
-    # How many rows were left out because they only fill a batch.
-    padding: int = 0
+    # A column as it is written, for text in which 1.1 and 1.10 have become one number.
+    spelled: Callable[[str], np.ndarray] | None = None
+    # So many of a column's first cells, in formats where they cost nothing to look at.
+    peek: Callable[[str, int], np.ndarray] | None = None
+    # From a row of units below the header.
+    units: Mapping[str, str] = field(default_factory=dict)
+    # For each row, whether the header was written again just above it.
+    restarts: np.ndarray | None = None
+    # For each reason, how many of the file's rows are not in the table.
+    left_out: Mapping[str, int] = field(default_factory=dict)
     # Whether the format defines a lone `done` as termination.
     done_terminates: bool = False
     device: torch.device | str = "cpu"
     # Releases the file. Columns that were already loaded stay available.
     close: Callable[[], None] = lambda: None
 
+    @cached_property
+    def _occurrences(self) -> Counter[str]:
+        return Counter(self.names)
+
     def cells(self, name: str) -> np.ndarray:
-        if self.names.count(name) > 1:
+        """The column with this name, which must be the only one."""
+        if self._occurrences[name] > 1:
             raise self.error(f"several columns are called {name!r}; rename or remove all but one")
         return self.load(name)
 
     def error(self, problem: str) -> ValueError:
+        """An error that names the file."""
         return ValueError(f"{self.label}: {problem}")
 
     def column_error(self, problem: str) -> ValueError:
+        """An error that also lists the columns to choose from."""
         return self.error(f"{problem}. The columns are {listing(self.names)}")
 
     def place(self, row: int) -> str:
+        """Where a person will find this row."""
         return f"row {row}" if self.lines is None else f"line {self.lines[row]}"
 
     def cell_error(self, name: str, row: int, remedy: str) -> ValueError:
+        """An error that shows a cell and where it is."""
         value = self.cells(name)[row : row + 1].tolist()[0]
         found = "is empty or NaN" if value != value or value == "" else f"holds {value!r:.80}"
         return self.error(f"{self.place(row)}, column {name!r} {found}; {remedy}")
 
 
 def listing(names: Sequence[str]) -> str:
+    """Names for a message, quoted and cut short."""
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(f"{name!r:.60}" for name in names[:_NAMES_SHOWN]) + more
 
@@ -66,4 +91,5 @@ def option(role: str, value: str | None = None) -> str:
 
 
 def one_line(error: BaseException) -> str:
+    """Another library's error, fit to go inside a one-line message."""
     return printable(" ".join(str(error).split())[:200])

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from torchrl_fe.logs.arrow_files import arrow_arrays, parquet_arrays
-from torchrl_fe.logs.episode_arrays import minari_arrays
-from torchrl_fe.logs.hdf5_files import read_hdf5
-from torchrl_fe.logs.stored import flattened, in_memory, stored_table
+from torchrl_fe.logs.formats.arrow_files import arrow_arrays, parquet_arrays
+from torchrl_fe.logs.formats.episode_arrays import minari_arrays
+from torchrl_fe.logs.formats.hdf5_files import read_hdf5
+from torchrl_fe.logs.formats.stored import flattened, in_memory, stored_table
 from torchrl_fe.logs.table import Table
 
 _EPISODE_READERS = {"part-0.arrow": arrow_arrays, "part-0.parquet": parquet_arrays}
@@ -14,6 +14,7 @@ _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations", 
 
 
 def read_minari_folder(path: Path) -> Table:
+    """The steps of a dataset on disk, without needing Minari."""
     data = path / "data" if (path / "data").is_dir() else path
     if (data / "main_data.hdf5").is_file():
         return read_hdf5(data / "main_data.hdf5")
@@ -26,6 +27,7 @@ def read_minari_folder(path: Path) -> Table:
 
 
 def minari_table(dataset: Any) -> Table:
+    """The steps of a `MinariDataset`."""
     label = f"Minari dataset {dataset.id}"
     episodes = {}
     for number, episode in enumerate(dataset.iterate_episodes()):

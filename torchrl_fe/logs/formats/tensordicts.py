@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.logs.stored import Stored, stored_table
+from torchrl_fe.logs.formats.stored import Stored, stored_table
 from torchrl_fe.logs.table import Table
 
 # A step's outcome lies under "next". The same keys at the root describe the step before.
@@ -16,6 +16,7 @@ _BOOKKEEPING = ("step_count", "is_init", "episode_reward")  # they have next val
 
 
 def tensordict_table(steps: Any) -> Table:
+    """A row for each step. Padding is left out, and one-hot actions and observations become indices."""
     if "time" in steps.names:
         steps = steps.permute(*sorted(range(steps.ndim), key=lambda axis: steps.names[axis] == "time"))
     count = steps.batch_size.numel()
@@ -40,14 +41,29 @@ def tensordict_table(steps: Any) -> Table:
 
     def read(key: str) -> np.ndarray:
         tensor = tensors[key]
-        array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)[real]
-        return array.argmax(axis=1) if key == "action" and _is_one_hot(array) else array
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)[real]
 
-    arrays = {key: Stored(0, partial(read, key)) for key in tensors}
-    padding, device = int((~real).sum()), next(iter(tensors.values())).device
-    return stored_table("TensorDict", "TorchRL", arrays, padding=padding, done_terminates=True, device=device)
+    def read_indices(key: str) -> np.ndarray:
+        array = read(key)
+        if key == "action":
+            return array.argmax(axis=1) if _is_one_hot(array) else array
+        # A OneHot spec gives whole numbers. Floats are features, which a policy is handed unchanged.
+        pair = (key.removeprefix("next/"), "next/" + key.removeprefix("next/"))
+        is_index = array.dtype.kind in "biu" and all(
+            each in tensors and _is_one_hot(read(each)) for each in pair
+        )
+        return array.argmax(axis=1) if is_index else array
+
+    return stored_table(
+        "TensorDict",
+        "TorchRL",
+        {key: Stored(0, partial(read_indices, key)) for key in tensors},
+        left_out={"padding": int((~real).sum())},
+        done_terminates=True,
+        device=next(iter(tensors.values())).device,
+    )
 
 
-def _is_one_hot(actions: np.ndarray) -> bool:
-    is_wide = actions.ndim == 2 and actions.shape[1] > 1
-    return is_wide and bool(np.isin(actions, (0, 1)).all() and (actions.sum(axis=1) == 1).all())
+def _is_one_hot(array: np.ndarray) -> bool:
+    is_wide = array.ndim == 2 and array.shape[1] > 1
+    return is_wide and bool(np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all())

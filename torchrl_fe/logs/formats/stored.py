@@ -14,6 +14,8 @@ _COPIES = 4  # of a column, between the file and `Transitions`
 
 
 class Stored(NamedTuple):
+    """An array that has not been read yet."""
+
     size: int  # in bytes, as declared
     read: Callable[[], np.ndarray]
 
@@ -26,6 +28,8 @@ class Refusal(ValueError):
 
 
 def stored_table(label: str, kind: str, arrays: Arrays, **details: Any) -> Table:
+    """A table that loads each array on first use. `details` are further fields of `Table`."""
+
     @cache
     def load(name: str) -> np.ndarray:
         subject = f"{label}: array {name!r:.80}"
@@ -40,7 +44,15 @@ def stored_table(label: str, kind: str, arrays: Arrays, **details: Any) -> Table
 
 
 def in_memory(value: Any) -> Stored:
-    return Stored(0, lambda: np.asarray(value))
+    """An array that is already loaded."""
+    return Stored(0, lambda: unmasked(value))
+
+
+def unmasked(value: Any) -> np.ndarray:
+    """A plain array, with NaN for whatever a masked array hides."""
+    if np.ma.is_masked(value):
+        return value.astype(np.promote_types(value.dtype, np.float32)).filled(np.nan)
+    return np.asarray(value)
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
