@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchrl_fe.bellman.rows import Axis, Rows
 from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.geometry.reading import Geometry
+from torchrl_fe.geometry.reading import Geometry, NodeNumbers
 from torchrl_fe.kernels.rows import FlatRows
 from torchrl_fe.models.base import Model, Outcomes
 from torchrl_fe.support.progress import chunks
@@ -25,6 +25,8 @@ def count_of(nodes: Nodes) -> int:
 
 def rows_of(outcomes: Outcomes, geometry: Geometry) -> FlatRows:
     """The rows `[B, m]` that read the value at each outcome's arrival."""
+    if isinstance(geometry, NodeNumbers):  # there is nothing to look up
+        return FlatRows(outcomes.rewards, outcomes.arrivals, outcomes.weights)
     shape = outcomes.weights.shape
     corner_weights = None if outcomes.corner_weights is None else outcomes.corner_weights.flatten(0, 2)
     reading = geometry.read(outcomes.arrivals.flatten(0, 2), corner_weights)

@@ -84,6 +84,10 @@ class KuhnMesh(Mesh):
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
         return kernels.select(self.backend, self.device).corners(*self.locate(points), self.moves)
 
+    @property
+    def bytes_per_point(self) -> int:
+        return 12 + self.dimension * self.code_type.itemsize
+
     def read(self, points: Tensor, corner_weights: Tensor | None = None) -> Reading:
         """In compact form."""
         first, codes = self.locate(points, self.code_type)

@@ -30,6 +30,11 @@ class Mesh:
         """
         raise NotImplementedError
 
+    @property
+    def bytes_per_point(self) -> int:
+        """That a row takes for each point that it reads."""
+        return 12 * (self.dimension + 1)
+
     def read(self, points: Tensor, corner_weights: Tensor | None = None) -> Reading:
         """The corners of each point's simplex, with its barycentric coordinates or with other weights."""
         vertices, own = self.corners(points)

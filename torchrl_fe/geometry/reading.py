@@ -15,7 +15,7 @@ class Reading(NamedTuple):
     moves: Tensor | None = None
 
 
-class Geometry(Protocol):
+class Interpolation(Protocol):
     """Anything that spreads points over nodes."""
 
     def read(self, points: Tensor, corner_weights: Tensor | None = None) -> Reading:
@@ -25,5 +25,5 @@ class Geometry(Protocol):
 class NodeNumbers:
     """The geometry of a model that only ever arrives on nodes, and gives their numbers as its points."""
 
-    def read(self, points: Tensor, corner_weights: Tensor | None = None) -> Reading:
-        return Reading(points[:, None])
+
+Geometry = Interpolation | NodeNumbers

@@ -15,7 +15,7 @@ from torchrl_fe.models.predictors import Displacement
 from torchrl_fe.models.trend import raw_features
 
 
-def displaced_q_values(predictor: Displacement, node_values: Tensor, states: Tensor) -> Tensor:
+def displaced_q_values(predictor: Displacement, node_values: Tensor, layer: int, states: Tensor) -> Tensor:
     """`[B, m]`, as `VoronoiLaw.q_values_from` gives them."""
     metric = predictor.sites.metric
     x = states.numpy()
@@ -30,7 +30,7 @@ def displaced_q_values(predictor: Displacement, node_values: Tensor, states: Ten
     model = (trend.frame.numpy(), trend.coefficients.numpy(), predictor.packed_steps.numpy())
     rewards, discounts, arrivals = displace_arrays((x, features, found, weights), model)
     nodes, weights, arrival_costs = _average(predictor.nodes, arrivals)
-    following = (weights * node_values.numpy().take(nodes)).sum(2) - arrival_costs
+    following = (weights * node_values.numpy()[layer].take(nodes)).sum(2) - arrival_costs
     return torch.from_numpy(rewards - costs + discounts * following.reshape(discounts.shape))
 
 

@@ -1,8 +1,9 @@
 """Values on the logged next states, reached through a model of the log."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -39,10 +40,8 @@ class VoronoiLaw(Law):
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
         layer = self.layer(t)
-        if isinstance(layer, int) and isinstance(self.predictor, Displacement) and self._runs_on_numba:
-            from torchrl_fe.laws.low_latency import displaced_q_values  # it loads numba
-
-            return displaced_q_values(self.predictor, self.node_values[layer], states)
+        if isinstance(layer, int) and self._low_latency is not None:
+            return self._low_latency(layer, states)
         return self.q_values_from(states, *self.predictor.sites.search(states), t)
 
     def q_values_from(self, states: Tensor, found: Tensor, separations: Tensor, t: Time) -> Tensor:
@@ -55,5 +54,10 @@ class VoronoiLaw(Law):
         return reference.q_values(rows._replace(nodes=nodes), self.node_values.view(-1))
 
     @cached_property
-    def _runs_on_numba(self) -> bool:
-        return resolve_backend(self.predictor.sites.neighbours.backend, self.node_values.device) == "numba"
+    def _low_latency(self) -> Callable[[int, Tensor], Tensor] | None:
+        backend = resolve_backend(self.predictor.sites.neighbours.backend, self.node_values.device)
+        if backend != "numba" or not isinstance(self.predictor, Displacement):
+            return None
+        from torchrl_fe.laws.low_latency import displaced_q_values  # it loads numba
+
+        return partial(displaced_q_values, self.predictor, self.node_values)

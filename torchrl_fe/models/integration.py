@@ -1,6 +1,7 @@
 """Follows held actions through a flow, stopping at the moment that a trajectory ends."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -92,9 +93,9 @@ class Integrator:
         """The end, not yet brought back into the box; the discounted reward; and the first velocity."""
         length = step[..., None]
         point = end = states
-        mean_rate = total_share = states.new_zeros(())
+        reward = None
         slopes: list[Tensor] = []
-        for time, weight in zip(self.rule.times, self.rule.weights, strict=True):
+        for time, weight, worth in zip(self.rule.times, self.rule.weights, self._worths(step), strict=True):
             if slopes:
                 point = self.flow.domain.confine_(torch.addcmul(states, slopes[-1], length, value=time))
             if not weight:
@@ -103,11 +104,19 @@ class Integrator:
             slope, reward_rate = self.flow.rates(point, actions)
             slopes.append(slope)
             end = torch.addcmul(end, slope, length, value=weight)
-            share = weight * self.discount.after(time * step)
-            mean_rate = mean_rate + share * reward_rate
-            total_share = total_share + share
-        # Normalised so that a constant rate is integrated exactly.
-        return end, mean_rate * (self.discount.during(step) / total_share), slopes[0]
+            reward = reward_rate * worth if reward is None else reward.addcmul_(reward_rate, worth)
+        assert reward is not None
+        return end, reward, slopes[0]
+
+    def _worths(self, step: Tensor) -> Sequence[Tensor]:
+        """What a reward rate of 1 at each stage adds. They sum so that a constant rate is integrated exactly."""
+        whole = self.discount.during(step)
+        if not self.discount.rate or 1 in self.rule.weights:
+            return [whole if weight in (0, 1) else weight * whole for weight in self.rule.weights]
+        shares = [
+            weight * self.discount.after(time * step) for time, weight in zip(*self.rule[1:], strict=True)
+        ]
+        return [share * whole / sum(shares) for share in shares]
 
     def _follow(
         self, states: Tensor, actions: Tensor, step: Tensor, substeps: int

@@ -22,6 +22,9 @@ class Crossing(NamedTuple):
     def q_values(self, values: Tensor) -> Tensor:
         return self.rewards + self.discounts * (self.corner_weights * values[self.corners]).sum(1)
 
+    def as_outcomes(self, action_count: int) -> Outcomes:
+        return as_pairs(self.rewards, self.discounts, self.arrivals, self.corner_weights, action_count)
+
 
 def cross_simplex(
     statistics: FlowStatistics,
@@ -84,15 +87,15 @@ class LearnedCrossing(Model):
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
-        return as_pairs(self.crossing(*every_pair(states, actions)), len(actions))
+        return self.crossing(*every_pair(states, actions)).as_outcomes(len(actions))
 
 
-def as_pairs(crossing: Crossing, action_count: int) -> Outcomes:
+def as_pairs(
+    rewards: Tensor, discounts: Tensor, arrivals: Tensor, corner_weights: Tensor | None, action_count: int
+) -> Outcomes:
     """From the pairs of `every_pair` to states and actions, with one outcome each."""
     shape = (-1, action_count, 1)
+    shares = None if corner_weights is None else corner_weights.unflatten(0, shape)
     return Outcomes(
-        crossing.rewards.view(shape[:2]),
-        crossing.discounts.view(shape),
-        crossing.arrivals.unflatten(0, shape),
-        corner_weights=crossing.corner_weights.unflatten(0, shape),
+        rewards.view(shape[:2]), discounts.view(shape), arrivals.unflatten(0, shape), corner_weights=shares
     )

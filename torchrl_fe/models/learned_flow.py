@@ -37,7 +37,7 @@ class LearnedFlow(Flow):
         return False  # near an end it is unknown instead
 
     def rates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        corners, weights = self.mesh.corners(states.nan_to_num())
+        corners, weights = self.mesh.corners(torch.nan_to_num(states, out=states.new_empty(states.shape)))
         pairs = corners.mul_(self._seen.shape[1]).add_(actions[:, None])
         mixed = torch.nn.functional.embedding_bag(pairs, self._fields, per_sample_weights=weights, mode="sum")
         known = (mixed[:, 0] > 0.5) & (mixed[:, 1] < 1e-9) & ~states[:, 0].isnan()
@@ -77,14 +77,18 @@ class LearnedStep(Model):
         discount = self.otherwise.statistics.discount
         starts, columns = every_pair(states, actions)
         arrival = Integrator(self.flow, MIDPOINT, discount, barrier).advance(starts, columns, *self.time_step)
-        corners = self.flow.mesh.corners(arrival.states)
-        followed = Crossing(arrival.rewards, discount.after(arrival.durations), arrival.states, *corners)
+        discounts = discount.after(arrival.durations)
         stuck = (arrival.durations == 0).nonzero()[:, 0]
+        if not len(stuck):
+            return as_pairs(arrival.rewards, discounts, arrival.states, None, len(actions))
+        followed = Crossing(
+            arrival.rewards, discounts, arrival.states, *self.flow.mesh.corners(arrival.states)
+        )
         for field, short in zip(
             followed, self.otherwise.crossing(starts[stuck], columns[stuck]), strict=True
         ):
             field[stuck] = short
-        return as_pairs(followed, len(actions))
+        return followed.as_outcomes(len(actions))
 
 
 def replay_models(at_vertices: LearnedCrossing) -> list[Model]:

@@ -24,6 +24,10 @@ class EquationModel(Model):
     def actions(self) -> Tensor:  # type: ignore[override]
         return self.equation.actions
 
+    @property
+    def outcome_count(self) -> int:
+        return 1
+
 
 @dataclass(frozen=True)
 class OdeModel(EquationModel):

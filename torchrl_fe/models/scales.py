@@ -23,6 +23,7 @@ class Scales(NamedTuple):
     variation: float = 0.0  # how much those speeds typically change across the box
     smooth_cells: float = math.inf  # over how many cells the velocities and the reward rate are nearly linear
     diffusion: float = 0.0  # q times the top variance of the noise for each unit of time
+    noise_sources: int = 1  # q
 
 
 def measure_scales(equation: Equation, cells: list[int], device: torch.device) -> Scales:
@@ -41,9 +42,11 @@ def measure_scales(equation: Equation, cells: list[int], device: torch.device) -
     speeds = velocities / widths
     top = speeds.abs().amax(0)
     diffusion = 0.0
+    sources = 1
     if equation.has_noise:
         noise = equation.noise(x, u) / widths[:, None]
-        diffusion = noise.shape[2] * float(noise.square().sum(1).max())
+        sources = noise.shape[2]
+        diffusion = sources * float(noise.square().sum(1).max())
 
     fields = speeds.new_full((dimension + 1, len(actions), len(states)), math.nan)
     fields[..., free] = torch.cat([speeds.T, reward_rates[None]]).view(dimension + 1, len(actions), -1)
@@ -58,7 +61,7 @@ def measure_scales(equation: Equation, cells: list[int], device: torch.device) -
             roughness = max(roughness, count * float(bends.nan_to_num(posinf=0).max()))
     # The midpoint rule over c cells is off by c^2 / 24 of a second difference. Allow size / (4 cells).
     smooth_cells = math.sqrt(6 / roughness) if roughness else math.inf
-    return Scales(top.cpu(), is_steady(speeds.abs(), top), variation, smooth_cells, diffusion)
+    return Scales(top.cpu(), is_steady(speeds.abs(), top), variation, smooth_cells, diffusion, sources)
 
 
 def _lines_along_each_axis(domain: Box, cells: list[int]) -> list[Tensor]:

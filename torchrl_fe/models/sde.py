@@ -21,6 +21,11 @@ class SdeModel(EquationModel):
     """
 
     jump_checks: int  # how often a jump looks for the terminal set
+    sources: int  # q
+
+    @property
+    def outcome_count(self) -> int:
+        return 2 * self.sources
 
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None

@@ -58,7 +58,7 @@ class Policy(TensorsAndSettings):
 
     @property
     def device(self) -> torch.device:
-        return self.actions.device
+        return self._buffers["actions"].device  # type: ignore[union-attr]
 
     @property
     def steps(self) -> int:
@@ -160,8 +160,10 @@ class Policy(TensorsAndSettings):
             raise ValueError("a policy cannot be traced; use policy.export to run it without Python")
         states, batch = as_states("x", x, self.dimension, self.device)
         times = 0.0 if self.horizon is None else self._checked_time(t, batch)
-        answers = [question(*part) for part in self._parts(states, times)]
-        answer = answers[0] if len(answers) == 1 else torch.cat(answers)
+        if states.shape[0] == 1:  # a control loop asks for one state, and counts microseconds
+            answer = question(states, times)
+        else:
+            answer = torch.cat([question(*part) for part in self._parts(states, times)])
         return answer.reshape(batch + answer.shape[1:])
 
     def _parts(self, states: Tensor, t: Time) -> Iterator[tuple[Tensor, Time]]:

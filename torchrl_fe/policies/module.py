@@ -1,19 +1,37 @@
 """A torch module that stays right whatever torch or multiprocessing does to it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 _EXTRA_STATE = "_extra_state"  # torch's name for it in a state dict
+_WRITES = attrgetter("_version")  # torch's count of the writes to a tensor
+
+
+class _Snapshot:
+    """Something derived from tensors, and what they were then."""
+
+    def __init__(self, derived: Any, tensors: Iterable[Any], backend: str) -> None:
+        self.derived = derived
+        self._backend = backend
+        self._tensors = list(tensors)  # held, so that their ids cannot be reused
+        self._ids = list(map(id, self._tensors))
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._writes = list(map(_WRITES, self._counted))
+
+    def is_of(self, tensors: Iterable[Any], backend: str) -> bool:
+        same = backend == self._backend and self._ids == list(map(id, tensors))
+        return same and self._writes == list(map(_WRITES, self._counted))
 
 
 class _Cache:
-    """Something derived from tensors, which it holds so that their ids cannot be reused."""
+    """Shared by the copies of a module."""
 
-    entry: tuple[Any, Any, list[Any]] = (None, None, [])
+    snapshot: _Snapshot | None = None
 
 
 class TensorsAndSettings(torch.nn.Module):
@@ -41,16 +59,14 @@ class TensorsAndSettings(torch.nn.Module):
         raise NotImplementedError
 
     def _derived(self) -> Any:
-        key, derived, _ = self._cache.entry
-        return derived if key == self._key() else self._remember(self._derive())
+        snapshot = self._cache.snapshot
+        if snapshot is not None and snapshot.is_of(self._buffers.values(), self.backend):
+            return snapshot.derived
+        return self._remember(self._derive())
 
     def _remember(self, derived: Any) -> Any:
-        self._cache.entry = (self._key(), derived, list(self._buffers.values()))
+        self._cache.snapshot = _Snapshot(derived, self._buffers.values(), self.backend)
         return derived
-
-    def _key(self) -> list[Any]:
-        tensors: Any = self._buffers.values()
-        return [self.backend, *[(id(each), each.is_inference() or each._version) for each in tensors]]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": _Cache()}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Device = torch.device | str | None
+_PLAIN_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def as_device(device: torch.device | str) -> torch.device:
@@ -25,6 +26,8 @@ def as_device(device: torch.device | str) -> torch.device:
 
 def as_tensor(name: str, value: Any, device: Device = None) -> Tensor:
     """A detached tensor of the same type. Lists go through NumPy, so their floats become float64."""
+    if type(value) is np.ndarray and value.dtype in _PLAIN_TYPES and value.flags.carray:
+        value = torch.from_numpy(value)  # what a control loop passes, so it skips the slower checks below
     if not isinstance(value, Tensor):
         _refuse_masked(name, value)
         try:

@@ -33,7 +33,7 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
     models: list[EquationModel] = [OdeModel(equation, each) for each in time_steps]
     if equation.has_noise:  # a jump looks for the terminal set every half a cell
         checks = math.ceil(2 * max(mesh.cells) * math.sqrt(scales.diffusion * durations[0])) or 1
-        models = [SdeModel(equation, each, checks) for each in time_steps]
+        models = [SdeModel(equation, each, checks, scales.noise_sources) for each in time_steps]
     return Scheme(mesh, models, steps)
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.assembly import assemble
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
 from torchrl_fe.bellman.induction import solve_backwards
 from torchrl_fe.bellman.rows import Rows
@@ -76,8 +75,8 @@ def build_table(task: Task, scheme: Scheme, whole: bool = False) -> Table:
 def build_checked_table(task: Task, scheme: Scheme) -> Table:
     """The same, unless it cannot fit in memory, or the mesh misses a target."""
     mesh = scheme.mesh
-    one_vertex = assemble(scheme.models, mesh, mesh, slice(1))
-    row_bytes = one_vertex.nbytes - (0 if one_vertex.moves is None else one_vertex.moves.nbytes)
+    choices = len(scheme.models) * len(task.equation.actions)
+    row_bytes = choices * (8 + scheme.models[0].outcome_count * mesh.bytes_per_point)
     require_room(task, mesh.size, bytes_held_here(row_bytes), mesh.device, scheme.steps)
     table = build_table(task, scheme)
     require_visible_targets(scheme.models[0], mesh, table, task.final_reward.function is not None)
