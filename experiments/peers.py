@@ -3,6 +3,10 @@
 import numpy as np
 import torch
 
+import torchrl_fe as fe
+from torchrl_fe.policies.base import common_settings
+from torchrl_fe.support.discounting import Discount
+
 GAMMA = 0.99
 
 
@@ -67,17 +71,13 @@ PEERS = {
 }
 
 
-class AsPolicy:
+class AsPolicy(fe.Policy):
     """What `fe.evaluate` needs of a policy."""
 
-    horizon = action_names = None
-    device = "cpu"
-
     def __init__(self, choose, actions, dimension):
-        self.choose, self.actions, self.dimension = choose, actions.cpu(), dimension
+        tensors = {"actions": actions.cpu(), "bounds": torch.zeros(3, dimension)}
+        super().__init__(tensors, common_settings(Discount.of(GAMMA), None, None), {})
+        self.choose = choose
 
-    def obeying(self, allowed):
-        return self
-
-    def act(self, states, t):
-        return self.actions[self.choose(states)]
+    def act(self, x, t=0):
+        return self.actions[self.choose(x)]

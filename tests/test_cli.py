@@ -221,6 +221,11 @@ def test_the_files_of_a_run_belong_together(command, tmp_path):
     config.write_text(LINE)
     record = command("run c.toml --out out --json")
     assert sorted(f"out/{name}" for name in contents(out)) == sorted(record["files"])
+    (out / "learning.png").write_bytes(first["learning.png"])  # now the user's own
+    command("run c.toml --out out")
+    assert contents(out)["learning.png"] == first["learning.png"]
+    (tmp_path / "ferl.toml").write_text('algorithm = "ferl"\nsource = {system = "line", total_steps = 500}')
+    assert "which no run drew" in command("run ferl.toml --out out", status=1)
     (out / "record.json").write_text('{"mine": 1}')
     before = contents(out)
     assert "will not overwrite" in command("run c.toml --out out", status=1)

@@ -98,3 +98,12 @@ def test_the_file_needs_no_torch(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.strip() == "[-1.0, 1.0]", done.stderr
+
+
+def test_the_horizon_is_too_late_even_where_float32_rounds_it_down(tmp_path):
+    fe.solve_hjb(fe.systems.line(), 4, horizon=0.7).export(tmp_path / "c.onnx")
+    inputs = {"state": np.zeros((2, 1), np.float32), "t": np.array([0.6999, 0.7], np.float32)}
+    assert onnxruntime.InferenceSession(tmp_path / "c.onnx").run(["valid"], inputs)[0].tolist() == [
+        True,
+        False,
+    ]

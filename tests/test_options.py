@@ -346,6 +346,8 @@ def test_an_option_changes_the_result_or_is_refused(name, option, tmp_path):
         (lambda: fe.fit_vrl(LOG, merge_repeats="no"), "merge_repeats must be True or False"),
         (lambda: fe.fit_vrl(LOG, trend=2), "trend must be True or False"),
         (lambda: fe.fit_vrl(LOG, method="paper", trend=True), "trend applies only with displacement"),
+        (lambda: policy().act(X, t=-5), "t = -5 must be at least 0"),
+        (lambda: policy().save("folder/"), "is a folder"),
         (lambda: fe.learn_ferl(LOG, starts="x"), "starts does not apply to a log"),
         (lambda: fe.learn_ferl(LOG, episode_steps=-3), "episode_steps must be"),
         (lambda: fe.learn_ferl(LOG, trajectories=3), "trajectories does not apply to a log"),
@@ -366,7 +368,7 @@ def test_an_option_changes_the_result_or_is_refused(name, option, tmp_path):
     ],
 )
 def test_what_would_be_ignored_or_misread_is_refused(call, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, IsADirectoryError), match=message):
         call()
 
 

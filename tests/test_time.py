@@ -46,3 +46,10 @@ def test_a_learner_on_a_tiny_unit_is_saved_whole(tmp_path):
 def test_a_gamma_that_leaves_next_to_nothing_is_refused(learn):
     with pytest.raises(ValueError, match=r"a step lasts 1800, so only 1.4e-08 is left.*gamma = 0.99999441"):
         learn(log(1800), gamma=0.99)
+
+
+def test_a_learner_refuses_such_a_gamma_at_its_first_segments():
+    with pytest.raises(ValueError, match="a step lasts 1800"):
+        fe.FERL(fe.Box([0], [1], "wall"), [0], 0.99, 4).observe(
+            fe.Transitions([0], [0], [1], [0], durations=1800)
+        )

@@ -77,6 +77,8 @@ def test_looking_ahead_obeys_the_problem():
     problem = fe.systems.line(5)
     leftwards = problem.replace(allowed=lambda x: torch.tensor([True, False]).expand(len(x), 2))
     assert fe.lookahead(fe.solve_hjb(problem, 16), leftwards, 0.01).act([0.9]) == -1
+    with pytest.raises(ValueError, match="in the policy's order"):
+        fe.lookahead(fe.solve_hjb(problem.replace(actions=problem.actions.flip(0)), 16), leftwards, 0.01)
 
 
 @pytest.mark.parametrize("solved_with", [None, everything])

@@ -195,3 +195,59 @@ def test_other_columns_that_fall_are_no_clocks(name):
     falling = np.linspace(90.5, 20.5, 100)
     step_lengths = np.random.default_rng(0).normal(0.05, 0.001, 100)
     assert rows_dropped(swinging([100]).assign(**{name: step_lengths if name == "time" else falling})) == []
+
+
+@pytest.mark.parametrize("name", ["created_at", "ticks", "Zeit"])
+def test_the_newest_row_first_shows_under_any_name(name):
+    frame = swinging([300]).assign(**{name: 7000 + 50 * np.arange(300)})
+    with pytest.raises(ValueError, match=f"'{name}' runs backwards"):
+        read_log(frame[::-1])
+    assert rows_dropped(frame.assign(**{name: -frame[name]})) == []  # here the actions show that time runs on
+
+
+def test_rows_sorted_by_the_action_are_put_back_by_their_clock():
+    frame = swinging([600]).assign(timestamp=np.arange(600) / 20)
+    disordered = frame.sort_values("action", kind="stable")
+    assert read_log(disordered, time="timestamp").states.tolist() == read_log(frame).states.tolist()
+    with pytest.raises(ValueError, match="'timestamp' runs backwards"):
+        read_log(disordered)
+
+
+def test_two_runs_whose_clocks_interleave_stay_apart():
+    frame = swinging([100, 100]).assign(timestamp=np.append(np.arange(100) + 0.5, np.arange(100) + 1))
+    assert read_log(frame, time="timestamp").episodes.bincount().tolist() == [99, 99]
+
+
+@pytest.mark.parametrize("name", CLOCKS)
+def test_a_pause_in_an_unused_clock_is_a_gap(name):
+    frame = swinging([100]).assign(**{name: CLOCKS[name]}).drop(range(40, 60))
+    kept = read_log(frame, episode=[]).rewards.abs().tolist()
+    assert kept == [*range(39), *range(60, 99)]
+
+
+def test_a_time_of_day_runs_on_past_midnight():
+    clock = pd.date_range("2026-12-31 23:59", periods=100, freq="2s").strftime("%H:%M:%S")
+    assert read_log(swinging([100]).assign(clock=clock), time="clock").durations.tolist() == [2] * 99
+
+
+def test_shuffled_rows_are_refused():
+    frame = swinging([200] * 10)
+    frame["reward"] = -(frame["obs_0"] ** 2)
+    shuffled = frame.sample(frac=1, random_state=0)
+    with pytest.raises(ValueError, match="seem shuffled"):
+        read_log(shuffled)
+    assert len(read_log(shuffled, episode=[])) == 1999
+
+
+def test_a_chaotic_map_is_not_taken_for_shuffled_rows():
+    frame = simulate(lambda random, x, u, t: 3.999 * x * (1 - x), lambda random: [0.3], [1000])
+    assert len(read_log(frame.assign(reward=frame["obs_0"]))) == 999
+
+
+def test_two_rigs_that_take_turns_are_refused():
+    frame = swinging([300, 300]).assign(device=["left"] * 300 + ["right"] * 300)
+    turns = frame.iloc[np.arange(600).reshape(2, -1).T.flatten()]
+    with pytest.raises(ValueError, match=r"take turns.*episode='device'"):
+        read_log(turns)
+    assert len(read_log(turns, episode="device")) == 598
+    assert rows_dropped(frame[:300].assign(device=["left", "right"] * 150)) == []

@@ -113,6 +113,6 @@ def test_a_saved_learner_is_never_taken_for_a_checkpoint(tmp_path):
     problem, path = fe.systems.line(), tmp_path / "learner"
     fe.FERL(problem.domain, problem.actions, problem.gamma, 4).save(path)
     before = path.read_bytes()
-    with pytest.raises(ValueError, match="choose another checkpoint"):
+    with pytest.raises(ValueError, match="checkpoint: will not overwrite"):
         fe.learn_ferl(problem, total_steps=100, learner=fe.FERL.load(path), checkpoint=path)
     assert path.read_bytes() == before

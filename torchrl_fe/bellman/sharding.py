@@ -30,4 +30,6 @@ class Sharded(Operator):
         return float(self._ranks.reduce(torch.tensor(self._local.contraction(), dtype=torch.float64), "MAX"))
 
     def signature(self) -> Tensor:
+        if type(self._local).signature is Operator.signature:  # it must see whole backups
+            return super().signature()
         return self._ranks.gather(self._local.signature(), self._node_count)

@@ -26,6 +26,22 @@ def require_room_for(out: Path, names: Sequence[str]) -> None:
     """Refuse a folder in which one of these names is taken by something else."""
     for name in names:
         require_writable(out / name, _KINDS[name])
+    for name in set(names).intersection(_FIGURES).difference(_figures_of_last_run(out)):
+        if (out / name).exists():
+            raise ValueError(
+                f"will not overwrite {out / name}, which no run drew; move it, or choose another --out"
+            )
+
+
+def _figures_of_last_run(out: Path) -> list[str]:
+    """A picture of the user's own may have the same name and format as one of these."""
+    record = out / RECORD
+    if record.is_file() and _RECORD_FILE.is_in(record):
+        listed = record.read_text(encoding="utf-8").rpartition('"files"')[2]
+        return [name for name in _FIGURES if f'{name}"' in listed]
+    # A run that was killed while it moved its files in has left its policy, and no record.
+    policy = out / POLICY
+    return list(_FIGURES) if policy.is_file() and POLICY_FILE.is_in(policy) else []
 
 
 @contextmanager
@@ -45,8 +61,9 @@ def replacing_together(out: Path, names: Sequence[str]) -> Iterator[Path]:
         targets = {name: require_writable(out / name, _KINDS[name]) for name in names}
         # The old record goes first and the new one comes last, so a kill never leaves one beside the wrong policy.
         if RECORD in targets and targets[RECORD].exists():
+            outdated = [out / name for name in _figures_of_last_run(out) if name not in names]
             targets[RECORD].unlink()
-            _remove([out / name for name in _FIGURES if name not in names], PICTURE_FILE)
+            _remove(outdated, PICTURE_FILE)
         for name in sorted(names, key=RECORD.__eq__):
             publish(drafts / name, targets[name])
     _remove(list(out.glob(checkpoint_path(out, "?" * 8).name)), CHECKPOINT_FILE)

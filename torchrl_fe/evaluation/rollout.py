@@ -100,7 +100,7 @@ def _follow(
         recorder.pay_at_the_end(
             torch.zeros_like(times).index_put_((running,), final(recorder.current[running]))
         )
-    elif policy.settings.get("has_final_reward"):
+    elif policy.horizon is not None:
         no_step_fits = policy.expired(times + _ALMOST * lasted)
         recorder.pay_at_the_end(policy.law.final_values(recorder.current).where(no_step_fits, 0))
     return recorder.finish(starts.shape[:1])

@@ -159,7 +159,7 @@ class Policy(TensorsAndSettings):
         if torch.jit.is_tracing():  # a trace would keep the example's answers as constants
             raise ValueError("a policy cannot be traced; use policy.export to run it without Python")
         states, batch = as_states("x", x, self.dimension, self.device)
-        times = 0.0 if self.horizon is None else self._checked_time(t, batch)
+        times = 0.0 if self.horizon is None and type(t) is int and t == 0 else self._checked_time(t, batch)
         if states.shape[0] == 1:  # a control loop asks for one state, and counts microseconds
             answer = question(states, times)
         else:
@@ -185,9 +185,8 @@ class Policy(TensorsAndSettings):
             )
         wrong = times[(times < 0) | self.expired(times)]
         if len(wrong):
-            raise ValueError(
-                f"t = {float(wrong[0]):g} must be at least 0 and below the horizon, {self.horizon:g}"
-            )
+            limit = "" if self.horizon is None else f" and below the horizon, {self.horizon:g}"
+            raise ValueError(f"t = {float(wrong[0]):g} must be at least 0{limit}")
         return times.flatten().to(self.device) if times.ndim else float(times)
 
     def extra_repr(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,6 +67,9 @@ class Lookahead(Policy):
             following, self.simulator, self.actions, self.discount, self.horizon, self.expired
         )
 
+    def _load_from_state_dict(self, *torchs_own: Any) -> None:
+        raise ValueError("a look-ahead holds your code, so it cannot be loaded; load the policy inside it")
+
     def _require_only_data(self, use: str) -> None:
         raise ValueError(f"a look-ahead holds your code, so it cannot be {use}; use the policy inside it")
 
@@ -84,5 +88,10 @@ def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:
     simulator = problem.simulator(dt)
     simulator.equation.require_no_noise("lookahead", "use the policy itself")
     if policy._allowed is None and problem.allowed is not None:
+        if problem.actions.double().tolist() != policy.actions.double().tolist():
+            raise ValueError(
+                f"the problem's constraints are on the actions {problem.actions.tolist()}, but the policy has "
+                f"{policy.actions.tolist()}; pass policy.obeying(allowed), with a mask in the policy's order"
+            )
         policy = policy.obeying(problem.allowed)
     return Lookahead(policy, simulator)

@@ -22,6 +22,7 @@ _OTHER_SUFFIXES = {
     *(".csv", ".tsv", ".txt", ".dat", ".log", ".json", ".jsonl", ".ndjson", ".xlsx", ".mat"),
     *(".parquet", ".pq", ".npz", ".npy", ".hdf5", ".h5", ".gz", ".bz2", ".xz", ".zip"),
     *(".py", ".toml", ".png", ".jpg", ".jpeg", ".svg", ".pdf", ".eps", ".onnx", ".c", ".h"),
+    *(".xls", ".ods", ".yaml", ".yml", ".md", ".ipynb", ".html"),
 }
 _LONGEST_HEADER = 100_000_000  # the limit of safetensors
 

@@ -48,7 +48,7 @@ class CheckpointWriter:
         try:
             require_writable(path, CHECKPOINT_FILE)
         except ValueError as error:
-            raise ValueError(f"{error}; choose another checkpoint") from None
+            raise ValueError(f"checkpoint: {error}") from None
         return stages_in(read_archive(path)) if path.exists() and path.stat().st_size else []
 
     def begin(self, signature: Tensor) -> Archive | None:

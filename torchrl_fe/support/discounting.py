@@ -58,13 +58,19 @@ def discount_for_steps(gamma: float | None, duration: float | None) -> Discount:
         default = Discount.of(DEFAULT_GAMMA)
         return default if duration is None else Discount.at_rate(default.rate / duration)
     discount = Discount.of(gamma)
+    require_sensible(discount, duration)
+    return discount
+
+
+def require_sensible(discount: Discount, duration: float | None) -> None:
+    """Refuse a discount that was meant for another unit of time than the clock's."""
+    gamma = discount.gamma
     if duration is not None and (left := math.exp(-discount.rate * duration)) < _NEXT_TO_NOTHING:
         raise ValueError(
             f"gamma = {gamma:g} is per unit of time, and a step lasts {duration:g}, so only {left:.2g} is "
             f"left after one step; give gamma = {discount.gamma ** (1 / duration):.12g} if you meant "
             "it for each step, or leave it out"
         )
-    return discount
 
 
 def step_worth(

@@ -79,7 +79,7 @@ def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
         writer = None if checkpoint is None else CheckpointWriter(checkpoint, ranks)
         with _setting(current_ranks, ranks), _setting(_writer, writer):
             result: Any = function(*args, **kwargs)
-        if writer is not None and writer.resumed:
+        if writer is not None and writer.resumed and hasattr(result, "report"):
             result.report["resumed_from"] = str(checkpoint.path)
         return result
 

@@ -46,7 +46,7 @@ def require_writable(path: FilePath, kind: FileKind) -> Path:
     """Where an output of this kind would go, if that loses nothing. Call it before long work too."""
     named = as_path(path)
     target = named.resolve()  # write through a link rather than over it
-    if target.is_dir():
+    if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"{path} is a folder; give the name of a file")
     if named.exists():
         _require_replaceable(named, kind)

@@ -31,7 +31,10 @@ def onnx_model(controller: Controller, precision: str) -> ModelProto:
     times = None
     if controller.horizon is not None:
         times = graph.input("t", precision, ["batch"]).double()
-        in_time = ~(times < 0) & (times < controller.horizon)
+        # The horizon itself may round down, and must still be too late.
+        in_time = ~(times < 0) & (
+            times < min(controller.horizon, float(np.array(controller.horizon, precision)))
+        )
         valid = valid & in_time
         times = times.where(in_time, 0)
     allowed = None

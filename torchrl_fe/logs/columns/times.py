@@ -88,6 +88,8 @@ def readings_in_seconds(column: np.ndarray) -> list[np.ndarray]:
     fractions = _numbers(parts["fraction"].str.replace(",", "."), default=0)
     readings = [day + time for day in _days(parts["date"]) for time in _times_of_day(parts)]
     readings = [np.where(texts == "", np.nan, reading) for reading in readings]
+    if (parts["date"] == "").all():
+        readings = [_past_midnight(reading) for reading in readings]
     fewest = min(np.isnan(reading).sum() for reading in readings)
     # Fractions come last, since a float has no room for them beside the seconds since 1970.
     return [
@@ -95,6 +97,15 @@ def readings_in_seconds(column: np.ndarray) -> list[np.ndarray]:
         for reading in readings
         if np.isnan(reading).sum() == fewest
     ]
+
+
+def _past_midnight(seconds: np.ndarray) -> np.ndarray:
+    """A time of day that goes from late to early has passed into the next day, and the other way round."""
+    strides = np.nan_to_num(np.diff(seconds, prepend=np.nan))
+    wraps = -np.sign(strides) * (abs(strides) > _DAY - 2 * _HOUR) * (abs(strides) < _DAY)
+    fewer, more = sorted([(strides > 0).sum(), (strides < 0).sum()])
+    is_in_order = more > 4 * fewer
+    return seconds + _DAY * wraps.cumsum() if is_in_order else seconds
 
 
 def _are_serial_dates(values: np.ndarray) -> bool:

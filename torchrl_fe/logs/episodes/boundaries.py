@@ -8,6 +8,7 @@ from torchrl_fe.logs.columns.drop_outs import refuse_many
 from torchrl_fe.logs.columns.roles import Roles
 from torchrl_fe.logs.columns.rows import Rows
 from torchrl_fe.logs.episodes import ordering
+from torchrl_fe.logs.episodes.mixed_rows import refuse_rows_in_turns, refuse_shuffled_rows
 from torchrl_fe.logs.episodes.ordering import changes, previous
 from torchrl_fe.logs.episodes.resets import find_resets
 from torchrl_fe.logs.episodes.sorted_rows import refuse_sorted_rows
@@ -93,12 +94,18 @@ def find_episodes(
     jumps = np.zeros(len(rows), bool)
     if rows.next_states is None:
         if rows.steps is None and "time" not in given:
-            marks.opens |= check_unused_clocks(table, roles, rows.origins[order], marks.opens) & ~final
+            restarts, pauses = check_unused_clocks(table, roles, rows, order, marks.opens)
+            marks.opens |= restarts & ~final
+            marks.after_gap |= pauses & ~final
         # An id with a counter leaves no room for a reset, and a user who names the episodes is believed.
         is_vouched_for = "episode" in given or (rows.ids is not None and rows.steps is not None)
         linked = np.append(~(marks.opens | marks.after_gap | final)[1:], False)
         if rows.steps is None and rows.times is None:
             refuse_sorted_rows(table, roles, rows, order, linked)
+        if rows.steps is None and "episode" not in given:
+            refuse_rows_in_turns(table, roles, rows, order)
+            if rows.times is None:
+                refuse_shuffled_rows(table, rows, order, linked)
         if not is_vouched_for:
             jumps = find_resets(rows, order, linked, _steps_before(marks.opens, lost) + 1)
             marks.opens |= previous(jumps)

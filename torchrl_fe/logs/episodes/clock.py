@@ -6,9 +6,8 @@ import numpy as np
 
 from torchrl_fe.logs.columns.rows import Rows
 from torchrl_fe.logs.episodes.boundaries import Episodes
+from torchrl_fe.logs.episodes.ordering import PAUSE
 from torchrl_fe.logs.table import Table, option
-
-_PAUSE = 10  # times the usual step
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def time_steps(table: Table, name: str, rows: Rows, episodes: Episodes, max_gap:
     if not advancing.any():
         raise table.error(f"{name!r} never advances within an episode; pass {option('duration')} instead")
     usual = float(np.quantile(spans[advancing], 0.5, method="lower"))
-    longest = _PAUSE * usual if max_gap is None else max_gap
+    longest = PAUSE * usual if max_gap is None else max_gap
     paused = spans > longest
     unusable = {
         "step that takes no time": repeated,

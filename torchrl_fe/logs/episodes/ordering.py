@@ -4,6 +4,12 @@ import numpy as np
 
 from torchrl_fe.logs.columns.rows import Rows
 
+PAUSE = 10  # times the usual step
+LEAST_SPACED = 20  # fewer rows do not show whether numbers are evenly spaced
+# A logger keeps its period to within this share, on nearly every row.
+_JITTER = 0.25
+_EVEN_SHARE = 0.9
+
 
 def changes(values: np.ndarray) -> np.ndarray:
     """Where a value differs from the one before it. The first does."""
@@ -27,7 +33,31 @@ def is_shuffled(ids: np.ndarray, times: np.ndarray) -> bool:
     times = times[order]
     continues = ~changes(ids[order])
     falls_back = continues & (times < np.roll(times, 1)) & (times > np.nanmin(times, initial=np.inf))
-    return bool(3 * falls_back.sum() > continues.sum())
+    if 3 * falls_back.sum() > continues.sum():
+        return True
+    return bool(falls_back.any()) and is_one_clock(times)
+
+
+def is_evenly_spaced(times: np.ndarray) -> bool:
+    """Tells a shuffled clock from a column of step lengths, which crowd around their mean."""
+    distinct = np.unique(times[np.isfinite(times)]).astype(float)
+    if len(distinct) < LEAST_SPACED or 2 * len(distinct) < len(times):
+        return False
+    strides = np.diff(distinct)
+    return bool(_are_near(strides, np.median(strides)).mean() > _EVEN_SHARE)
+
+
+def is_one_clock(times: np.ndarray) -> bool:
+    """Whether stretches that each run forward fit into each other's gaps, as they do if sorted by the action."""
+    strides = np.diff(np.sort(times).astype(float))
+    if not (strides > 0).all() or not is_evenly_spaced(times):
+        return False
+    # Runs that each kept a slower clock of their own never take the step that they have together.
+    return bool(_are_near(np.diff(times.astype(float)), np.median(strides)).mean() > 1 - _EVEN_SHARE)
+
+
+def _are_near(strides: np.ndarray, usual: float) -> np.ndarray:
+    return np.isclose(strides, usual, rtol=_JITTER, atol=0)
 
 
 def sort_rows(ids: np.ndarray, steps: np.ndarray | None) -> tuple[np.ndarray, bool]:

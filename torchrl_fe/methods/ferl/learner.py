@@ -36,7 +36,7 @@ from torchrl_fe.support.checks import (
     refuse_options,
     require_choice,
 )
-from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.discounting import Discount, require_sensible, usual_duration
 from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.monitoring import entry_point
 from torchrl_fe.support.outputs import FilePath
@@ -136,6 +136,8 @@ class FERL:
                 f"data must be Transitions with {self.mesh.dimension} state variable(s), got {data!r:.80}"
             )
         data = data.to(self.device)
+        if not self.segments:
+            require_sensible(self.discount, usual_duration(data.durations, data.terminated))
         if self.method == "paper":
             data = self._ready_for_crossings(data)
         columns = self._columns(data)

@@ -98,7 +98,6 @@ def solve_hjb(
     stored = common_settings(
         equation.discount, settings.horizon, problem.state_names, constrained=constrained
     )
-    stored["has_final_reward"] = final_reward is not None
     return MeshPolicy.from_law(solved.law, problem.actions, stored, report)
 
 
