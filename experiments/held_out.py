@@ -16,18 +16,20 @@ def main(device, file, seed=31):
         for name, (env, steps, keep) in LOGS.items()
     }
     for path, env in file:
-        log = fe.read_log(path, device=device)
-        logs[Path(path).name] = env, log.with_action_levels(5) if log.actions.is_floating_point() else log
+        logs[Path(path).name] = env, fe.read_log(path, device=device)
     results = {}
     for name, (env, log) in logs.items():
         for method in ("default", "paper"):
-            estimate = fe.estimate_return(log, steps=TIME_LIMITS[env], method=method)
-            truth = fe.evaluate(fe.fit_vrl(log, method=method), env, seed=1000).mean
+            needs_levels = method == "paper" and log.actions.is_floating_point()
+            policy = fe.fit_vrl(log.with_action_levels(5) if needs_levels else log, method=method)
+            estimate = fe.estimate_return(log, policy=policy, steps=TIME_LIMITS[env])
+            truth = fe.evaluate(policy, env, seed=1000).mean
             results[f"{name}, {method}"] = {
                 "log": estimate.logged,
                 "estimate": estimate.mean,
                 "std": estimate.std,
                 "truth": truth,
+                "verdict": policy.report["verdict"],
             }
     harness.record("held_out", device, results)
 

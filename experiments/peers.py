@@ -10,7 +10,7 @@ from torchrl_fe.support.discounting import Discount
 GAMMA = 0.99
 
 
-def extra_trees(data, columns, seed, iterations=100):
+def extra_trees(data, columns, seed, iterations=100, gamma=GAMMA):
     """Fitted Q iteration (Ernst, Geurts and Wehenkel 2005), with one forest for each action."""
     from sklearn.ensemble import ExtraTreesRegressor
 
@@ -31,10 +31,18 @@ def extra_trees(data, columns, seed, iterations=100):
     for _ in range(iterations):
         for action, forest in enumerate(forests):
             forest.fit(x[columns == action], targets[columns == action])
-        targets = rewards + GAMMA * going_on * q_values(y).max(1)
+        targets = rewards + gamma * going_on * q_values(y).max(1)
     for forest in forests:
         forest.n_jobs = 1  # threads only slow down the small batches of acting
     return lambda states: q_values(states).argmax(1)
+
+
+def plain_clone(data, columns, seed):
+    """Behaviour cloning by a forest."""
+    from sklearn.ensemble import ExtraTreesClassifier
+
+    forest = ExtraTreesClassifier(50, min_samples_leaf=5, random_state=seed)
+    return forest.fit(data.states.cpu().numpy(), columns).predict
 
 
 def d3rlpy_learner(name):

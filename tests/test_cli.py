@@ -132,7 +132,7 @@ def test_trust_from_the_command_line(command, tmp_path):
     assert "--allowed" in command("act p 1", status=1)
     decision = command("inspect p --at 9 --allowed rules.py:left --json")
     assert (decision["action"], decision["outside_the_data"]) == ("$\\left$", True)
-    assert decision["action =right"]["rows"] == [1, 0]
+    assert decision["action =right"]["rows"] == [1]
     assert command("inspect log.csv --sparsity --json")["sparsity"]["estimate"] == pytest.approx(1, abs=1e-4)
 
 
@@ -248,3 +248,17 @@ def test_a_killed_run_resumes_only_if_its_log_and_its_code_are_the_same(
         (tmp_path / changed).write_text((tmp_path / changed).read_text().replace("1", "2", 1))
     assert ("resumed_from" in command("run c.toml --out out --json")["report"]) == (changed is None)
     assert not list(tmp_path.glob("out/checkpoint*"))
+
+
+def test_fit_gives_its_verdict_first_and_the_listing_on_request(command):
+    data = fe.collect("CartPole-v1", 2000, policy=lambda x: (x[:, 2] + 0.3 * x[:, 3] > 0).long(), epsilon=0.2)
+    columns = {f"obs_{axis}": column for axis, column in enumerate(data.states.T)}
+    frame = pd.DataFrame(columns | {"action": data.actions, "reward": data.rewards, "episode": data.episodes})
+    frame.loc[500, "obs_1"] = 999
+    frame.to_csv("rig.csv", index=False)
+    lines = command("fit rig.csv -o p").splitlines()
+    assert lines[0].startswith(f"Chosen: {fe.load('p').report['chosen']}")
+    assert lines[1].startswith(f"Verdict against the log's controller: {fe.load('p').report['verdict']}.")
+    assert len(lines) < 9
+    assert "state_ranges" in command("fit log.csv -o p --details")
+    assert list(command("inspect rig.csv --json")["diagnosis"]) == ["closed_loop", "outliers"]

@@ -60,6 +60,7 @@ BOX = fe.Box([-1, -1], [1, 1], "wall")
 SYSTEM = fe.System(smooth_step, [-1.0, 1.0], BOX, 0.9)
 LOG = SYSTEM.sample(400)
 REPEATS = LOG[list(range(400)) + list(range(50))]
+NOISY = LOG.replace(next_states=LOG.next_states + 0.1 * LOG.states.flip(0))
 LINE = fe.systems.line()
 X = LOG.states[:9]
 SHARED = {"device": Refused("tpu"), "group": Refused("world")}
@@ -121,6 +122,8 @@ ENTRY_POINTS = {
             **SOLVING,
             "gamma": 0.5,
             "horizon": 3,
+            "reward": lambda x, u, y: y[:, 1],
+            "history": Refused(1),
             "method": "paper",
             "neighbours": 3,
             "weighting": "uniform",
@@ -236,7 +239,20 @@ ENTRY_POINTS = {
     "collect": (
         fe.collect,
         lambda _, **o: fe.collect("CartPole-v1", 20, **o),
-        {"seed": 1, "actions": [1], "keep_action": 0.9, "device": Refused("tpu")},
+        {
+            "seed": 1,
+            "actions": [1],
+            "keep_action": 0.9,
+            "device": Refused("tpu"),
+            "policy": lambda x: x[:, 2] > 0,
+            "epsilon": Given(0.9, policy=lambda x: x[:, 2] > 0),
+        },
+    ),
+    "diagnose": (fe.diagnose, lambda _, **o: fe.diagnose(LOG, **o), {"periods": Refused([1])}),
+    "identify": (
+        fe.identify,
+        lambda _, **o: [(made := fe.identify(NOISY, **o)).gamma, made.sample(9)],
+        {"gamma": 0.5, "periods": {0: 2}, "reward": lambda x, u, y: y[:, 1], "seed": 1},
     ),
     "evaluate": (
         fe.evaluate,
@@ -282,8 +298,8 @@ ENTRY_POINTS = {
     ),
     "estimate_return": (
         fe.estimate_return,
-        lambda _, **o: fe.estimate_return(LOG, **o),
-        {"learn": fe.learn_ferl, "steps": 3, "seed": 1},
+        lambda _, **o: fe.estimate_return(NOISY, **{"steps": 9} | o),
+        {"learn": fe.learn_ferl, "policy": lambda x: -x[:, 0].sign(), "steps": 3, "seed": 1},
     ),
     "plot_policy": (
         fe.plot_policy,

@@ -8,6 +8,8 @@ from torchrl_fe.evaluation.rollout import rollout
 from torchrl_fe.evaluation.sparsity import sparsity
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.identification.diagnosis import diagnose
+from torchrl_fe.identification.system import identify
 from torchrl_fe.interop.collection import collect
 from torchrl_fe.methods.ferl.learner import FERL
 from torchrl_fe.methods.ferl.learning import learn_ferl
@@ -17,6 +19,7 @@ from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.models.steps import Step
 from torchrl_fe.plots import plot_coverage, plot_learning, plot_policy, plot_trajectories
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.clone import ClonePolicy
 from torchrl_fe.policies.loading import load
 from torchrl_fe.policies.lookahead import lookahead
 from torchrl_fe.policies.mesh import MeshPolicy
@@ -33,6 +36,7 @@ __all__ = [
     "FERL",
     "Box",
     "Checkpoint",
+    "ClonePolicy",
     "ControlProblem",
     "KuhnMesh",
     "MeshPolicy",
@@ -47,9 +51,11 @@ __all__ = [
     "__version__",
     "certify",
     "collect",
+    "diagnose",
     "estimate_return",
     "evaluate",
     "fit_vrl",
+    "identify",
     "learn_ferl",
     "load",
     "lookahead",

@@ -218,9 +218,11 @@ def test_bad_options_are_named(options, message):
         fe.fit_vrl(smooth_log(), **options)
 
 
-def test_continuous_actions_are_refused():
+def test_continuous_actions_are_refused_only_by_the_published_method():
+    data = smooth_log().replace(actions=np.linspace(0, 1, 90))
     with pytest.raises(ValueError, match="looks continuous"):
-        fe.fit_vrl(smooth_log().replace(actions=np.linspace(0, 1, 90)))
+        fe.fit_vrl(data, method="paper")
+    assert len(fe.fit_vrl(data).actions) == 5
 
 
 @pytest.mark.parametrize(

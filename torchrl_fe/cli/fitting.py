@@ -18,7 +18,7 @@ from torchrl_fe.cli.options import (
     takes_settings,
 )
 from torchrl_fe.cli.output import show
-from torchrl_fe.cli.summaries import describe_estimate, describe_log, describe_policy
+from torchrl_fe.cli.summaries import describe_estimate, describe_log, describe_policy, fit_in_words
 from torchrl_fe.cli.user_code import optional_function
 from torchrl_fe.methods.ferl.learning import learn_ferl
 from torchrl_fe.methods.ferl.settings import FerlSettings
@@ -26,12 +26,13 @@ from torchrl_fe.methods.held_out import estimate_return
 from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.problems.transitions import read_log
+from torchrl_fe.problems.transitions import Transitions, read_log
 from torchrl_fe.support.archives import POLICY_FILE
 from torchrl_fe.support.checks import require_choice
 from torchrl_fe.support.outputs import require_writable
 from torchrl_fe.support.progress import show_progress
 from torchrl_fe.support.settings import given
+from torchrl_fe.support.text import printable
 
 _ALGORITHMS: dict[str, tuple[Callable[..., Policy], Any]] = {
     "vrl": (fit_vrl, VoronoiSettings),
@@ -50,6 +51,7 @@ def fit(
     estimate_steps: Annotated[
         int | None, Option(min=1, help="Over how many; by default the longest episode's.")
     ] = None,
+    details: Annotated[bool, Option("--details", help="Also list how the log was read and solved.")] = False,
     device: DeviceName = None,
     json: Json = False,
     *,
@@ -75,11 +77,17 @@ def fit(
             "policy": describe_policy(policy),
             "held_out": None,
         }
+
+        def learned(part: Transitions, **same: Any) -> Policy:
+            return policy if part is data else learn(part, **same)
+
         try:
             if estimate:
                 result["held_out"] = describe_estimate(
-                    estimate_return(data, learn, steps=estimate_steps, **options)
+                    estimate_return(data, learned, steps=estimate_steps, **options)
                 )
         except (ValueError, NotConverged) as error:  # the policy is saved, and stands without it
             result["held_out"] = {"no_estimate": str(error)}
-    show(result | {"saved": str(output)}, json)
+    if not json:
+        print("\n".join(map(printable, fit_in_words(result))))
+    show((result if json or details else {}) | {"saved": str(output)}, json)

@@ -1,12 +1,15 @@
 """What the commands say about logs, policies and returns."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
+from torchrl_fe.cli.output import words
 from torchrl_fe.evaluation.sparsity import sparsity
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.methods.held_out import Estimate
+from torchrl_fe.methods.vrl.choice import BEHAVIOUR
 from torchrl_fe.models.actions import distinct_actions
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
@@ -100,8 +103,36 @@ def describe_sparsity(data: Transitions) -> dict[str, Any]:
     }
 
 
+def fit_in_words(result: dict[str, Any]) -> Iterator[str]:
+    """The few lines that say what `fit` chose, against what, and how sure it is."""
+    log = result["log"]
+    report = result["policy"]["report"]
+    if "verdict" in report:
+        race = report["race"] or {"returns": {}}
+        others = [name for name in race["returns"] if name not in (report["chosen"], BEHAVIOUR)]
+        yield f"Chosen: {report['chosen']}" + (f", over {' and '.join(others)}." if others else ".")
+        yield f"Verdict against the log's controller: {report['verdict']}. {report['reason']}"
+    estimate = result["held_out"] or {}
+    if "no_estimate" in estimate:
+        yield f"No estimate of its return: {estimate['no_estimate']}."
+    elif estimate:
+        yield (
+            f"Estimated return in up to {estimate['over_at_most_steps']} steps: {estimate['estimated_return']:.4g}. "
+            f"The log earned {estimate['the_logs_own_return']:.4g}."
+        )
+    findings = report.get("diagnosis", {})
+    for name, finding in findings.items():
+        yield f"{name.replace('_', ' ').capitalize()}: {finding}."
+    if report.get("set_aside") and not findings:
+        yield f"Outliers: these rows are set aside: {words(report['set_aside'])}."
+    dropped = sum(log["source"].get("dropped", {}).values())
+    yield f"Read {log['transitions']:,} transitions; {dropped:,} row(s) made none. --details says more."
+
+
 def describe_estimate(estimate: Estimate) -> dict[str, Any]:
     """A held-out estimate, beside the log's own return."""
+    if estimate.doubt is not None:
+        return {"the_logs_own_return": estimate.logged, "no_estimate": estimate.doubt}
     return {
         "the_logs_own_return": estimate.logged,
         "over_mean_steps": estimate.logged_steps,

@@ -27,6 +27,7 @@ from torchrl_fe.cli.summaries import (
 )
 from torchrl_fe.cli.user_code import optional_function
 from torchrl_fe.evaluation import episodes as evaluation
+from torchrl_fe.identification.diagnosis import diagnose
 from torchrl_fe.logs import read_states
 from torchrl_fe.plots import plot_coverage, plot_policy, save_figure
 from torchrl_fe.plots.figures import PICTURE_FILE
@@ -111,7 +112,13 @@ def inspect(
     if not any(map(looks_like_archive, files)):
         refuse_flags("a log", at=at, t=t, allowed=allowed)
         data = read_log(files, **reading)
-        show(describe_log(data) | ({"sparsity": describe_sparsity(data)} if sparsity else {}), json)
+        findings = diagnose(data).in_words()
+        found = {
+            "diagnosis": findings
+            if findings or json
+            else "no feedback, hidden state, oversampling or outliers"
+        }
+        show(describe_log(data) | found | ({"sparsity": describe_sparsity(data)} if sparsity else {}), json)
     elif len(files) == 1:
         refuse_flags("a policy", sparsity=sparsity or None, **reading)
         if at is None:

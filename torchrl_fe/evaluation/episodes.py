@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.interop.adapters import time_of_step
 from torchrl_fe.interop.environments import open_environments
 from torchrl_fe.models.actions import place_of_word
 from torchrl_fe.models.constraints import Allowed
@@ -75,9 +74,9 @@ def _play(
     results = []
     copies = min(len(seeds), _MOST_COPIES)
     with open_environments(env, copies, own_seeds=True) as envs, stage("Evaluating") as reached:
-        if envs.dimension != policy.dimension:
+        if envs.dimension != policy.observed:
             raise ValueError(
-                f"env gives {envs.dimension} state variable(s) but the policy takes {policy.dimension}; "
+                f"env gives {envs.dimension} state variable(s) but the policy takes {policy.observed}; "
                 "evaluate it on the environment that it was made for"
             )
         envs.require_actions(translate(policy.actions))
@@ -86,8 +85,9 @@ def _play(
             running = first + np.arange(envs.size) < len(seeds)
             returns = np.zeros(envs.size)
             lengths = np.zeros(envs.size, np.int64)
+            runner = policy.runner()
             for step in range(max_steps):
-                actions = policy.act(envs.states, time_of_step(policy, step))
+                actions = runner.act(envs.states)
                 outcome = envs.step(envs.cast(translate(actions)), running)
                 returns[running] += gamma**step * outcome.rewards[running]
                 lengths += running

@@ -46,7 +46,7 @@ def rollout(
     """
     require_policy(policy)
     policy = policy.obeying(allowed)
-    starts, batch = as_states("x0", x0, policy.dimension, policy.device)
+    starts, batch = as_states("x0", x0, policy.observed, policy.device)
     steps = as_count("steps", steps)
     discount = NO_DISCOUNT if gamma is None else Discount.of(gamma)
     final = None if final_reward is None else UserFunction("final_reward", final_reward, (), torch.float64)
@@ -70,11 +70,17 @@ def _follow(
     times = starts.new_zeros(len(starts), dtype=torch.float64)
     broken = torch.zeros_like(recorder.running)
     late = torch.zeros_like(recorder.running)
+    memory = policy.memory
+    remembered = times.new_zeros(len(starts), 0 if memory is None else memory.size)
     with stage("Rolling out") as reached:
         for number in range(steps):
             states = recorder.current
             late |= recorder.running & policy.expired(times)
-            actions = policy.decide(states, times, recorder.running)
+            if memory is None:
+                actions = policy.decide(states, times, recorder.running)
+            else:
+                actions = policy.decide(memory.state(states, remembered), times, recorder.running)
+                remembered = memory.after(states, actions, remembered)
             outcome = take_step(step, states, actions)
             broken |= recorder.running & ~is_sound(outcome)
             recorder.running &= ~broken  # which leaves it at the state where the fault arose

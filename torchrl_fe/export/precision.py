@@ -2,6 +2,7 @@
 
 import torch
 
+from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.voronoi import VoronoiLaw
 
@@ -12,7 +13,7 @@ _COARSEST_ROUNDING = 5e-5
 def require_float32_suffices(controller: Controller) -> None:
     """Refuse states that lie so far from 0, for their spread, that float32 cannot tell them apart."""
     law = controller.law
-    if isinstance(law, VoronoiLaw) and law.predictor.sites.points.dtype == torch.float32:
+    if isinstance(law, VoronoiLaw | CloneLaw) and law.predictor.sites.points.dtype == torch.float32:
         return  # it never knew more digits
     low, _, high = controller.bounds.cpu()
     rounding = torch.finfo(torch.float32).eps / 2 * torch.maximum(low.abs(), high.abs())

@@ -1,34 +1,17 @@
 """Policies in the forms that Gymnasium, Stable-Baselines3 and TorchRL expect. None of them is needed to import."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-
-class Actor(Protocol):
-    """What the adapters need of a policy."""
-
-    actions: Tensor
-    action_names: list[str] | None
-    action_space: Any
-    dimension: int
-    horizon: float | None
-
-    @property
-    def steps(self) -> int: ...
-
-    def act(self, x: Any, t: Any = 0) -> Tensor: ...
+from torchrl_fe.interop.runner import Actor, Runner, time_of_step
 
 
-def time_of_step(policy: Actor, steps: Any) -> Any:
-    """The policy's time after so many steps of an environment."""
-    return 0 if policy.horizon is None else steps * (policy.horizon / policy.steps)
-
-
-def _require_numbers(policy: Actor) -> None:
+def require_numbers(policy: Actor) -> None:
+    """Raise if its actions are words."""
     if policy.action_names is not None:
         raise ValueError(
             f"the policy's actions are the words {policy.action_names}, whose numbers in the environment are "
@@ -38,29 +21,32 @@ def _require_numbers(policy: Actor) -> None:
 
 def predict(policy: Actor, observation: Any, state: Any, episode_start: Any) -> tuple[NDArray, Any]:
     """`Policy.predict`."""
-    _require_numbers(policy)
+    require_numbers(policy)
     # A vector environment gives a Tuple space as one array for each variable.
     observation = np.stack(observation, -1) if isinstance(observation, tuple) else np.asarray(observation)
-    if policy.dimension == 1 and observation.dtype.kind in "iu" and observation.ndim == 1:
+    if policy.observed == 1 and observation.dtype.kind in "iu" and observation.ndim == 1:
         observation = observation[:, None]  # a batch from a Discrete space
-    steps = np.zeros(observation.shape[:-1]) if state is None else state[0]
-    steps = steps if episode_start is None else np.where(episode_start, 0, steps)
-    actions = policy.act(observation, time_of_step(policy, steps)).cpu().numpy()
+    runner = Runner(policy, state)
+    if episode_start is not None:
+        runner.reset(episode_start)
+    actions = runner.act(observation).cpu().numpy()
     space = policy.action_space
     known = policy.actions.cpu().numpy()
     if space is not None:
         actions = actions.reshape(*observation.shape[:-1], *space.shape).astype(space.dtype)
-    elif (known >= 0).all() and (known % 1 == 0).all():
+    elif not policy.is_continuous and (known >= 0).all() and (known % 1 == 0).all():
         actions = actions.astype(np.int64)
     else:
         actions = actions.reshape(*observation.shape[:-1], -1).astype(np.float32)
-    return actions, None if policy.horizon is None else (steps + 1,)
+    return actions, None if policy.horizon is None and policy.memory is None else runner.kept()
 
 
 def tensordict_module(policy: Actor, env: Any) -> torch.nn.Module:
     """`Policy.as_tensordict_module`."""
     from tensordict.nn import TensorDictModule
 
+    if policy.memory is not None:
+        raise ValueError("a policy with a history cannot be a TensorDictModule; use policy.runner()")
     keys = ["observation"] if policy.horizon is None else ["observation", "step_count"]
     return TensorDictModule(SpecActor(policy, env), keys, ["action"], strict=True)
 
@@ -71,7 +57,7 @@ class SpecActor(torch.nn.Module):
     def __init__(self, policy: Actor, env: Any) -> None:
         from torchrl.data import OneHot
 
-        _require_numbers(policy)
+        require_numbers(policy)
         super().__init__()
         spec = env.action_spec_unbatched
         self.sees_one_hot = isinstance(env.observation_spec["observation"], OneHot)

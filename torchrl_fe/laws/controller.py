@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchrl_fe.laws.base import Law
+from torchrl_fe.laws.memory import Memory
 
 
 class Controller(NamedTuple):
@@ -16,3 +17,4 @@ class Controller(NamedTuple):
     horizon: float | None
     takes_mask: bool  # whether the caller must say which actions are allowed
     labels: dict[str, Any]  # for people: names, gamma and the horizon
+    memory: Memory | None = None

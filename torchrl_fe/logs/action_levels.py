@@ -21,7 +21,7 @@ def with_action_levels(data: Log, levels: Any) -> Log:
     if data.action_names is not None:
         raise ValueError(f"{_NAME} needs numbers, but the actions are words; leave it out")
     columns = data.actions.reshape(len(data), -1).T
-    sets = [_levels(*pair) for pair in zip(columns, _for_each_column(levels, len(columns)), strict=True)]
+    sets = [levels_of(*pair) for pair in zip(columns, _for_each_column(levels, len(columns)), strict=True)]
     actions = torch.stack([_nearest(*pair) for pair in zip(columns, sets, strict=True)], dim=1)
     actions = actions.reshape(data.actions.shape)
     note = {
@@ -47,7 +47,8 @@ def _for_each_column(levels: Any, width: int) -> list[Any]:
     return [levels] * width
 
 
-def _levels(column: Tensor, wanted: Any) -> Tensor:
+def levels_of(column: Tensor, wanted: Any) -> Tensor:
+    """The levels for one column of actions, from a count or a list."""
     given = as_tensor(_NAME, wanted, column.device)
     if given.ndim > 1 or not given.numel():
         raise ValueError(f"{_NAME} takes a count or a list of levels, got {wanted!r:.80}")

@@ -1,6 +1,6 @@
 """The checked columns of a log, which the readers give and `fe.Transitions` builds on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -20,8 +20,20 @@ from torchrl_fe.support.checks import (
 from torchrl_fe.support.copying import rebuilt
 
 
+class UserCode:
+    """A function that goes with a log in memory. A pickled log leaves it behind, since a lambda cannot go."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self.call = call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 class Recording:
     """`n` observed steps, as tensors on one device. `fe.Transitions` describes the arguments."""
+
+    reward_function: UserCode | None = None  # that gave the rewards
 
     def __init__(
         self,

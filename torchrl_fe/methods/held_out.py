@@ -1,5 +1,7 @@
-"""An estimate of a learner's return from the log alone: fit on half, simulate in a model of the other half."""
+"""An estimate of a policy's return from the log alone, in models of each half of it."""
 
+import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,114 +9,140 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_fe.evaluation.rollout import rollout
+from torchrl_fe.identification.diagnosis import Examination
+from torchrl_fe.identification.glitches import find_outliers, without
+from torchrl_fe.identification.history import with_memory
+from torchrl_fe.identification.rewards import with_reward_function
+from torchrl_fe.identification.study import Study
+from torchrl_fe.identification.trials import (
+    Actor,
+    Runs,
+    course_of,
+    simulate,
+    spread_over,
+    with_early_stops_as_ends,
+)
 from torchrl_fe.methods.vrl.fit import fit_vrl
-from torchrl_fe.models.actions import infer_actions, places_in
-from torchrl_fe.models.constraints import Allowed, permitted
-from torchrl_fe.models.steps import Step, StepFunction
+from torchrl_fe.methods.vrl.race import MOST_LOST, actor_of
+from torchrl_fe.models.constraints import permitted
+from torchrl_fe.models.user_functions import call_on_batch, require_function
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Returns
-from torchrl_fe.problems.transitions import Transitions
-from torchrl_fe.support.checks import as_count
+from torchrl_fe.problems.transitions import Transitions, require_transitions
+from torchrl_fe.support.checks import as_count, as_floats, refuse_options
 
-_FEWEST_EPISODES = 4
-_STRETCHES = 10  # that a log with fewer episodes is cut into
-_MOST_STARTS = 100
+_MOST_STARTS = 100  # in each half
+_FEWEST_STARTS = 32
 _MOST_STEPS = 1000
+_FOR_THE_MODEL = ("periods", "reward", "allowed")  # the options that also apply to a policy that is given
 
 
 @dataclass(frozen=True)
 class Estimate(Returns):
-    """`returns` are those of the simulated episodes, undiscounted."""
+    """`returns` are those of the simulated episodes, undiscounted. They are NaN if there is a `doubt`."""
 
-    halves: tuple[float, float]  # the mean with each half held out; far apart if the log is too small
+    halves: tuple[float, float]  # the mean in the model of each half; far apart if the log is too small
     steps: int  # the length of a simulated episode
     logged: float  # the log's own mean return over at most as many steps
     logged_steps: float  # and the mean length of the episodes behind it
     unfinished: float  # the share of simulated episodes that `steps` cut off
+    doubt: str | None = None  # why the log cannot support a figure
 
 
 def estimate_return(
     data: Transitions,
     learn: Callable[..., Policy] = fit_vrl,
     *,
+    policy: Any = None,
     steps: int | None = None,
     seed: int = 0,
     **options: Any,
 ) -> Estimate:
-    """What `learn(data, **options)` may earn from the starts of the log's episodes. It is no bound.
+    """What a policy may earn from the starts of the log's episodes, in a free-running model. It is no bound.
 
-    `steps` is by default the length of the longest episode, up to 1,000.
+    Args:
+        learn: the policy is `learn(data, **options)`, unless one is given.
+        policy: a `Policy`, or any function from states `[B, d]` to actions. The options may then be `periods`,
+            `reward` and `allowed`.
+        steps: by default the length of the longest episode, up to 1,000.
     """
-    generator = torch.Generator().manual_seed(as_count("seed", seed, least=0))
-    rows = torch.arange(len(data), device=data.device)
-    episodes = rows * 0 if data.episodes is None else data.episodes.unique(return_inverse=True)[1]
-    if episodes.max() + 1 < _FEWEST_EPISODES:
-        episodes = (episodes * _STRETCHES + rows * _STRETCHES // len(data)).unique(return_inverse=True)[1]
-    lengths = episodes.bincount()
-    steps = min(int(lengths.max()), _MOST_STEPS) if steps is None else as_count("steps", steps)
-    order = episodes.argsort(stable=True)
-    firsts = lengths.cumsum(0) - lengths
-    sides = (torch.randperm(len(lengths), generator=generator) % 2).to(data.device)
-    flagged = data
-    if not data.terminated.any() and (lengths == lengths.max()).sum() > 1:
-        # Returns can only be compared if the model stops where the log did, short of its time limit.
-        stopped = order[(firsts + lengths - 1)[:-1][lengths[:-1] < lengths.max() - 1]]
-        flagged = data.replace(terminated=data.terminated.index_fill(0, stopped, True))
-    actions, columns = infer_actions(data.actions)
-    if len((2 * columns + sides[episodes]).unique()) < 2 * len(actions):
-        raise ValueError("the log is too small to split: each half of its episodes must take every action")
-    returns = []
-    ended = []
-    allowed = options.get("allowed")
-    for side in (0, 1):
-        held_out = sides[episodes] == side
-        policy = learn(data[~held_out], **options)
-        steps = steps if policy.horizon is None else min(steps, policy.steps)
-        starts = data.states[order[firsts[sides == side]]]
-        starts = starts[:: len(starts) // _MOST_STARTS + 1].to(policy.device)
-        simulator = _simulator(flagged[held_out].to(policy.device), policy, options.get("periods"), generator)
-        if allowed is not None:
-            starts = starts[permitted(allowed, starts, len(actions)).any(1)]
-            simulator = _until_stuck(simulator, allowed, len(actions))
-        if not len(starts):
-            raise ValueError("no action is allowed where the held-out episodes start")
-        run = rollout(policy, simulator, starts, steps, allowed=allowed)
-        returns.append(run.returns)
-        ended.append(run.terminated)
-    early = rows - firsts[episodes[order]] < steps
-    logged = float(data.total_rewards()[order][early].sum()) / len(lengths)
-    halves = (float(returns[0].mean()), float(returns[1].mean()))
-    unfinished = 1 - float(torch.cat(ended).double().mean())
-    return Estimate(torch.cat(returns), halves, steps, logged, int(early.sum()) / len(lengths), unfinished)
-
-
-def _until_stuck(step: StepFunction, allowed: Allowed, action_count: int) -> StepFunction:
-    def stopping(states: Tensor, actions: Tensor) -> Step:
-        taken = step(states, actions)
-        return taken._replace(
-            terminated=taken.terminated | ~permitted(allowed, taken.next_states, action_count).any(1)
+    require_transitions(data)
+    seed = as_count("seed", seed, least=0)
+    wanted = None if steps is None else as_count("steps", steps)
+    is_learned = policy is None
+    if not is_learned:
+        unused = {name: value for name, value in options.items() if name not in _FOR_THE_MODEL}
+        refuse_options(
+            "does not apply to a policy that is given", **unused, learn=None if learn is fit_vrl else learn
         )
+        require_function("policy", policy)
+    policy = learn(data, **options) if is_learned else policy
+    data, reward = with_reward_function(data, options.get("reward"))
+    data = with_early_stops_as_ends(without(find_outliers(data), data))
+    study = _study_for(policy, data, options.get("periods"))
+    limit = policy.steps if getattr(policy, "horizon", None) else math.inf
+    course = course_of(
+        study.sequences, lambda longest, _: int(min(wanted or min(longest, _MOST_STEPS), limit))
+    )
+    log = (course.steps, float(course.returns.mean()), float(course.lengths.double().mean()))
 
-    return stopping
+    whole = Examination(study, reward)
+    doubt = whole.doubt
+    runs = []
+    half = study.sequences.share_of_blocks(0.5, seed)
+    count = min(max(math.ceil(len(course.starts) / 2), _FEWEST_STARTS), _MOST_STARTS)
+    starts = study.data.states[spread_over(course.starts, 2 * count)]
+    for side, own in enumerate((half, ~half) if doubt is None else ()):
+        assert whole.model is not None
+        # Half of a table lacks steps that the policy needs. That is worth it only where chance would flatter it.
+        is_split = not whole.is_table or (is_learned and not whole.model.is_exact and study.is_large_enough)
+        model = (Examination(study.of_part(own), reward).model if is_split else None) or whole.model
+        judged = learn(study.data[~own], **options) if is_split and whole.is_table else policy
+        actor, can_act = _actor(judged, study, options.get("allowed"))
+        runs += simulate(model, [actor], starts[side::2], course.steps, 2 * seed + side, can_act)
+    if runs:
+        both = Runs(*map(torch.cat, zip(*runs, strict=True)))
+        if both.lost_share <= MOST_LOST:
+            return Estimate(
+                both.returns, (runs[0].mean, runs[1].mean), *log, float((~both.finished).double().mean())
+            )
+        doubt = f"in {both.lost_share:.0%} of its simulated episodes the policy goes where the log never did"
+    return Estimate(course.returns.new_full((1,), math.nan), (math.nan, math.nan), *log, math.nan, doubt)
 
 
-def _simulator(data: Transitions, policy: Policy, periods: Any, generator: torch.Generator) -> StepFunction:
-    """Each step does what one neighbour did, drawn by its weight. No penalty or support rule applies."""
-    plain = data.replace(rewards=data.total_rewards(), durations=None, terminal_rewards=None)
-    model = fit_vrl(plain, horizon=1, scale="std", periods=periods, merge_repeats=False)
-    predictor = model.predictor
-    duration = None if policy.horizon is None else policy.horizon / policy.steps
+def _study_for(policy: Any, data: Transitions, periods: Any) -> Study:
+    """Of the log, in the states that the policy acts on."""
+    study = Study(data, periods)
+    if not isinstance(policy, Policy):
+        return study
+    if policy.observed != data.dimension or policy.action_names != data.action_names:
+        raise ValueError(
+            "policy has other states or actions than the log; pass one that was made for this system"
+        )
+    if policy.memory is None:
+        return study
+    return Study(with_memory(data, policy.memory)[0], [*study.periods, *[None] * len(policy.memory.kept)])
 
-    def step(states: Tensor, actions: Tensor) -> Step:
-        found, separations = predictor.sites.search(states)
-        weights = predictor.sites.weigh(found, separations)[0]
-        columns = places_in(model.actions, actions)
-        each = torch.arange(len(states), device=states.device)
-        draws = torch.rand(len(states), 1, generator=generator).to(states.device)
-        ranks = (weights[each, columns].cumsum(1) < draws).sum(1).clamp(max=found.shape[2] - 1)
-        site = found[each, columns, ranks]
-        arrivals = predictor.follow(states, columns, site)
-        return Step(arrivals, predictor.steps.rewards[site], predictor.steps.discounts[site] == 0, duration)  # type: ignore[arg-type]
 
-    return step
+def _actor(policy: Any, study: Study, allowed: Any) -> tuple[Actor, Callable[[Tensor], Tensor] | None]:
+    """The policy as a simulation calls it, and a test of whether it has any action at a state."""
+    coding = study.coding
+    if not isinstance(policy, Policy):
+        refuse_options("applies only to a fe.Policy", allowed=allowed)
+
+        def act(states: Tensor, step: int, running: Tensor) -> Tensor:
+            answer = call_on_batch("policy", policy, states.clone())
+            actions = as_floats("the result of policy", answer, states.device)
+            if actions.numel() != len(states) * coding.levels[0].numel():
+                raise ValueError(
+                    f"policy returned shape {list(actions.shape)}; return an action for each state"
+                )
+            return actions.reshape(len(states), *coding.levels.shape[1:])
+
+        return act, None
+    bound = policy.obeying(allowed)
+    bound = bound if bound.device == study.data.device else copy.copy(bound).to(study.data.device)
+    mask = bound.mask
+    return actor_of(bound), None if mask is None else lambda states: permitted(
+        mask, states, len(bound.actions)
+    ).any(1)

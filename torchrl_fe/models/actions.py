@@ -38,11 +38,16 @@ def distinct_actions(taken: Tensor) -> tuple[Tensor, Tensor]:
     return actions, places
 
 
+def looks_continuous(seen: Tensor, steps: int) -> bool:
+    """Whether so many distinct actions in so many steps are samples of a continuous one."""
+    fractional = seen.is_floating_point() and bool((seen != seen.round()).any())
+    return len(seen) > (min(MOST_INFERRED, max(_FEW, steps // 10)) if fractional else MOST_INFERRED)
+
+
 def infer_actions(taken: Tensor) -> tuple[Tensor, Tensor]:
     """`distinct_actions`, unless they look like samples of a continuous action."""
     seen, places = distinct_actions(taken)
-    fractional = taken.is_floating_point() and bool((seen != seen.round()).any())
-    if len(seen) > (min(MOST_INFERRED, max(_FEW, len(taken) // 10)) if fractional else MOST_INFERRED):
+    if looks_continuous(seen, len(taken)):
         raise ValueError(
             f"actions looks continuous, with {len(seen):,} distinct values in {len(taken):,} steps; "
             "reduce it to a few with action_levels= (--action-levels), or list the set with actions="

@@ -82,3 +82,8 @@ def rule_out(scores: Tensor, mask: Tensor, relaxed: Callable[[Tensor], Tensor] |
         if len(stuck):
             scores[stuck] = relaxed(stuck).where(mask[stuck], -math.inf)
     return scores
+
+
+def on_observations(allowed: Allowed | None, observed: int) -> Allowed | None:
+    """The user's function, for states in which a history follows so many observed variables."""
+    return None if allowed is None else lambda states: allowed(states[:, :observed])

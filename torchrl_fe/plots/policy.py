@@ -40,7 +40,10 @@ def plot_policy(
     view.draw(left, policy.value(view.states, t), "Value")
     best, choices = policy.q_values(view.states, t).max(-1)
     title = "Action" if best.isfinite().all() else "Action (blank: none is allowed)"
-    view.draw(right, choices.double().where(best.isfinite(), np.nan), title, action_labels(policy))
+    if policy.is_continuous and policy.actions[0].numel() == 1:
+        view.draw(right, policy.act(view.states, t).reshape(best.shape), title)
+    else:
+        view.draw(right, choices.double().where(best.isfinite(), np.nan), title, action_labels(policy))
     if isinstance(policy, VoronoiPolicy):
         for panel in (left, right):
             view.hatch(panel, policy.remoteness(view.states) > 1)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from torchrl_fe.export import export
 from torchrl_fe.interop import adapters
+from torchrl_fe.interop.runner import Runner
 from torchrl_fe.laws.base import ConstrainedLaw, Law, Time, times_of
 from torchrl_fe.laws.controller import Controller
-from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.laws.memory import Memory
+from torchrl_fe.models.constraints import Allowed, on_observations
 from torchrl_fe.models.user_functions import require_function
 from torchrl_fe.policies.module import TensorsAndSettings
 from torchrl_fe.support.archives import POLICY_FILE, Archive, write_archive
@@ -35,6 +37,7 @@ class Policy(TensorsAndSettings):
         action_names: what the actions stand for, if they were words.
         bounds: `[3, d]`, the low corner, the middle and the high corner of the region it knows.
         constrained: whether it was made with `allowed=`, and so needs that function to act.
+        observed: how many variables an observation has. With `history=`, a state has more.
         report: how it was made and how far to trust it.
     """
 
@@ -55,6 +58,8 @@ class Policy(TensorsAndSettings):
         self.state_names: list[str] | None = settings["state_names"]
         self.action_names: list[str] | None = settings["action_names"]
         self.constrained: bool = settings.get("constrained", False)
+        self.memory = Memory.from_settings(settings["memory"]) if "memory" in settings else None
+        self.observed = self.dimension if self.memory is None else self.memory.observed
 
     @property
     def device(self) -> torch.device:
@@ -74,7 +79,22 @@ class Policy(TensorsAndSettings):
     def law(self) -> Law:
         """The same under the function that it is `obeying`, if any."""
         law = self.free_law
-        return law if self._allowed is None else ConstrainedLaw(law, self._allowed, len(self.actions))
+        mask = self.mask
+        return law if mask is None else ConstrainedLaw(law, mask, len(self.actions))
+
+    @property
+    def mask(self) -> Allowed | None:
+        """That function, of the policy's own states."""
+        return self._allowed if self.memory is None else on_observations(self._allowed, self.observed)
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether it acts between `actions` too."""
+        return False
+
+    def runner(self) -> Runner:
+        """Something to call with each observation in turn. It keeps the history and the time for you."""
+        return Runner(self.obeying(None))
 
     def act(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The best action at each state, as the user gave it. Equal values go to the first action."""
@@ -121,7 +141,7 @@ class Policy(TensorsAndSettings):
         self._require_only_data("exported")
         labels = {name: getattr(self, name) for name in ("state_names", "action_names", "gamma", "horizon")}
         controller = Controller(
-            self.free_law, self.actions, self.bounds, self.horizon, self.constrained, labels
+            self.free_law, self.actions, self.bounds, self.horizon, self.constrained, labels, self.memory
         )
         export(controller, path, precision)
 
@@ -133,7 +153,7 @@ class Policy(TensorsAndSettings):
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
     ) -> tuple[Any, Any]:
-        """`act` in NumPy, shaped for Gymnasium, as Stable-Baselines3 calls it. `state` counts a horizon's steps.
+        """`act` in NumPy, shaped for Gymnasium, as Stable-Baselines3 calls it. `state` keeps time and history.
 
         Unless `action_space` is set, whole numbers from 0 up count as discrete and all others as continuous.
         All of its probability is on one action, so `deterministic` gives that action either way.
@@ -158,13 +178,23 @@ class Policy(TensorsAndSettings):
     def _answer(self, question: Callable[[Tensor, Time], Tensor], x: Any, t: Any) -> Tensor:
         if torch.jit.is_tracing():  # a trace would keep the example's answers as constants
             raise ValueError("a policy cannot be traced; use policy.export to run it without Python")
-        states, batch = as_states("x", x, self.dimension, self.device)
+        states, batch = self._as_states("x", x)
         times = 0.0 if self.horizon is None and type(t) is int and t == 0 else self._checked_time(t, batch)
         if states.shape[0] == 1:  # a control loop asks for one state, and counts microseconds
             answer = question(states, times)
         else:
             answer = torch.cat([question(*part) for part in self._parts(states, times)])
         return answer.reshape(batch + answer.shape[1:])
+
+    def _as_states(self, name: str, x: Any) -> tuple[Tensor, torch.Size]:
+        try:
+            return as_states(name, x, self.dimension, self.device)
+        except ValueError as error:
+            if self.observed == self.dimension:
+                raise
+            raise ValueError(
+                f"{error}. The state holds a history, {self.state_names}; give observations to policy.runner()"
+            ) from None
 
     def _parts(self, states: Tensor, t: Time) -> Iterator[tuple[Tensor, Time]]:
         """Pieces of a batch whose working memory is bounded."""

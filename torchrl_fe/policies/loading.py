@@ -2,13 +2,14 @@
 
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.clone import ClonePolicy
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.archives import read_archive
 from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.outputs import FilePath
 
-_KINDS: dict[str, type[Policy]] = {policy.kind: policy for policy in (VoronoiPolicy, MeshPolicy)}
+_KINDS: dict[str, type[Policy]] = {policy.kind: policy for policy in (VoronoiPolicy, ClonePolicy, MeshPolicy)}
 
 
 def load(path: FilePath, device: Device = None, *, allowed: Allowed | None = None) -> Policy:

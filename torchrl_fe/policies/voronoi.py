@@ -16,7 +16,7 @@ from torchrl_fe.models.predictors import Displacement, Jumps, Predictor, SiteSte
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.explanation import Explanation, remoteness
 from torchrl_fe.policies.trajectories import Recorder, Trajectories
-from torchrl_fe.support.checks import as_count, as_states
+from torchrl_fe.support.checks import as_count
 
 _MEDIAN_SAMPLE = 4096
 # The name in a file of each field of `SiteSteps`.
@@ -109,18 +109,18 @@ class VoronoiPolicy(Policy):
 
     def nearest_rows(self, x: Any) -> Tensor:
         """`[..., m]`: for each action, the row of the log whose Voronoi cell holds (x, action)."""
-        states, batch = as_states("x", x, self.dimension, self.device)
+        states, batch = self._as_states("x", x)
         found = self.predictor.sites.neighbours.search(states, 1)[0]
         return self.predictor.steps.log_rows[found].long().reshape(*batch, len(self.actions))
 
     def remoteness(self, x: Any) -> Tensor:
         """How far each state is from the logged ones, as a multiple of what counts as outside the data."""
-        states, batch = as_states("x", x, self.dimension, self.device)
+        states, batch = self._as_states("x", x)
         return remoteness(self.predictor.sites.neighbours, self.bounds, states).reshape(batch)
 
     def explain(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Explanation:
         """The decision at each state, with the logged rows that predict what each action would do there."""
-        states, batch = as_states("x", x, self.dimension, self.device)
+        states, batch = self._as_states("x", x)
         sites = self.predictor.sites
         found, separations = sites.search(states)
         rows = self.predictor.steps.log_rows[found].long().where(found >= 0, -1)
@@ -141,7 +141,7 @@ class VoronoiPolicy(Policy):
         """
         if (bound := self.obeying(allowed)) is not self:
             return bound.plan(x0, steps)
-        states, batch = as_states("x0", x0, self.dimension, self.device)
+        states, batch = self._as_states("x0", x0)
         if steps is None and self.horizon is None:
             raise ValueError("this policy has no horizon, so plan needs steps=")
         steps = self.steps if steps is None else as_count("steps", steps)
@@ -163,7 +163,8 @@ class VoronoiPolicy(Policy):
             arrivals = predictor.follow(recorder.current, column, site)
             rewards = predictor.steps.rewards[site]
             discounts = predictor.steps.discounts[site]
-            recorder.add(self.actions[column], arrivals, rewards, rewards, discounts, discounts == 0)
+            actions = self.decide(recorder.current, t) if self.is_continuous else self.actions[column]
+            recorder.add(actions, arrivals, rewards, rewards, discounts, discounts == 0)
         return recorder.finish(batch)
 
     def _options_at(self, states: Tensor, t: Time) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """A log: the sample of transitions of Fonteneau and Ernst (2010), equation 7."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrl_fe.logs import log
 from torchrl_fe.logs.action_levels import with_action_levels
+from torchrl_fe.logs.concatenation import concatenated
 from torchrl_fe.logs.recording import Recording
 
 Options = ParamSpec("Options")
@@ -59,6 +60,17 @@ class Transitions(Recording):
         """From a `MinariDataset` or its folder. The options are those of `read_log`."""
         return read_log(dataset, **options)
 
+    @staticmethod
+    def concat(logs: Sequence["Transitions"]) -> "Transitions":
+        """Several logs of one system as one, on the first one's device. Their episodes stay apart."""
+        if not isinstance(logs, list | tuple) or not logs:
+            raise ValueError(f"logs must be a list of at least one log, got {logs!r:.80}")
+        for data in logs:
+            require_transitions(data)
+        joined = Transitions(**concatenated(logs))
+        joined.reward_function = next((data.reward_function for data in logs if data.reward_function), None)
+        return joined
+
     def __getitem__(self, rows: Any) -> "Transitions":
         """The transitions that a slice, a mask or a list of rows selects."""
         rows = [int(rows)] if isinstance(rows, int) or getattr(rows, "ndim", 1) == 0 else rows
@@ -105,7 +117,11 @@ def require_transitions(data: Any) -> None:
 def _giving_transitions(read: Callable[Options, Recording]) -> Callable[Options, Transitions]:
     @functools.wraps(read, assigned=("__name__", "__qualname__", "__doc__"))
     def convert(*args: Options.args, **kwargs: Options.kwargs) -> Transitions:
-        return Transitions(**vars(read(*args, **kwargs)))
+        fields = dict(vars(read(*args, **kwargs)))
+        function = fields.pop("reward_function", None)
+        data = Transitions(**fields)
+        data.reward_function = function
+        return data
 
     return convert
 

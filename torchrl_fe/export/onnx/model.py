@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
+from torchrl_fe.export.onnx.clone import clone_values, commands
 from torchrl_fe.export.onnx.graph import Graph, Value
+from torchrl_fe.export.onnx.memory import memory_after, past_steps, state_with
 from torchrl_fe.export.onnx.mesh import mesh_values
 from torchrl_fe.export.onnx.voronoi import voronoi_values
 from torchrl_fe.export.precision import require_float32_suffices
+from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.laws.voronoi import VoronoiLaw
 
-_WRITERS: dict[type, Any] = {MeshLaw: mesh_values, VoronoiLaw: voronoi_values}
+_WRITERS: dict[type, Any] = {MeshLaw: mesh_values, VoronoiLaw: voronoi_values, CloneLaw: clone_values}
 
 
 def onnx_model(controller: Controller, precision: str) -> ModelProto:
@@ -23,11 +26,15 @@ def onnx_model(controller: Controller, precision: str) -> ModelProto:
         require_float32_suffices(controller)
     graph = Graph()
     m = len(controller.actions)
-    states = graph.input("state", precision, ["batch", controller.bounds.shape[1]])
-    # NaN fails every comparison. An optimiser may simplify arithmetic such as x * 0, but not this.
-    sound = graph.op("Abs", states) < np.finfo(np.float32).max
-    valid = (~sound).count(1).equals(0)
-    states = states.where(sound, controller.bounds[1].cpu().numpy())
+    memory = controller.memory
+    middle = controller.bounds[1, : None if memory is None else memory.observed].cpu().numpy()
+    states, valid = _checked(graph.input("state", precision, ["batch", len(middle)]), middle)
+    if memory is not None:
+        remembered, is_sound = _checked(graph.input("memory", precision, ["batch", memory.size]), 0)
+        valid = valid & is_sound
+        observations = states.double()
+        past = past_steps(memory, observations, remembered.double())
+        states = state_with(memory, observations, past).to(precision)
     times = None
     if controller.horizon is not None:
         times = graph.input("t", precision, ["batch"]).double()
@@ -43,16 +50,25 @@ def onnx_model(controller: Controller, precision: str) -> ModelProto:
         valid = valid & (allowed.count(1) > 0)
 
     q, value = _WRITERS[type(controller.law)](graph, controller.law, states, times, allowed)
-    graph.output(
-        "action", _best_actions(graph, controller, q, valid), ["batch", *controller.actions.shape[1:]]
-    )
+    actions = _best_actions(graph, controller, states, q, valid)
+    graph.output("action", actions, ["batch", *controller.actions.shape[1:]])
     graph.output("value", value.where(valid, np.nan), ["batch"])
     graph.output("q_values", q.where(valid.unsqueeze(1), np.nan), ["batch", m])
     graph.output("valid", valid, ["batch"])
+    if memory is not None:  # after a bad row it starts afresh
+        following = memory_after(memory, observations, actions, past).where(valid.unsqueeze(1), 0)
+        graph.output("next_memory", following.to(precision), ["batch", memory.size])
     return graph.model({name: json.dumps(label) for name, label in controller.labels.items()})
 
 
-def _best_actions(graph: Graph, controller: Controller, q: Value, valid: Value) -> Value:
+def _checked(rows: Value, harmless: Any) -> tuple[Value, Value]:
+    """The rows with `harmless` in place of NaN and infinity, and which were free of those."""
+    # NaN fails every comparison. An optimiser may simplify arithmetic such as x * 0, but not this.
+    sound = rows.graph.op("Abs", rows) < np.finfo(np.float32).max
+    return rows.where(sound, harmless), (~sound).count(1).equals(0)
+
+
+def _best_actions(graph: Graph, controller: Controller, states: Value, q: Value, valid: Value) -> Value:
     """A bad row gets one more action, which is NaN, or a whole number far from any in use."""
     actions = controller.actions.cpu().numpy()
     blank = np.zeros_like(actions[:1])
@@ -62,5 +78,11 @@ def _best_actions(graph: Graph, controller: Controller, q: Value, valid: Value) 
         blank[:] = max(np.iinfo(actions.dtype).min, np.iinfo(np.int32).min)
     elif actions.dtype.kind == "u":
         blank[:] = np.iinfo(actions.dtype).max
+    law = controller.law
+    if isinstance(law, CloneLaw) and law.imitation.is_continuous:
+        numbers = commands(law.imitation, states.double())
+        numbers = numbers if actions.dtype.kind == "f" else (numbers + 0.5).floor()
+        numbers = numbers.where(valid.unsqueeze(1), blank.reshape(1, -1))
+        return numbers.reshape(-1, *actions.shape[1:]).to(actions.dtype)
     best = graph.op("ArgMax", q, axis=1, keepdims=0, dtype=np.int64)
     return graph.constant(np.concatenate([actions, blank])).take(best.where(valid, len(actions)))

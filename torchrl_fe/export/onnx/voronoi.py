@@ -63,13 +63,20 @@ def _displace(
     )
 
 
-def _trend(trend: Trend, states: Value, metric: Metric) -> Value:
+def raw_features(states: Value, metric: Metric) -> list[Value]:
+    """The plain axes, and the sines and cosines of those that wrap."""
     graph = states.graph
     wraps = np.isfinite(metric.periods)
-    angles = (states * (math.tau / np.array(metric.periods))).take(np.flatnonzero(wraps), 1)
     parts = [states.take(np.flatnonzero(~wraps), 1)] if not wraps.all() else []
     if wraps.any():  # runtimes have a sine for float64, but few a cosine
+        angles = (states * (math.tau / np.array(metric.periods))).take(np.flatnonzero(wraps), 1)
         parts += [graph.op("Sin", angles), graph.op("Sin", angles + math.pi / 2)]
+    return parts
+
+
+def _trend(trend: Trend, states: Value, metric: Metric) -> Value:
+    graph = states.graph
+    parts = raw_features(states, metric)
     low, high, scale, offset = trend.frame.cpu().numpy()
     features = (
         graph.op("Concat", *parts, states.take([0], 1) * 0 + 1, axis=1).maximum(low).minimum(high) * scale

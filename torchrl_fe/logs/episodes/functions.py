@@ -1,21 +1,24 @@
 """Rewards and termination from the user's functions of (x, u, next x)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from torchrl_fe.logs.recording import Recording
+from torchrl_fe.logs.recording import Recording, UserCode
 from torchrl_fe.logs.table import one_line
 from torchrl_fe.support.checks import as_flags, as_floats
 
 StepFunction = Callable[[Tensor, Tensor, Tensor], Any]
+Log = TypeVar("Log", bound=Recording)
 
 
-def with_rewards(data: Recording, reward: StepFunction) -> Recording:
+def with_rewards(data: Log, reward: StepFunction) -> Log:
     """With durations the function is a rate, so that the values do not depend on the sampling period."""
     rewards = _call("reward", reward, data, as_floats)
-    return data.replace(rewards=rewards if data.durations is None else rewards * data.durations)
+    paid = data.replace(rewards=rewards if data.durations is None else rewards * data.durations)
+    paid.reward_function = UserCode(reward)
+    return paid
 
 
 def with_terminations(data: Recording, terminated: StepFunction) -> Recording:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
+from torchrl_fe.identification.glitches import find_outliers, without
 from torchrl_fe.interop.environments import open_environments
 from torchrl_fe.methods.ferl.feeding import drive, reread
 from torchrl_fe.methods.ferl.learner import FERL
@@ -101,11 +102,17 @@ def learn_ferl(
     if score is not None and not callable(score):
         raise ValueError(f"score must be a function of a policy, got {score!r:.80}")
     require_usable(source, exploration, learner)
+    outliers = None
+    if isinstance(source, Transitions) and (method if learner is None else learner.method) != "paper":
+        outliers = find_outliers(source)
+        source = without(outliers, source)
     with ExitStack() as stack:
         if not (callable(source) or isinstance(source, ControlProblem | System | Transitions)):
             suited = min(max((total_steps or 0) // _STEPS_PER_ENVIRONMENT, 1), _MOST_ENVIRONMENTS)
             source = stack.enter_context(open_environments(source, exploration.trajectories or suited))
         policy = _learn(learner or learner_for(source, settings, exploration), source, exploration, score)
+    if isinstance(source, Transitions):
+        policy.report["set_aside"] = [] if outliers is None else outliers.rows
     policy.report["seconds"] = time.perf_counter() - started
     return policy
 

@@ -106,7 +106,9 @@ def _suited_to_a_log(data: Transitions, options: dict[str, Any]) -> dict[str, An
     constant = (states == states[0]).all(0)
     pairs = len(data) / len(options["actions"]) / _SEGMENTS_PER_PAIR
     cells = min(max(round(pairs ** (1 / max(1, int((~constant).sum())))), 2), _MOST_CELLS)
-    return {"cells": [1 if axis else cells for axis in constant.tolist()]} | options
+    # Between two whole numbers lies nothing to learn.
+    ranges = (states.amax(0) - states.amin(0)).where((states == states.round()).all(0) | constant, cells)
+    return {"cells": ranges.clamp(1, cells).long().tolist()} | options
 
 
 def _walls_of(space: Any) -> Box:

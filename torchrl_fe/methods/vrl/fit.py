@@ -2,25 +2,25 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any
 
 from torchrl_fe import kernels
-from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
-from torchrl_fe.bellman.table import bytes_held_here
-from torchrl_fe.geometry.metrics import choose_metric
-from torchrl_fe.methods.vrl.paper import algorithm_1
-from torchrl_fe.methods.vrl.relevance import learn_metric
+from torchrl_fe.identification.coding import ActionCoding
+from torchrl_fe.identification.diagnosis import Diagnosis, Examination
+from torchrl_fe.identification.glitches import find_outliers, rows_without
+from torchrl_fe.identification.history import choose_memory, with_memory
+from torchrl_fe.identification.rewards import with_reward_function
+from torchrl_fe.identification.study import Study
+from torchrl_fe.methods.vrl.choice import PLANNER, choose
+from torchrl_fe.methods.vrl.planner import plan
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.methods.vrl.solving import Solved, solve
-from torchrl_fe.methods.vrl.stages import build_model, choose_averaging
 from torchrl_fe.methods.vrl.task import Task, action_columns, choose_timing
-from torchrl_fe.models.constraints import Allowed
-from torchrl_fe.models.predictors import Displacement
-from torchrl_fe.policies.base import common_settings
+from torchrl_fe.methods.vrl.verdict import unknown
+from torchrl_fe.models.constraints import Allowed, on_observations
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.transitions import Transitions, require_transitions
 from torchrl_fe.support.checks import Device
-from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.monitoring import entry_point
 
 
@@ -30,9 +30,11 @@ def fit_vrl(
     *,
     gamma: float | None = None,
     horizon: float | None = None,
+    reward: Callable[..., Any] | None = None,
+    history: int = 0,
     method: str = "default",
     neighbours: int | None = None,
-    weighting: str = "inverse",
+    weighting: str | None = None,
     penalty: float | None = None,
     support: float | None = None,
     merge_repeats: bool | None = None,
@@ -40,7 +42,7 @@ def fit_vrl(
     trend: bool | None = None,
     scale: Any = None,
     periods: Any = None,
-    norm: float | str = 2,
+    norm: float | str | None = None,
     actions: Any = None,
     allowed: Allowed | None = None,
     tol: float | None = None,
@@ -52,28 +54,36 @@ def fit_vrl(
 ) -> VoronoiPolicy:
     """Learn a controller from a log by Voronoi reinforcement learning.
 
+    By default it chooses among planners and a clone of the log's own controller, and `report["verdict"]` says
+    whether the result is "better" than that controller, "no better" or "unknown". `method="paper"`, or any of the
+    options from `neighbours` to `norm`, gives just the planner that they describe.
+
     Args:
         data: the log.
         gamma: the discount per unit of time. Unless given, it is 1 with a horizon, and otherwise what
             makes 0.99 for each usual step.
         horizon: how long the task lasts; in steps, unless the log has durations.
-        method: "paper" is Algorithm 1 of Fonteneau and Ernst (2010). It only sets the six options below
-            that show two values, the default method's and the paper's.
-        neighbours: how many logged transitions of each action are averaged (16, 1).
+        reward: a function of the batches `(x, u, next x)`, in place of the logged rewards. With durations it is a
+            rate. One that `read_log` was given is used unasked.
+        history: how many earlier steps the state may draw on. Run such a policy with `policy.runner()`.
+        method: "paper" is Algorithm 1 of Fonteneau and Ernst (2010). It changes the defaults below, and sets
+            no row aside.
+        neighbours: how many logged transitions of each action are averaged: 16, or 1 in the paper.
         weighting: "inverse" distance, or "uniform".
-        penalty: the cost of straying one typical spacing from the data, in mean |reward| (0.2, 0).
+        penalty: the cost of straying one typical spacing from the data, in mean |reward|: 0.2, or 0.
         support: rule out an action whose neighbours are this many times further away than the best
-            action's (3, infinity).
-        merge_repeats: average the outcomes of a state-action pair that was logged more than once
-            (True, False).
+            action's: 3, or infinity.
+        merge_repeats: average the outcomes of a state-action pair that was logged more than once:
+            true, or false.
         displacement: predict x + (y - x) of the neighbours rather than their y. By default, wherever
-            that is clearly more accurate on the log itself (that test, False).
-        trend: with displacement, first fit a quadratic in the state and the action to the whole log (True).
+            that is clearly more accurate on the log itself; never in the paper.
+        trend: with displacement, first fit a quadratic in the state and the action to the whole log; true by default.
         scale: what to divide each state variable by: one number, one for each, "std", or "learned",
-            which then shrinks the axes that the value depends on least ("learned", 1).
+            which then shrinks the axes that the value depends on least: "learned", or 1.
+        norm: 1, 2 (the default) or infinity.
         periods: the periods of the axes that wrap, as `{axis: period}` or a list with None elsewhere.
-        norm: 1, 2 or infinity.
-        actions: the action set, in the order of the columns of `q_values`; by default the log's, sorted.
+        actions: the action set, in the order of the columns of `q_values`; by default the log's, sorted,
+            or some levels that span them if they are continuous.
         allowed: `x [B, d] -> bool [B, m]`, the actions that may be taken. Acting then needs it too.
         tol: a bound on the distance to the fixed point; by default 1e-6 of the largest |value|.
         max_sweeps: raise `NotConverged` rather than sweep more often.
@@ -88,6 +98,7 @@ def fit_vrl(
         method,
         gamma=gamma,
         horizon=horizon,
+        history=history,
         neighbours=neighbours,
         weighting=weighting,
         penalty=penalty,
@@ -103,57 +114,47 @@ def fit_vrl(
     )
     data = data if device is None else data.to(device)
     backend = kernels.resolve_backend(backend, data.device)
+    data, step_reward = with_reward_function(data, reward)
     timing = choose_timing(data, settings.gamma, settings.horizon)
-    task = Task(data, *action_columns(data, actions), timing, allowed, backend)  # type: ignore[call-arg]
-    policy = _as_policy(task, settings, _plan(task, settings))
-    policy.report["seconds"] = time.perf_counter() - started
+    levels, columns, is_continuous = action_columns(data, actions, may_round=method != "paper")
+    task = Task(data, levels, columns, timing, allowed, backend, None if method == "paper" else step_reward)
+    outliers = None if method == "paper" else find_outliers(data)
+    if outliers is not None:
+        task = task.part(rows_without(outliers, data))
+    policy, found = _fit(task, settings, is_continuous)
+    policy.report |= {
+        "transitions": len(data),
+        "transitions_per_action": columns.bincount().tolist(),
+        "set_aside": [] if outliers is None else outliers.rows,
+        "diagnosis": dataclasses.replace(found, outliers=outliers).in_words(),
+        "seconds": time.perf_counter() - started,
+    }
     return policy
 
 
-def _plan(task: Task, settings: VoronoiSettings) -> Solved:
-    averaging = choose_averaging(task, settings)
-    _require_room(task, averaging.neighbours)
-    metric = choose_metric(task.data.states, settings.scale, settings.periods, settings.norm)
-    if isinstance(settings.scale, str) and settings.scale == "learned":
-        metric = learn_metric(task, metric, averaging, settings)
-    if settings.are_published:
-        return algorithm_1(task, metric, averaging, settings)
-    log_model = build_model(task, metric, averaging, settings)
-    return solve(task, log_model, dataclasses.replace(log_model.predictor, in_order=True), settings)
-
-
-def _require_room(task: Task, neighbours: int) -> None:
-    data = task.data
-    steps = task.timing.steps
-    table = bytes_held_here(len(task.actions) * (12 + 12 * neighbours))
-    values = 8 * (steps or WORKING_VECTORS)
-    sites_and_trees = 40 * data.dimension + 64
-    require_memory(
-        len(data) * (table + values + sites_and_trees),
-        data.device,
-        f"fitting {len(data):,} transitions" + (f" over {steps:,} steps" if steps else ""),
-        "use fewer transitions or neighbours" + (", or gamma in place of the horizon" if steps else ""),
-    )
-
-
-def _as_policy(task: Task, settings: VoronoiSettings, solved: Solved) -> VoronoiPolicy:
-    data = task.data
-    sites = solved.law.predictor.sites
-    report = {
-        "algorithm": "vrl",
-        "method": settings.method,
-        "transitions": len(data),
-        "transitions_per_action": task.columns.bincount().tolist(),
-        "sites": len(sites.points),
-        "nodes": solved.table.node_count,
-        "neighbours": sites.averaging.neighbours,
-        "displacement": isinstance(solved.law.predictor, Displacement),
-        "scale": [1 / weight if weight else None for weight in sites.metric.weights],
-        "spacing": sites.averaging.spacing,
-        **solved.report,
-        "backend": task.backend,
-        "device": str(data.device),
-    }
-    discount, horizon, _ = task.timing
-    stored = common_settings(discount, horizon, data.state_names, data.action_names, task.allowed is not None)
-    return VoronoiPolicy.from_law(solved.law, task.actions, stored, report, solved.cells)
+def _fit(task: Task, settings: VoronoiSettings, is_continuous: bool) -> tuple[VoronoiPolicy, Diagnosis]:
+    if settings.history or settings.chooses:
+        coding = ActionCoding.of(task.data.actions, task.actions, is_continuous)
+        study = Study(task.data, settings.periods, coding)
+    if settings.history:
+        memory = choose_memory(study.of_a_sample(), settings.history)
+        data, rows = with_memory(task.data, memory)
+        task = task._replace(
+            data=data,
+            columns=task.columns[rows],
+            log_rows=task.numbers_of(rows),
+            allowed=on_observations(task.allowed, memory.observed),
+            memory=memory,
+        )
+        study = Study(data, [*study.periods, *[None] * len(memory.kept)], coding)
+        settings = settings.with_more_axes(study.periods, len(memory.kept))
+    if settings.chooses:
+        examination = Examination(study, task.reward, task.backend)
+        policy, verdict = choose(task, settings, study, examination)
+        found = examination.diagnosis
+    else:
+        policy = plan(task, settings)
+        verdict = unknown(PLANNER, "the options fix the method, so it was not put to a race")
+        found = Diagnosis()
+    policy.report = verdict._asdict() | policy.report
+    return policy, found

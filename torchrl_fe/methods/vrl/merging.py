@@ -42,7 +42,7 @@ class Repeats:
         going_on = self._going_on
         followed = firsts.scatter_reduce(0, self._site_of_row[going_on], going_on, "amin", include_self=False)
         merged_steps = SiteSteps(
-            log_rows=firsts.int(),
+            log_rows=steps.log_rows[firsts],
             rewards=self._total(steps.rewards) / self._counts,
             discounts=self._carried / self._counts,
             next_states=steps.next_states[followed],

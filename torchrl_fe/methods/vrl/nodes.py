@@ -37,7 +37,7 @@ def one_site_for_each_row(
         data.rewards, data.terminated, data.durations, data.terminal_rewards, task.timing.discount
     )
     node_states, successors = _nodes(task, metric, distinct_nodes)
-    log_rows = torch.arange(len(data), dtype=torch.int32, device=data.device)
+    log_rows = task.numbers_of(torch.arange(len(data), dtype=torch.int32, device=data.device)).int()
     steps = SiteSteps(log_rows, rewards.clone(), discounts, data.next_states.clone(), successors)
     sites = NeighbourAverage(
         Neighbours(data.states.clone(), task.columns.int(), metric, task.backend), averaging

@@ -40,13 +40,10 @@ def _pilot(task: Task) -> Task:
     """Some of the rows, with every action among them, and a short outlook."""
     data = task.data
     shuffled = torch.randperm(len(data), generator=torch.Generator().manual_seed(0)).to(data.device)
-    one_of_each = task.columns.new_zeros(len(task.actions))
-    one_of_each.scatter_reduce_(0, task.columns[shuffled], shuffled, "amax")
-    rows = torch.cat([shuffled[:_PILOT_ROWS], one_of_each]).unique()
     step = 1.0 if data.durations is None else float(data.durations.mean()) or 1.0
     outlook = Discount.at_rate(1 / min(task.timing.horizon or math.inf, _PILOT_STEPS * step))
     discount = max(task.timing.discount, outlook, key=lambda each: each.rate)
-    return task._replace(data=data[rows], columns=task.columns[rows], timing=Timing(discount, None, 0))
+    return task.part(shuffled[:_PILOT_ROWS].sort().values)._replace(timing=Timing(discount, None, 0))
 
 
 def _weigh_by_relevance(metric: Metric, states: Tensor, values: Tensor, backend: str) -> Metric:

@@ -17,6 +17,9 @@ _PUBLISHED: dict[str, Any] = {
     "merge_repeats": False,
 }
 
+# The options that say what to solve, and not how.
+_OF_THE_TASK = {"gamma", "horizon", "history", "periods", "tol", "max_sweeps"}
+
 
 @dataclass(frozen=True)
 class VoronoiSettings:
@@ -24,6 +27,7 @@ class VoronoiSettings:
 
     gamma: float | None = option(None, "The discount per unit of time; 0.99 a step, or 1 with a horizon.")
     horizon: float | None = option(None, "How long the task lasts.")
+    history: int = option(0, "Let the state draw on so many earlier steps.")
     method: str = option("default", "'paper' for the published algorithm; ferl also has 'online'.")
     neighbours: int = option(16, "Logged transitions to average for each action.")
     weighting: str = option("inverse", "Weigh them by 'inverse' distance, or 'uniform'.")
@@ -37,6 +41,7 @@ class VoronoiSettings:
     norm: float = option(2, "1, 2 or inf.")
     tol: float | None = option(None, "A bound on the distance to the model's fixed point.")
     max_sweeps: int | None = option(None, "Fail rather than sweep more often.")
+    chooses: bool = False  # whether the user left the planner's settings open
 
     @classmethod
     def of(cls, method: str, **options: Any) -> Self:
@@ -47,7 +52,10 @@ class VoronoiSettings:
             if name in options:
                 options[name] = check(name, options[name])
         preset = {**_PUBLISHED, "scale": 1.0} if method == "paper" else {}
-        settings = cls(method=method, **preset | options)
+        chooses = method == "default" and options.keys() <= _OF_THE_TASK
+        settings = cls(method=method, chooses=chooses, **preset | options)
+        if method == "paper":
+            refuse_options("does not apply to method 'paper'", history=settings.history or None)
         require_choice("weighting", settings.weighting, ("inverse", "uniform"))
         if settings.displacement is False:
             refuse_options("applies only with displacement", trend=options.get("trend"))
@@ -58,11 +66,20 @@ class VoronoiSettings:
         """Whether these settings make the model of the paper."""
         return all(getattr(self, name) == value for name, value in _PUBLISHED.items())
 
+    def with_more_axes(self, periods: tuple[float, ...], added: int) -> Self:
+        """For a state that a history has made longer."""
+        if added and not isinstance(self.scale, str):
+            raise ValueError(
+                "scale cannot be numbers with a history, which adds variables; use 'std' or 'learned'"
+            )
+        return self.replace(periods=periods)
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
 
 _CHECKS: dict[str, Any] = {
+    "history": lambda name, value: as_count(name, value, least=0),
     "neighbours": as_count,
     "penalty": lambda name, value: as_number(name, value, ends="[)"),
     "support": lambda name, value: as_number(name, value, low=1, ends="[]"),

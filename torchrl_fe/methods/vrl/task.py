@@ -3,10 +3,22 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from torchrl_fe.models.actions import as_action_set, holds_words, infer_actions, place_of_word, places_in
+from torchrl_fe.identification.coding import ActionCoding
+from torchrl_fe.laws.memory import Memory
+from torchrl_fe.models.actions import (
+    as_action_set,
+    distinct_actions,
+    holds_words,
+    infer_actions,
+    looks_continuous,
+    place_of_word,
+    places_in,
+)
 from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.models.step_rewards import StepReward
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.support.checks import as_count, as_number
 from torchrl_fe.support.discounting import NO_DISCOUNT, Discount, discount_for_steps, usual_duration
@@ -31,6 +43,22 @@ class Task(NamedTuple):
     timing: Timing
     allowed: Allowed | None
     backend: str
+    reward: StepReward | None = None
+    memory: Memory | None = None  # that its states were made with
+    log_rows: Tensor | None = None  # the number of each row in the user's log, if that is not its own
+
+    def numbers_of(self, rows: Tensor) -> Tensor:
+        """In the user's log."""
+        return rows if self.log_rows is None else self.log_rows[rows]
+
+    def part(self, rows: Tensor) -> "Task":
+        """These rows, and one of each action that they lack."""
+        lacking = self.columns[rows].bincount(minlength=len(self.actions)) == 0
+        if lacking.any():
+            every = torch.arange(len(self.columns), device=rows.device)
+            one_of_each = rows.new_zeros(len(self.actions)).scatter_reduce_(0, self.columns, every, "amax")
+            rows = torch.cat([rows, one_of_each[lacking]]).sort().values
+        return self._replace(data=self.data[rows], columns=self.columns[rows], log_rows=self.numbers_of(rows))
 
 
 def choose_timing(data: Transitions, gamma: float | None, horizon: float | None) -> Timing:
@@ -59,10 +87,14 @@ def choose_timing(data: Transitions, gamma: float | None, horizon: float | None)
     return Timing(discount, horizon if math.isclose(horizon, steps * dt, rel_tol=1e-6) else steps * dt, steps)
 
 
-def action_columns(data: Transitions, actions: Any) -> tuple[Tensor, Tensor]:
-    """The action set, by default the log's, and each row's place in it."""
+def action_columns(data: Transitions, actions: Any, may_round: bool) -> tuple[Tensor, Tensor, bool]:
+    """The action set, by default the log's, each row's place in it, and whether that is only the nearest level."""
     if actions is None:
-        return infer_actions(data.actions)
+        seen, columns = distinct_actions(data.actions) if may_round else infer_actions(data.actions)
+        if not looks_continuous(seen, len(data)):
+            return seen, columns, False
+        coding = ActionCoding.of(data.actions)
+        return coding.levels, coding.columns(data.actions), True
     if data.action_names is not None and holds_words(actions):
         actions = [place_of_word(word, data.action_names, "the log's actions") for word in actions]
     actions = as_action_set(actions, data.device)
@@ -72,4 +104,4 @@ def action_columns(data: Transitions, actions: Any) -> tuple[Tensor, Tensor]:
         raise ValueError(
             f"the log never takes the action {actions[untried][0].tolist()}; remove it from actions"
         )
-    return actions, columns
+    return actions, columns, False

@@ -1,0 +1,114 @@
+"""`identify`, `diagnose` and `estimate_return`, against systems whose answers are known."""
+
+import math
+
+import numpy as np
+import plants
+import pytest
+import torch
+from plants import Heater, Pendulum, at_random, log_of
+
+import torchrl_fe as fe
+
+
+class Drift(plants.Plant):
+    """x' = 0.9 x + 0.5 u + noise, with the reward -x^2."""
+
+    actions = np.array([-1.0, 0.0, 1.0])
+    steps = 40
+
+    def __init__(self, noise=0.0, sensor_noise=0.0):
+        self.noise = noise
+        self.sensor_noise = sensor_noise
+
+    def start(self, rng, count):
+        self.x = rng.uniform(-2, 2, (count, 1))
+
+    def move(self, rng, actions):
+        rewards = -(self.x[:, 0] ** 2)
+        self.x = rng.normal(0.9 * self.x + 0.5 * actions[:, None], self.noise)
+        return rewards, False
+
+    def read(self, rng):
+        return rng.normal(self.x, self.sensor_noise)
+
+
+def test_a_linear_system_is_found_exactly(device):
+    system = fe.identify(log_of(Drift(), at_random(), 2000, 0).to(device), gamma=0.9)
+    x = torch.tensor([[0.3], [-1.1]], dtype=torch.float64, device=device)
+    step = system.step(x, x.new_tensor([1.0, 0.0]))
+    assert step.next_states[:, 0].tolist() == pytest.approx([0.77, -0.99], abs=1e-5)
+    assert step.rewards.tolist() == pytest.approx([-0.09, -1.21], abs=1e-5)
+    assert isinstance(system, fe.System)
+    assert (system.gamma, system.doubt) == (0.9, None)
+    assert system.error < 1e-4
+
+
+def test_the_systems_noise_is_drawn_and_the_sensors_is_told_apart():
+    x = torch.zeros(4000, 1)
+    shaken = fe.identify(log_of(Drift(noise=0.3), at_random(), 8000, 0))
+    assert shaken.step(x, x[:, 0]).next_states.std().item() == pytest.approx(0.3, rel=0.25)
+    assert shaken.sensor_noise.item() == 0
+    misread = fe.identify(log_of(Drift(sensor_noise=0.3), at_random(), 8000, 0))
+    assert misread.sensor_noise.item() == pytest.approx(0.3, rel=0.1)
+    assert misread.step(x + 1, x[:, 0]).next_states.mean().item() == pytest.approx(0.9, abs=0.03)
+
+
+def test_a_users_controller_is_estimated_at_its_closed_form():
+    data = log_of(Drift(noise=0.3), at_random(), 8000, 0)
+    estimate = fe.estimate_return(data, policy=lambda x: 0 * x[:, 0])
+    variances = [4 / 3 * 0.81**t + 0.09 * (1 - 0.81**t) / 0.19 for t in range(40)]
+    assert estimate.mean == pytest.approx(-sum(variances), rel=0.12)
+    assert estimate.logged == pytest.approx(data.episode_returns().mean().item())
+
+
+def test_a_policy_that_leaves_the_log_gets_no_figure():
+    data = log_of(plants.Environment("CartPole-v1", 500), plants.balancer, 4000, 0)
+    assert fe.estimate_return(data, policy=balance).mean == 500
+    reckless = fe.estimate_return(data, policy=lambda x: 1 - balance(x))
+    assert math.isnan(reckless.mean)
+    assert "where the log never did" in reckless.doubt
+
+
+def balance(x):
+    return (x @ x.new_tensor([0.1, 0.3, 3.0, 0.8]) > 0).long()
+
+
+def test_hidden_state_gets_no_figure():
+    estimate = fe.estimate_return(
+        log_of(Pendulum(shows_speed=False), at_random(), 4000, 0), policy=lambda x: 0 * x[:, 0]
+    )
+    assert math.isnan(estimate.mean)
+    assert "history=1" in estimate.doubt
+
+
+@pytest.mark.parametrize(
+    ("plant", "controller", "expected"),
+    [
+        (Pendulum(), at_random(), []),
+        (Pendulum(), at_random(keep=0.9), []),
+        (Pendulum(noise=(0.02, 0.4), junk=1), at_random(), []),
+        (plants.Inventory(), at_random(), []),
+        (plants.Environment("Acrobot-v1", 500), at_random(keep=0.7), []),
+        (plants.Environment("FrozenLake-v1", 100), at_random(), []),
+        (plants.Environment("FrozenLake-v1", 100), at_random(0.5, plants.best_of_the_table), ["closed_loop"]),
+        (plants.Inventory(), at_random(0.5, plants.base_stock), ["closed_loop"]),
+        (Heater(shows_element=True), plants.pi_controller, ["closed_loop"]),
+        (Pendulum(is_delayed=True), at_random(), ["hidden_state"]),
+        (Pendulum(shows_speed=False), at_random(), ["hidden_state"]),
+        (Pendulum(noise=(0.002, 0.1), oversampling=10), at_random(keep=0.9), ["oversampled"]),
+    ],
+)
+def test_a_diagnosis_finds_what_is_there_and_no_more(plant, controller, expected):
+    found = fe.diagnose(log_of(plant, controller, 8000, 0))
+    assert [
+        name for name in ("closed_loop", "hidden_state", "oversampled", "outliers") if getattr(found, name)
+    ] == expected
+
+
+def test_a_small_log_has_no_model():
+    data = log_of(Drift(), at_random(), 60, 0)
+    with pytest.raises(ValueError, match="a model needs about 200"):
+        fe.identify(data)
+    assert fe.fit_vrl(data).report["verdict"] == "unknown"
+    assert "too small" in fe.estimate_return(data).doubt

@@ -1,0 +1,1 @@
+"""What a log shows: its system, its controller and its faults."""

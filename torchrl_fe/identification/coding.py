@@ -1,0 +1,72 @@
+"""A log's actions, as a finite set to plan with and as numbers to regress on."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.logs.action_levels import levels_of
+from torchrl_fe.models.actions import distinct_actions, looks_continuous
+
+_MOST_CATEGORIES = 12  # with more actions, too few rows show each, and their numbers say more
+_LEVELS = {1: 5, 2: 3, 3: 3}  # for each column of a continuous action, by the number of columns
+_FEWEST_LEVELS = 2
+
+
+@dataclass(frozen=True)
+class ActionCoding:
+    """Attributes: `levels` `[m]` or `[m, c]` are the log's actions, or some that span them if they are continuous."""
+
+    levels: Tensor
+    is_continuous: bool
+    centre: Tensor  # [c]
+    spread: Tensor
+
+    @classmethod
+    def of(cls, taken: Tensor, levels: Tensor | None = None, is_continuous: bool = False) -> Self:
+        """From the actions of a log, and the action set if that is known."""
+        numbers = taken.reshape(len(taken), -1).double()
+        spread = numbers.std(0, correction=0)
+        scale = (numbers.mean(0), spread.where(spread > 0, 1))
+        if levels is not None:
+            return cls(levels, is_continuous, *scale)
+        seen = distinct_actions(taken)[0]
+        if not looks_continuous(seen, len(taken)):
+            return cls(seen, False, *scale)
+        columns = taken.reshape(len(taken), -1).T
+        each = [levels_of(column, _LEVELS.get(len(columns), _FEWEST_LEVELS)).tolist() for column in columns]
+        grid = cls(taken.new_tensor(list(itertools.product(*each))).view(-1, *taken.shape[1:]), True, *scale)
+        return cls(grid.levels[grid.columns(taken).unique()], True, *scale)
+
+    @property
+    def is_categorical(self) -> bool:
+        """Whether each action has an effect of its own in a regression."""
+        return not self.is_continuous and len(self.levels) <= _MOST_CATEGORIES
+
+    def standardised(self, actions: Tensor) -> Tensor:
+        return (actions.reshape(len(actions), -1).double() - self.centre) / self.spread
+
+    def columns(self, actions: Tensor) -> Tensor:
+        """The place of the nearest level."""
+        squares, directions = self._standard_levels
+        return torch.addmm(squares, self.standardised(actions), directions).argmin(1)
+
+    @cached_property
+    def _standard_levels(self) -> tuple[Tensor, Tensor]:
+        levels = self.standardised(self.levels)
+        return levels.square().sum(1), -2 * levels.T
+
+    @cached_property
+    def _indicators(self) -> Tensor:
+        count = len(self.levels)
+        identity = torch.eye(count, dtype=torch.float64, device=self.levels.device)
+        return (identity - 1 / count)[:, : max(1, count - 1)].contiguous()
+
+    def features(self, actions: Tensor, columns: Tensor) -> Tensor:
+        """`[B, a]`. Categories are centred, so that a rare one falls back on what the others have in common."""
+        if not self.is_categorical:
+            return self.standardised(actions)
+        return self._indicators.index_select(0, columns)
