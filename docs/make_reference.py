@@ -12,7 +12,7 @@ INTERNAL = {
     *("absorb", "present_policy", "state", "restore", "segments_per_update"),
     *("decide", "expired", "law", "free_law", "predictor", "from_law", "extra_repr"),
     *("confine_", "reflect_", "has_left", "pushes_on", "holds", "displacement"),
-    *("locate", "read", "exact", "vertex_at", "credit", "simplex_along", "crossing_time"),
+    *("locate", "read", "exact", "nearest_vertex", "anchor", "credit", "simplex_along", "crossing_time"),
 }
 _SECTION = re.compile(r"^(Args|Attributes):\n((?:    .*\n?)+)", re.M)
 

@@ -102,6 +102,14 @@ def test_importing_the_package_loads_no_heavy_library():
     assert not {"numba", "pandas", "matplotlib", "gymnasium", "typer", "pydantic"} & set(loaded.split())
 
 
+def test_run_prints_its_check_and_no_bound_that_reads_as_accuracy(command, tmp_path):
+    (tmp_path / "c.toml").write_text(LINE)
+    printed = command("run c.toml --out out")
+    assert "it promises" in printed
+    assert "error_bound" not in printed
+    assert (tmp_path / "out" / "check.png").exists()
+
+
 def test_a_config_may_name_the_users_own_problem(command, tmp_path):
     (tmp_path / "mine.py").write_text("import torchrl_fe as fe\nwalk = fe.systems.line(gamma=0.5)\n")
     (tmp_path / "walk.toml").write_text(

@@ -144,6 +144,9 @@ ENTRY_POINTS = {
         lambda _, **o: fe.solve_hjb(fe.systems.pendulum().replace(actions=[-1, 1]), **{"cells": 8} | o),
         {
             **SOLVING,
+            "cells": 9,
+            "accuracy": Refused(0.1),
+            "seconds": Refused(1),
             "max_vertices": 200,
             "method": "paper",
             "dt": 0.1,
@@ -201,6 +204,8 @@ ENTRY_POINTS = {
         fe.ControlProblem,
         lambda _, **o: solved(**o),
         {
+            "gamma": 0.7,
+            "discount_rate": Refused(1),
             "running_reward": None,
             "terminal_reward": lambda x: 9,
             "is_terminal": lambda x: x[:, 0] > 0.7,
@@ -218,8 +223,12 @@ ENTRY_POINTS = {
     ),
     "System": (
         fe.System,
-        lambda _, **o: [(made := fe.System(smooth_step, [0], BOX, 0.9, **o)).starts, made.sample(3)],
-        {"starts": X, "state_names": ["a", "b"]},
+        lambda _, **o: [
+            (made := fe.System(smooth_step, [0], BOX, **{"gamma": 0.9} | o)).starts,
+            made.gamma,
+            made.sample(3),
+        ],
+        {"gamma": 0.5, "discount_rate": Refused(1), "starts": X, "state_names": ["a", "b"]},
     ),
     "sample": (fe.System.sample, lambda _, **o: SYSTEM.sample(3, **o), {"seed": 1, "device": Refused("tpu")}),
     "Transitions": (
@@ -298,7 +307,9 @@ ENTRY_POINTS = {
     ),
     "estimate_return": (
         fe.estimate_return,
-        lambda _, **o: fe.estimate_return(NOISY, **{"steps": 9} | o),
+        lambda _, **o: fe.estimate_return(
+            NOISY, **{"steps": 9} | o | ({} if "policy" in o else {"gamma": 0.5})
+        ),
         {"learn": fe.learn_ferl, "policy": lambda x: -x[:, 0].sign(), "steps": 3, "seed": 1},
     ),
     "plot_policy": (
@@ -316,6 +327,16 @@ ENTRY_POINTS = {
         fe.plot_coverage,
         lambda _, **o: fe.plot_coverage(learner().policy(), **o),
         {"axes": [1], "at": [0.1, 0.2]},
+    ),
+    "check": (
+        fe.check,
+        lambda _, **o: fe.check(fe.solve_hjb(LINE, 4, horizon=0.3), LINE, **o),
+        {"starts": [[0.2]], "dt": 0.1, "final_reward": lambda x: 5, "seed": 1},
+    ),
+    "plot_check": (
+        fe.plot_check,
+        lambda _, **o: fe.plot_check(fe.check(policy(5), SYSTEM), **o),
+        {"state_names": ["a", "b"]},
     ),
     "plot_trajectories": (
         fe.plot_trajectories,

@@ -3,7 +3,9 @@
 from torchrl_fe import systems
 from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.evaluation.certificate import certify
+from torchrl_fe.evaluation.check import Check, check
 from torchrl_fe.evaluation.episodes import Score, evaluate
+from torchrl_fe.evaluation.lookahead import lookahead
 from torchrl_fe.evaluation.rollout import rollout
 from torchrl_fe.evaluation.sparsity import sparsity
 from torchrl_fe.geometry.box import Box
@@ -16,12 +18,12 @@ from torchrl_fe.methods.ferl.learning import learn_ferl
 from torchrl_fe.methods.held_out import estimate_return
 from torchrl_fe.methods.hjb.solver import solve_hjb
 from torchrl_fe.methods.vrl.fit import fit_vrl
+from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.steps import Step
-from torchrl_fe.plots import plot_coverage, plot_learning, plot_policy, plot_trajectories
+from torchrl_fe.plots import plot_check, plot_coverage, plot_learning, plot_policy, plot_trajectories
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.clone import ClonePolicy
 from torchrl_fe.policies.loading import load
-from torchrl_fe.policies.lookahead import lookahead
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.policies.voronoi import VoronoiPolicy
@@ -35,9 +37,11 @@ from torchrl_fe.version import __version__
 __all__ = [
     "FERL",
     "Box",
+    "Check",
     "Checkpoint",
     "ClonePolicy",
     "ControlProblem",
+    "Interval",
     "KuhnMesh",
     "MeshPolicy",
     "NotConverged",
@@ -50,6 +54,7 @@ __all__ = [
     "VoronoiPolicy",
     "__version__",
     "certify",
+    "check",
     "collect",
     "diagnose",
     "estimate_return",
@@ -59,6 +64,7 @@ __all__ = [
     "learn_ferl",
     "load",
     "lookahead",
+    "plot_check",
     "plot_coverage",
     "plot_learning",
     "plot_policy",

@@ -118,3 +118,35 @@ def test_methods_that_cannot_honour_noise_refuse_it():
             use()
     with pytest.raises(ValueError, match=r"noise returned shape .* must return \[\d+, 2, q\]"):
         fe.solve_hjb(problem.replace(noise=lambda x, u: x), 8)
+
+
+@pytest.mark.parametrize(("cells", "offset"), [(64, 0), (63, 0), (57, 0.2), (75, -0.13)])
+@pytest.mark.parametrize("actions", [fe.Interval(-5, 5), torch.linspace(-3, 3, 41)])
+def test_a_coarse_mesh_adds_no_noise_of_its_own(cells, offset, actions):
+    problem = linear_quadratic()[0].replace(
+        actions=actions, discount_rate=0.2, domain=fe.Box([offset - 3], [offset + 3], "wall")
+    )
+    x = torch.tensor([[0.0], [0.5], [1]], dtype=torch.float64)
+    exact = -(math.sqrt(4.04) - 0.2) / 2 * (x[:, 0] ** 2 + 1.25)
+    torch.testing.assert_close(fe.solve_hjb(problem, cells).value(x), exact, rtol=0.07, atol=0)
+
+
+@pytest.mark.parametrize("cells", [200, 173])
+@pytest.mark.parametrize("is_continuous", [False, True])
+def test_mertons_portfolio(cells, is_continuous):
+    """The actions are the share in stock and the rate of consumption. Both ends pay Merton's own value."""
+    factor = -((2 / (0.05 + 0.03 + 0.05**2 / (4 * 0.2**2))) ** 2)
+    listed = torch.cartesian_prod(torch.linspace(0, 1.25, 11), torch.linspace(0.02, 0.1, 17))
+    problem = fe.ControlProblem(
+        lambda x, u: x * (0.03 + 0.05 * u[:, :1] - u[:, 1:]),
+        fe.Interval([0, 0.02], [1.25, 0.1]) if is_continuous else listed,
+        fe.Box([0.1], [20], "exit"),
+        discount_rate=0.05,
+        running_reward=lambda x, u: -1 / (u[:, 1] * x[:, 0]),
+        terminal_reward=lambda x: factor / x[:, 0],
+        noise=lambda x, u: (0.2 * u[:, :1] * x)[..., None],
+    )
+    policy = fe.solve_hjb(problem, cells)
+    wealth = torch.tensor([[1.0], [2], [5], [12]], dtype=torch.float64)
+    torch.testing.assert_close(policy.value(wealth), factor / wealth[:, 0], rtol=0.02, atol=0)
+    assert policy.act(wealth)[:, 0].tolist() == pytest.approx([0.625] * 4, abs=0.04)

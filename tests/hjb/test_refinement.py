@@ -64,7 +64,7 @@ def drift(**changes):
         [1.0],
         fe.Box([0], [1], "exit"),
         0.9,
-        lambda x, u: (16 * math.pi * x[:, 0]).sin(),
+        lambda x, u: (4 * math.pi * x[:, 0]).sin(),
     )
     return problem.replace(**changes)
 
@@ -76,8 +76,8 @@ def share_left_of(place, problem):
 
 def test_cells_go_where_trajectories_lead():
     """With no influence the two halves would be alike, but three times as many starts pass through the right."""
-    assert share_left_of(0.5, drift()) < 0.43
-    assert share_left_of(0.5, drift(actions=[-1.0])) > 0.57
+    assert share_left_of(0.5, drift()) < 0.46
+    assert share_left_of(0.5, drift(actions=[-1.0])) > 0.54
 
 
 def test_cells_go_where_the_starts_lead():

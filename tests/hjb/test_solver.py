@@ -134,7 +134,7 @@ def test_a_mesh_that_cannot_fit_is_refused_before_any_work():
             {"is_terminal": lambda x: x[:, 0] > 0.5, "terminal_reward": lambda x: x},
             "terminal_reward returned",
         ),
-        ({"gamma": 1}, "need a horizon"),
+        ({"gamma": 1}, "no finite value"),
         ({"actions": [1, 1]}, "twice"),
     ],
 )

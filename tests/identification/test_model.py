@@ -112,3 +112,24 @@ def test_a_small_log_has_no_model():
         fe.identify(data)
     assert fe.fit_vrl(data).report["verdict"] == "unknown"
     assert "too small" in fe.estimate_return(data).doubt
+
+
+def test_an_unlogged_load_is_hidden_state():
+    class Loaded(plants.Plant):
+        def start(self, rng, count):
+            self.x = rng.uniform(-2, 2, (count, 2))
+            self.load = rng.uniform(-1, 1, count)
+
+        def move(self, rng, actions):
+            speed, current = self.x.T
+            self.x = np.stack([speed + 0.1 * (current - self.load), 0.7 * current + 0.3 * actions], 1)
+            return -abs(speed), False
+
+        def read(self, rng):
+            return rng.normal(self.x, 0.01)
+
+    def integrating(plant, rng):
+        integral = np.zeros(len(plant.x))
+        return lambda x: -2 * x[:, 0] - np.add(integral, 0.1 * x[:, 0], out=integral)
+
+    assert fe.diagnose(log_of(Loaded(), integrating, 8000, 0)).hidden_state

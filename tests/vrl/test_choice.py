@@ -110,10 +110,10 @@ def test_noisy_and_oversampled_rigs_are_planned_in_a_model(plant, keep, size, le
 
 
 def test_a_large_log_chooses_on_a_sample_and_fits_on_all(monkeypatch):
-    monkeypatch.setattr(study, "_LARGE", 3000)
-    report = fe.fit_vrl(log_of(Inventory(), at_random(), 9000, 0), gamma=0.95).report
+    monkeypatch.setattr(study, "_LARGE", 15_000)
+    report = fe.fit_vrl(log_of(Inventory(), at_random(), 40_000, 0), gamma=0.95).report
     assert report["chosen"] == "a planner that averages widely"
-    assert report["sites"] > 6000
+    assert report["sites"] > 25_000
 
 
 def jumping_log(rewards=(0, 0, 0, 0)):
@@ -137,3 +137,71 @@ def test_the_function_given_to_read_log_goes_with_the_log_while_it_holds():
         2
     )
     assert fe.fit_vrl(data, horizon=2, method="paper").value([0.1]).item() == pytest.approx(1)
+
+
+class Turntable(plants.Plant):
+    """A heading in degrees, whose cost has a kink at the set point."""
+
+    actions = np.linspace(-35, 35, 5)
+    steps = 100
+
+    def start(self, rng, count):
+        self.x = rng.uniform([0, -1], [360, 1], (count, 2))
+
+    def move(self, rng, actions):
+        rate = rng.normal(0.85 * self.x[:, 1] + 0.025 * actions, 0.03)
+        self.x = np.stack([(self.x[:, 0] + rate) % 360, rate], 1)
+        return -abs(off_course(self.x)), False
+
+
+def off_course(x):
+    return (x[:, 0] + 175) % 360 - 180
+
+
+def test_a_planner_does_not_win_by_the_errors_of_a_fitted_reward():
+    def helm(plant, rng):
+        return lambda x: (-1.5 * off_course(x) - 6 * x[:, 1]).clip(-35, 35)
+
+    data = log_of(Turntable(), helm, 6000, 1)
+    policy = fe.fit_vrl(data, gamma=0.98)
+    earned = mean_return(Turntable(), following(policy), 1)
+    assert earned > 1.05 * mean_return(Turntable(), helm, 1)
+    assert fe.estimate_return(data, policy=policy).mean == pytest.approx(earned, rel=0.2)
+
+
+class Charger(plants.Plant):
+    """It trips above 46 degrees, which its controller never lets happen."""
+
+    steps = 150
+
+    def start(self, rng, count):
+        self.x = rng.uniform([0, 18], [0.5, 36], (count, 2))
+
+    def move(self, rng, actions):
+        heat = rng.normal(9e-5 * actions**2 - 0.035 * (self.x[:, 1] - 22), 0.05)
+        self.x = self.x + np.stack([1.1e-4 * actions, heat], 1)
+        tripped = self.x[:, 1] > 46
+        return -1.0 - 300 * tripped, tripped | (self.x[:, 0] > 0.9)
+
+
+def test_a_planner_may_not_go_beyond_the_range_that_the_controller_kept():
+    def limiter(plant, rng):
+        return lambda x: rng.normal(30 * (48.1 - x[:, 1]), 12).clip(0, 150)
+
+    policy = fe.fit_vrl(log_of(Charger(), limiter, 6000, 0), gamma=0.995)
+    assert mean_return(Charger(), following(policy), 1) > -75
+
+
+def test_a_curved_controller_is_not_taken_for_a_linear_one_with_random_slips():
+    x = np.random.default_rng(0).uniform(-1, 1, (3000, 2))
+    actions = np.where(np.hypot(*x.T) < 0.4, 2, x[:, 0] > 0)
+    policy = fe.fit_vrl(fe.Transitions(x, actions, np.zeros(3000), 0.9 * x), gamma=0.5)
+    assert policy.act([[0.1, 0], [-0.1, 0.1], [0.8, 0], [-0.8, 0]]).tolist() == [2, 2, 1, 0]
+
+
+def test_whole_number_pwm_is_continuous_and_many_words_are_not():
+    data = heater()[0][:3000]
+    policy = fe.fit_vrl(data.replace(actions=(2.55 * data.actions).round().long()))
+    assert (len(policy.actions), policy.act([40.0, 41]).dtype) == (5, torch.int64)
+    words = [f"word {number * 7 % 30}" for number in range(300)]
+    assert len(fe.fit_vrl(data[:300].replace(actions=words), gamma=0.5).actions) == 30

@@ -97,3 +97,12 @@ def test_a_log_with_a_reward_function_can_be_pickled():
 
     data = fe.read_log(pd.DataFrame({"obs": [1, 2, 3], "action": 0}), reward=lambda x, u, y: y[:, 0])
     assert pickle.loads(pickle.dumps(data)).rewards.tolist() == [2, 3]
+
+
+def test_a_dead_time_keeps_every_action_on_its_way():
+    actions = np.random.default_rng(0).integers(-1, 2, 2003)
+    x = np.zeros(2001)
+    for t in range(2000):
+        x[t + 1] = 0.8 * x[t] + actions[t]
+    policy = fe.fit_vrl(fe.Transitions(x[:-1], actions[3:], -abs(x[1:] - 1), x[1:]), gamma=0.8, history=3)
+    assert policy.state_names[1:] == [f"action ({back} back)" for back in (1, 2, 3)]

@@ -37,8 +37,21 @@ def test_ferl_puts_its_vertices_on_whole_numbers():
 
 
 def test_starts_that_the_log_may_have_missed_count_against_the_verdict():
-    plant = Environment("Taxi-v4", 200)
-    data = log_of(plant, at_random(0.2, plants.best_of_the_table), 4000, 0)
-    policy = fe.fit_vrl(data)
-    assert mean_return(plant, following(policy), 1) < data.episode_returns().mean() - 10
-    assert policy.report["verdict"] == "no better"
+    """From each start the log paid 2 or 1 to reach the end. A third of its starts were seen only once."""
+    starts = [*range(100, 9100, 100), *[7] * 180]
+    costly = [number % 2 for number in range(270)]
+    states = [state for start in starts for state in (start, 1, 2, 3, 4)]
+    arrivals = [state for _ in starts for state in (1, 2, 3, 4, 5)]
+    actions = [action for last in costly for action in (0, 0, 0, 0, last)]
+    data = fe.Transitions(states, actions, [-1 - u for u in actions], arrivals, [y == 5 for y in arrivals])
+    assert fe.fit_vrl(data).report["verdict"] == "no better"
+    assert fe.fit_vrl(data[450:]).report["verdict"] == "better"
+
+
+def test_at_an_unseen_id_the_neighbours_vote_and_it_stays_remote():
+    ids = [0, 1, 2, 3, 5, 6, 7, 8] * 3
+    policy = fe.fit_vrl(
+        fe.Transitions(ids, [id_ == 3 for id_ in ids], [9 * (id_ == 3) for id_ in ids], ids), gamma=0.5
+    )
+    assert policy.act([[3], [4]]).tolist() == [True, False]
+    assert policy.remoteness([4]) > policy.remoteness([3])

@@ -8,7 +8,7 @@ from torchrl_fe.bellman.rows import Axis, Rows
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.reading import Geometry, NodeNumbers
 from torchrl_fe.kernels.rows import FlatRows
-from torchrl_fe.models.base import Model, Outcomes
+from torchrl_fe.models.base import Model, Outcomes, OwnActions
 from torchrl_fe.support.progress import chunks
 
 Nodes = Tensor | Mesh  # states `[N, d]`, or a mesh, whose vertices are made a chunk at a time
@@ -42,9 +42,17 @@ def rows_of(outcomes: Outcomes, geometry: Geometry) -> FlatRows:
 
 
 def assemble(
-    models: Sequence[Model], geometry: Geometry, nodes: Nodes, shard: slice = slice(None), t: float = 0.0
+    models: Sequence[Model],
+    geometry: Geometry,
+    nodes: Nodes,
+    shard: slice = slice(None),
+    t: float = 0.0,
+    own_actions: Tensor | None = None,
 ) -> Rows:
-    """The rows of the nodes in `shard`, at the time `t`. Each of `models` gives those of one time step."""
+    """The rows of the nodes in `shard`, at the time `t`. Each of `models` gives those of one time step.
+
+    `own_actions` `[node, time step, k, ...]` take the place of the models' action set.
+    """
     own = range(count_of(nodes))[shard]
     work = _WORK_PER_CHUNK.get(nodes.device.type, _WORK_PER_DEVICE_CHUNK)
     rows = None
@@ -52,7 +60,8 @@ def assemble(
         numbers = slice(own[part].start, own[part].stop)
         states = nodes.states(numbers) if isinstance(nodes, Mesh) else nodes[numbers]
         for time_step, model in enumerate(models):
-            outcomes = model.outcomes(states, model.actions, t)
+            actions = model.actions if own_actions is None else OwnActions(own_actions[part, time_step])
+            outcomes = model.outcomes(states, actions, t)
             piece = Rows(*rows_of(outcomes, geometry), notes=outcomes.notes)  # still without a time step
             if rows is None:
                 rows = piece.map(lambda tensor: tensor.new_empty(len(own), len(models), *tensor.shape[1:]))

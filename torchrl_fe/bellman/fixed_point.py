@@ -20,6 +20,8 @@ _PATIENCE = 2 * MEMORY  # rounds without a better bound, after which extrapolati
 # Pairs of sweeps in a round. Plain backups gain less, and a round ends by waiting for the device.
 _PAIRS_IN_PLACE = 3
 _PLAIN_PAIRS = 16
+_ROUGH_ROUNDS = 12
+_ROUGHLY = 0.03  # of the first change
 
 
 def solve_fixed_point(
@@ -32,6 +34,25 @@ def solve_fixed_point(
         if start is None:
             start = torch.zeros(operator.size, dtype=torch.float64, device=operator.device)
         return _iterate(operator, start, tol, max_sweeps, callback)
+
+
+def approach_fixed_point(operator: Operator, values: Tensor, floor: float = -math.inf) -> tuple[Tensor, int]:
+    """A better guess, with no bound, and the sweeps that it took. No value falls below `floor`."""
+    anderson = Anderson(values)
+    pairs = _PAIRS_IN_PLACE if operator.sweeps_in_place else _PLAIN_PAIRS
+    first_change = least_change = math.inf
+    best = values
+    for number in range(1, _ROUGH_ROUNDS + 1):
+        result = _round(operator, values, pairs)[0].clamp_(min=floor)
+        change = float((result - values).abs().mean())
+        first_change = change if number == 1 else first_change
+        if change < least_change:
+            best = result
+            least_change = change
+        if change <= _ROUGHLY * first_change:
+            break
+        values = anderson.extrapolate(values, result)
+    return best, number * (2 * pairs + 1)
 
 
 def _iterate(

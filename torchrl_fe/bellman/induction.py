@@ -15,8 +15,7 @@ def solve_backwards(
     operator: Operator, layers: int, final: Tensor | None = None, max_sweeps: int | None = None
 ) -> Solution:
     """The values with 0, 1, ... `layers - 1` steps to go. Those at the end are `final`, or zero."""
-    if max_sweeps is not None and max_sweeps < layers - 1:
-        raise NotConverged(f"the horizon takes {layers - 1} sweeps, but max_sweeps is {max_sweeps}; raise it")
+    require_sweeps(layers - 1, max_sweeps)
     values = torch.empty(layers, operator.size, dtype=torch.float64, device=operator.device)
     values[0] = 0 if final is None else final
 
@@ -33,6 +32,12 @@ def solve_backwards(
             operator.apply(values[layer - 1], values[layer])
             callback(layer / layers, partial(_state, values[: layer + 1]))
     return Solution(values, layers - known, 0.0)
+
+
+def require_sweeps(steps: int, max_sweeps: int | None) -> None:
+    """Raise if a horizon takes more sweeps than are allowed."""
+    if max_sweeps is not None and max_sweeps < steps:
+        raise NotConverged(f"the horizon takes {steps} sweeps, but max_sweeps is {max_sweeps}; raise it")
 
 
 def _state(layers: Tensor) -> Archive:

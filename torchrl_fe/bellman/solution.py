@@ -10,7 +10,7 @@ class Solution(NamedTuple):
 
     values: Tensor  # [layers, size]: with a horizon, layer s has s steps to go; otherwise there is one
     sweeps: int
-    error_bound: float  # on the distance to the operator's exact solution
+    error_bound: float | None  # on the distance to the operator's exact solution, where one is proven
 
 
 class NotConverged(RuntimeError):

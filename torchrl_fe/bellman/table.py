@@ -53,13 +53,18 @@ class Table:
             operator = Sharded(operator, self.ranks, self.node_count)
         return operator if self.mixtures is None else WithMixtures(operator, self.mixtures)
 
+    @property
+    def shard(self) -> slice:
+        """The nodes whose rows are here."""
+        return self.ranks.shard(self.node_count)
+
     def per_node(self, read: Callable[[Rows], Tensor]) -> Tensor:
         """Something that `read` finds for each node of some rows, for all the nodes."""
         return self.ranks.gather(read(self.rows), self.node_count)
 
     def changed(self, change: Callable[[Rows, slice], Rows]) -> "Table":
         """The table of other rows, which `change` makes from some rows and the numbers of their nodes."""
-        return dataclasses.replace(self, rows=change(self.rows, self.ranks.shard(self.node_count)))
+        return dataclasses.replace(self, rows=change(self.rows, self.shard))
 
     def q_values(self, values: Tensor, last_use: bool = False) -> Tensor:
         """`[node, action]`, each at its best time step. The `last_use` of a table may overwrite its rewards."""

@@ -15,17 +15,26 @@ from torchrl_fe.cli.config import Config, read_config
 from torchrl_fe.cli.output import as_json
 from torchrl_fe.cli.run_sources import Subject, learn, open_subject, text_key
 from torchrl_fe.cli.summaries import describe_returns
+from torchrl_fe.evaluation.check import check
 from torchrl_fe.evaluation.episodes import evaluate
+from torchrl_fe.evaluation.lookahead import lookahead
 from torchrl_fe.evaluation.rollout import rollout
 from torchrl_fe.models.simulator import Simulator
-from torchrl_fe.plots import plot_coverage, plot_learning, plot_policy, plot_trajectories, save_figure
+from torchrl_fe.plots import (
+    plot_check,
+    plot_coverage,
+    plot_learning,
+    plot_policy,
+    plot_trajectories,
+    save_figure,
+)
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.policies.lookahead import lookahead
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.support.checkpoints import Checkpoint
 from torchrl_fe.version import __version__
 
+_CHECK = "check.png"
 Drawing = Callable[[Policy, Any], Any]  # from a policy and its trajectories to a figure
 
 
@@ -34,7 +43,8 @@ def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[
     started = time.perf_counter()
     config = read_config(path)
     drawings = _drawings(config)
-    names = [run_outputs.POLICY, *drawings, run_outputs.RECORD]
+    is_checked = config.source.system is not None and config.options.get("history", 0) == 0
+    names = [run_outputs.POLICY, *drawings, *[_CHECK] * is_checked, run_outputs.RECORD]
     writes = group is None or group.rank() == 0
     if writes:
         run_outputs.require_room_for(out, names)
@@ -50,6 +60,7 @@ def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[
     with run_outputs.replacing_together(out, names) as drafts:
         policy.save(drafts / run_outputs.POLICY)
         results, trajectories = _score(config, subject, acting, group)
+        checked = _check(config, subject, acting, drafts) if _CHECK in names else None
         for name, draw in drawings.items():
             save_figure(draw(acting, trajectories), drafts / name)
         record = {
@@ -58,11 +69,28 @@ def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[
             **_describe_machine(device),
             "report": policy.report,
             "results": results,
+            "check": checked,
             "seconds": time.perf_counter() - started,
             "files": [str(out / name) for name in names],
         }
         (drafts / run_outputs.RECORD).write_text(as_json(record) + "\n", encoding="utf-8")
     return record
+
+
+def _check(config: Config, subject: Subject, policy: Policy, drafts: Path) -> dict[str, Any]:
+    assert subject.stated is not None
+    is_an_equation = isinstance(subject.stated, ControlProblem)
+    result = check(
+        policy,
+        subject.stated,
+        starts=config.evaluation.starts,
+        # A policy from samples knows only the step that they were taken at.
+        dt=subject.system.step.dt if is_an_equation and config.algorithm == "vrl" else config.source.dt,  # type: ignore[union-attr]
+        final_reward=subject.options.get("final_reward"),
+        seed=config.seed + 1,
+    )
+    save_figure(plot_check(result, policy.state_names), drafts / _CHECK)
+    return {"in_words": str(result), **result.summary()}
 
 
 def _drawings(config: Config) -> dict[str, Drawing]:
@@ -111,5 +139,5 @@ def _score(
     if evaluation.lookahead:
         assert isinstance(subject.stated, ControlProblem)
         policy = lookahead(policy, subject.stated, dt)
-    trajectories = rollout(policy, system.step, starts, steps, gamma=policy.gamma, group=group)
+    trajectories = rollout(policy, system.step, starts, steps, gamma=policy.discount, group=group)
     return describe_returns(trajectories.returns), trajectories

@@ -7,6 +7,9 @@ from typing import Any
 
 from torchrl_fe.support.text import printable
 
+# The bound is on solving the discrete problem. People would take it for the accuracy of the answer.
+_LESS_MISLEADING = {"error_bound": "solver_tolerance (not the accuracy)"}
+
 
 def as_json(result: Any) -> str:
     """Strict JSON, indented."""
@@ -31,6 +34,7 @@ def _lines(result: dict[str, Any], indent: str = "") -> Iterator[str]:
     for key, value in result.items():
         if value is None or value in ([], {}):
             continue
+        key = _LESS_MISLEADING.get(key, key)
         if isinstance(value, list) and isinstance(value[0], dict):
             value = {name: [entry[name] for entry in value] for name in value[0]}
         if isinstance(value, dict):

@@ -10,7 +10,7 @@ from torchrl_fe.support.outputs import FileKind, publish, require_writable, star
 
 POLICY = "policy.safetensors"
 RECORD = "record.json"
-_FIGURES = ("policy.png", "trajectories.png", "coverage.png", "learning.png")
+_FIGURES = ("policy.png", "trajectories.png", "coverage.png", "learning.png", "check.png")
 _RECORD_FILE = FileKind(
     "the record of a run", ".json".__eq__, ".json", starts_as(rb'\{\s*"settings": \{\s*"algorithm": "')
 )

@@ -104,10 +104,8 @@ def _stated(source: Source, folder: Path) -> ControlProblem | System:
 def _stepped(problem: ControlProblem, dt: float | None, seed: int, device: torch.device) -> System:
     cells = [_CELLS_FOR_A_DEFAULT_DT] * problem.domain.dimension
     dt = dt or time_to_cross_a_cell(equation_of(problem), cells, device)
-    shared = {
-        name: getattr(problem, name) for name in ("actions", "domain", "gamma", "starts", "state_names")
-    }
-    return System(problem.simulator(dt, seed=seed), **shared)
+    shared = {name: getattr(problem, name) for name in ("actions", "domain", "starts", "state_names")}
+    return System(problem.simulator(dt, seed=seed), gamma=problem.discount, **shared)  # type: ignore[arg-type]
 
 
 def _data(config: Config, subject: Subject) -> Transitions:

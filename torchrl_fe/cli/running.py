@@ -38,4 +38,4 @@ def run(
     if group is not None:
         dist.destroy_process_group()
     if record:
-        show(record if json else {key: record[key] for key in ("report", "results", "files")}, json)
+        show(record if json else {key: record[key] for key in ("report", "results", "check", "files")}, json)

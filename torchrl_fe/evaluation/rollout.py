@@ -27,7 +27,7 @@ def rollout(
     step: StepFunction,
     x0: Any,
     steps: int,
-    gamma: float | None = None,
+    gamma: float | Discount | None = None,
     *,
     final_reward: Callable[[Tensor], Tensor] | None = None,
     allowed: Allowed | None = None,

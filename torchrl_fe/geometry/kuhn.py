@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torchrl_fe.kernels.rows import MOST_AXES, MOVE_BITS, Grid, code_unit
 from torchrl_fe.support.checks import as_count
 
 MOST_VERTICES = 2**31 - 1
+_ON_A_VERTEX = 1e-6  # cells
 _MOVE_MASK = (1 << MOVE_BITS) - 1
 
 
@@ -38,16 +39,58 @@ def vertex_shape(domain: Box, cells: list[int]) -> list[int]:
     return [count + (not wraps) for count, wraps in zip(cells, domain.periodic, strict=True)]
 
 
+class Bend(NamedTuple):
+    """On each axis, the map in two straight pieces that takes `anchor` to the uniform mesh's `vertex`."""
+
+    anchor: Tensor  # [d]
+    vertex: Tensor
+    below: Tensor  # its slopes
+    above: Tensor
+
+    def straightened(self, points: Tensor) -> Tensor:
+        offsets = points - self.anchor
+        return torch.addcmul(self.vertex, offsets, self.below.where(offsets < 0, self.above))
+
+    def bent(self, ticks: Tensor, axis: int) -> Tensor:
+        anchor, vertex, below, above = (field[axis] for field in self)
+        offsets = ticks - vertex
+        inner = anchor + offsets / below.where(offsets < 0, above)
+        inner = inner.where(offsets.abs() > _ON_A_VERTEX * (ticks[1] - ticks[0]), anchor)
+        return torch.cat([ticks[:1], inner[1:-1], ticks[-1:]])
+
+
+def _bend(domain: Box, cells: list[int], anchor: Any, device: torch.device) -> Bend | None:
+    anchor = torch.as_tensor(anchor, dtype=torch.float64, device="cpu")
+    counts = torch.tensor(cells, dtype=torch.float64)
+    places = (anchor - domain.low) / (domain.high - domain.low) * counts
+    moves = (
+        ((places - places.round()).abs() > _ON_A_VERTEX)
+        & (counts > 1)
+        & (places.minimum(counts - places) > 0.05)
+    )
+    if not moves.any():
+        return None
+    vertex = torch.lerp(domain.low, domain.high, places.round().clamp(min=1).minimum(counts - 1) / counts)
+    slopes = (((end - vertex) / (end - anchor)).where(moves, 1) for end in (domain.low, domain.high))
+    return Bend(*(field.to(device) for field in (anchor, vertex.where(moves, anchor), *slopes)))
+
+
 class KuhnMesh(Mesh):
     """A uniform mesh. Vertices are numbered with the last axis fastest.
 
-    A periodic axis has none on its high face.
+    A periodic axis has none on its high face. With an `anchor`, a state, the cells on either side of it are
+    stretched by up to half a cell in all, so that a vertex lies on it.
     """
 
     code_type = torch.int32  # which places a point to 1e-8 of a cell
 
     def __init__(
-        self, domain: Box, cells: Any, device: torch.device | str = "cpu", backend: str = "auto"
+        self,
+        domain: Box,
+        cells: Any,
+        device: torch.device | str = "cpu",
+        backend: str = "auto",
+        anchor: Any = None,
     ) -> None:
         self.domain = domain
         self.cells = as_cells(cells, domain)
@@ -71,6 +114,26 @@ class KuhnMesh(Mesh):
             torch.linspace(low, high, n + 1, dtype=torch.float64, device=device) for low, high, n in ends
         ]
 
+        self.bend = None if anchor is None else _bend(domain, self.cells, anchor, self.device)
+        if self.bend is not None:
+            self._ticks = [self.bend.bent(ticks, axis) for axis, ticks in enumerate(self._ticks)]
+
+    @property
+    def anchor(self) -> list[float] | None:
+        """None if the mesh is uniform."""
+        return None if self.bend is None else self.bend.anchor.tolist()
+
+    def _straightened(self, points: Tensor) -> Tensor:
+        if self.bend is None:
+            return points
+        return self.bend.straightened(self.domain.confine_(points.to(torch.float64, copy=True)))
+
+    def nearest_vertex(self, states: Tensor) -> Tensor:
+        """For states in the box."""
+        low, density = self.grid.ends
+        _, counts, strides = self.grid.counts
+        return (((self._straightened(states) - low) * density).round().long() % counts * strides).sum(-1)
+
     def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
         if isinstance(vertices, slice):
             vertices = torch.arange(*vertices.indices(self.size), device=self.device)
@@ -79,7 +142,7 @@ class KuhnMesh(Mesh):
 
     def locate(self, points: Tensor, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
         """The compact form of points `[B, d]`: see `FlatRows`."""
-        return kernels.select(self.backend, self.device).locate(self.grid, points, dtype)
+        return kernels.select(self.backend, self.device).locate(self.grid, self._straightened(points), dtype)
 
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
         return kernels.select(self.backend, self.device).corners(*self.locate(points), self.moves)
@@ -102,11 +165,6 @@ class KuhnMesh(Mesh):
         mesh = copy.copy(self)
         mesh.code_type = torch.int64
         return mesh
-
-    def vertex_at(self, states: Tensor) -> Tensor:
-        """The numbers of the vertices that lie at these states."""
-        low, density = self.grid.ends
-        return (((states - low) * density).round().long() * self.grid.counts[2]).sum(-1)
 
     def credit(self, sums: Tensor, points: Tensor, columns: Tensor, amounts: Tensor) -> None:
         """Share `amounts` `[F, B]` among the corners of points, into `sums` `[vertices, columns, F]`."""

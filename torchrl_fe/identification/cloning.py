@@ -110,11 +110,8 @@ class _Classification:
         return loss < than - _SAME_LIKELIHOOD
 
     def is_perfect(self, loss: float) -> bool:
-        """Whether nothing but the random actions is left to predict."""
-        share = self.random_share
-        wrong = share / self.width
-        right = 1 - share + wrong
-        return loss < -right * math.log(right) - (1 - right) * math.log(wrong) + _SAME_LIKELIHOOD
+        """Errors cannot be told from random actions until a richer function has tried to explain them."""
+        return loss < 2 * _SAME_LIKELIHOOD
 
 
 class _Regression:

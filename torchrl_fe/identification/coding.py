@@ -10,10 +10,18 @@ from torch import Tensor
 
 from torchrl_fe.logs.action_levels import levels_of
 from torchrl_fe.models.actions import distinct_actions, looks_continuous
+from torchrl_fe.problems.transitions import Transitions
 
-_MOST_CATEGORIES = 12  # with more actions, too few rows show each, and their numbers say more
+_MOST_VALUES = 24  # of one number; with more, too few rows show each, and their sizes say more
+_MOST_CATEGORIES = 64
 _LEVELS = {1: 5, 2: 3, 3: 3}  # for each column of a continuous action, by the number of columns
 _FEWEST_LEVELS = 2
+
+
+def are_amounts(seen: Tensor, steps: int) -> bool:
+    """Whether these distinct actions are better taken as continuous, as the 256 steps of a PWM signal are."""
+    columns = seen.reshape(len(seen), -1).T
+    return looks_continuous(seen, steps) or any(len(column.unique()) > _MOST_VALUES for column in columns)
 
 
 @dataclass(frozen=True)
@@ -34,12 +42,18 @@ class ActionCoding:
         if levels is not None:
             return cls(levels, is_continuous, *scale)
         seen = distinct_actions(taken)[0]
-        if not looks_continuous(seen, len(taken)):
+        if not are_amounts(seen, len(taken)):
             return cls(seen, False, *scale)
         columns = taken.reshape(len(taken), -1).T
         each = [levels_of(column, _LEVELS.get(len(columns), _FEWEST_LEVELS)).tolist() for column in columns]
         grid = cls(taken.new_tensor(list(itertools.product(*each))).view(-1, *taken.shape[1:]), True, *scale)
         return cls(grid.levels[grid.columns(taken).unique()], True, *scale)
+
+    @classmethod
+    def of_log(cls, data: Transitions, is_table: bool) -> Self:
+        """Words, and the actions of a table, are never amounts."""
+        is_listed = data.action_names is not None or is_table
+        return cls.of(data.actions, distinct_actions(data.actions)[0] if is_listed else None)
 
     @property
     def is_categorical(self) -> bool:

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from torchrl_fe.identification.counts import Counts
 from torchrl_fe.identification.dynamics import FittedDynamics
+from torchrl_fe.identification.feedback import ClosedLoop
 from torchrl_fe.identification.findings import (
-    ClosedLoop,
     HiddenState,
     Oversampled,
-    find_feedback,
     find_hidden_state,
+    find_hidden_state_in_a_table,
     find_oversampling,
 )
 from torchrl_fe.identification.glitches import Outliers, find_outliers, without
 from torchrl_fe.identification.simulators import LogSimulator
 from torchrl_fe.identification.study import Study
-from torchrl_fe.identification.tables import Counts, is_table
 from torchrl_fe.models.step_rewards import StepReward
 from torchrl_fe.problems.transitions import Transitions, require_transitions
 
@@ -41,7 +41,7 @@ class Examination:
     """The model of a log without glitches, and the findings that rest on it, each worked out once."""
 
     def __init__(self, study: Study, reward: StepReward | None = None, backend: str = "auto") -> None:
-        self.is_table = is_table(study.data)
+        self.is_table = study.is_table
         self.study = study if self.is_table else study.of_a_sample()
         self._reward = reward
         self._backend = backend
@@ -73,11 +73,14 @@ class Examination:
         if not self.study.is_large_enough:
             return Diagnosis()
         if not isinstance(self.model, FittedDynamics):
-            return Diagnosis(find_feedback(self.study, by_state=True))
+            return Diagnosis(
+                self.study.feedback,
+                None if self.model and self.model.is_exact else find_hidden_state_in_a_table(self.study),
+            )
         hidden = find_hidden_state(self.study, self.model)
         # Without its speeds a system seems to stand still.
         slow = None if hidden else find_oversampling(self.study, self.model)
-        return Diagnosis(find_feedback(self.study), hidden, slow)
+        return Diagnosis(self.study.feedback, hidden, slow)
 
 
 def diagnose(data: Transitions, *, periods: Any = None) -> Diagnosis:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.neighbours import Neighbours
+from torchrl_fe.identification.coverage import Coverage
 from torchrl_fe.identification.features import Features
+from torchrl_fe.identification.fitted_reward import KinkedReward
 from torchrl_fe.identification.regression import fit_nested, ridge
 from torchrl_fe.identification.sensors import separate_sensor_noise
 from torchrl_fe.identification.sequences import some_of
@@ -25,10 +27,7 @@ _STEPS_AHEAD = 10
 _EXACT = 0.05  # ten-step errors
 _ROUGH = 0.5
 _IRRELEVANT = 0.02  # of an output's spread, that an axis must be able to cause
-_FAR = 2.0  # times the distance within which 99% of the logged states have their neighbours
-# Times the leverage of nearly all logged steps. Only a fit that is exact can be trusted far beyond them.
-_UNUSUAL = 3.0
-_UNUSUAL_IF_EXACT = 30.0
+_KINKED = 0.02  # of the rewards' spread; a smooth fit that misses by more is corrected
 _RANDOM = 0.02  # of the variance of a move, that neither the fit nor near rows explain
 _HEAVY_TAILS = 12.0  # a kurtosis above this is that of rare events, such as contacts, and not of noise
 
@@ -51,17 +50,24 @@ class FittedDynamics(LogSimulator):
         self._features = Features(data.states[rows], study.codes(rows), self.axes.metric, _WAVES, relevance)
         design = self._features(data.states[rows], study.codes(rows))
         fit = fit_nested(design, study.outputs(rows), self._features.sizes, study.held_out[rows])
-        self._size = max(fit.sizes)
         weights, self.sensor_noise, real_share = separate_sensor_noise(study, self._features, fit)
         # An axis that nearly always stands still, such as a set point or a flag, moves only as a neighbour did.
-        stands = (study.moves(rows) == 0).double().mean(0) > 0.8
-        self._weights = weights[: self._size] * torch.nn.functional.pad(~stands, (0, 1), value=True)
+        moves = study.moves(rows)
+        stands = ((moves == 0).double().mean(0) > 0.8) & (fit.errors[:-1] > moves.abs().mean(0) / 2)
         self._whole = self.axes.whole if self.axes.whole.any() else None
+        quadratic = design[:, : self._features.sizes[:2][-1]]
+        self._kinked = None
+        spread = float(data.rewards[rows].double().std())
+        if reward is None and fit.errors[-1] > _KINKED * spread:
+            kinked = KinkedReward(study, quadratic)
+            self._kinked = kinked if kinked.error < 0.9 * fit.errors[-1] else None
+        self._size = max(fit.sizes if self._kinked is None else fit.sizes[:-1])
+        self._weights = weights[: self._size] * torch.nn.functional.pad(~stands, (0, 1), value=True)
         self._keep_residuals(relevance, torch.nn.functional.pad(real_share, (0, 1), value=1.0), backend)
         self._keep_arrivals(relevance, backend)
         self.error = self._held_out_error()
         self.is_exact = self.error < _EXACT
-        self._learn_leverage(design)
+        self._coverage = Coverage(study, self._arrivals, quadratic, self.is_exact)
         self.doubt = None
         if self.error > _ROUGH and not self._misses_are_noise:
             self.doubt = (
@@ -72,23 +78,25 @@ class FittedDynamics(LogSimulator):
         coding = self.study.coding
         columns = coding.columns(actions)
         design = self._features(
-            states, coding.features(actions, columns), max(self._size, len(self._whitening))
+            states, coding.features(actions, columns), max(self._size, self._coverage.size)
         )
         found = self._sites.search(states.to(self._dtype), self._nearest)[0]
         own = found[torch.arange(len(states), device=states.device), columns]
         row = own.gather(1, (draws * (own >= 0).sum(1)).long()[:, None])[:, 0]
-        outputs = torch.addmm(self._residuals[row], design[:, : self._size], self._weights)
+        residuals = self._residuals[row]
+        outputs = torch.addmm(residuals, design[:, : self._size], self._weights)
         arrivals = self.confine(states + outputs[:, :-1])
-        rewards = outputs[:, -1].clamp(*self._reward_range)
+        rewards = outputs[:, -1]
+        if self._kinked is not None:
+            rewards = self._kinked(design, states, actions, arrivals) + residuals[:, -1]
+        rewards = rewards.clamp(*self._reward_range)
         nearest, separations = self._arrivals.search(arrivals.to(self._dtype), 1)
-        leverage = (design[:, : len(self._whitening)] @ self._whitening).square().sum(1)
-        outside = (separations[:, 0, 0] > self._reach) | (leverage > 1)
+        outside = self._coverage.excludes(design, arrivals, separations[:, 0, 0])
         terminated = torch.zeros_like(outside)
         if self._reward is not None:
             rewards = self._reward(states, actions, arrivals, rewards)
-        if (
-            self._ends is not None
-        ):  # an end pays what the logged one did, since that often differs from any step
+        # An end pays what the logged one did, since that often differs from any step.
+        if self._ends is not None:
             stops = self._always_ends[columns]
             ending = nearest[:, 0, 0].long()
             terminated = self._ends[ending] | stops
@@ -113,13 +121,16 @@ class FittedDynamics(LogSimulator):
         """`[d]`: 1 over each axis's standard deviation, or 0 if the axis does not matter."""
         return self.sensor_noise.new_tensor(self._sites.metric.weights)
 
-    def _learn_leverage(self, design: Tensor) -> None:
-        """A controller that ties its action to the state leaves the effect of any other action unknown."""
-        quadratic = design[:, : self._features.sizes[:2][-1]]
-        spectrum, directions = torch.linalg.eigh(quadratic.T @ quadratic / len(design))
-        whitening = directions / (spectrum.clamp(min=0) + 1e-5).sqrt()
-        usual = (quadratic @ whitening).square().sum(1).quantile(0.999)
-        self._whitening = whitening / ((_UNUSUAL_IF_EXACT if self.is_exact else _UNUSUAL) * usual).sqrt()
+    def _misses(self, rows: Tensor) -> Tensor:
+        data = self.study.data
+        states = data.states[rows]
+        misses = self.study.outputs(rows) - self.predicted(states, rows)
+        if self._kinked is not None:
+            design = self._features(states, self.study.codes(rows), self._features.sizes[:2][-1])
+            misses[:, -1] = data.rewards[rows] - self._kinked(
+                design, states, data.actions[rows], data.next_states[rows]
+            )
+        return misses
 
     def _keep_residuals(self, relevance: Tensor, real_share: Tensor, backend: str) -> None:
         study = self.study
@@ -128,9 +139,7 @@ class FittedDynamics(LogSimulator):
         going_on = study.columns[~data.terminated].bincount(minlength=count)
         self._always_ends = (going_on == 0) & (study.columns.bincount(minlength=count) > 0)
         rows = some_of(~data.terminated | self._always_ends[study.columns], _MOST_ROWS)
-        residuals = torch.cat(
-            [study.outputs(part) - self.predicted(data.states[part], part) for part in rows.split(4096)]
-        )
+        residuals = torch.cat([self._misses(part) for part in rows.split(4096)])
         residuals *= ~data.terminated[rows, None]
         # An action that these rows never took borrows one row, and its leverage marks it as unknown.
         absent = (study.columns[rows].bincount(minlength=count) == 0).nonzero()[:, 0]
@@ -183,9 +192,6 @@ class FittedDynamics(LogSimulator):
             arrivals[ended] = arrivals[ended].where(believed, self.confine(starts + moves).to(arrivals.dtype))
             relevance = torch.ones_like(relevance)  # an axis that moves nothing may still end an episode
         self._arrivals = Neighbours(arrivals, None, self._metric(relevance), backend)
-        probes = arrivals[some_of(torch.ones_like(ended), _PROBES)]
-        separations = self._arrivals.search(probes, min(_NEAREST + 1, len(arrivals)))[1][:, 0, -1]
-        self._reach = _FAR**2 * float(separations.quantile(0.99))
 
     def _metric(self, relevance: Tensor) -> Metric:
         weights = relevance * relevance.new_tensor(self.axes.metric.weights)

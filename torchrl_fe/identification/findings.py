@@ -1,4 +1,4 @@
-"""Tests of a log for feedback, for hidden state and for oversampling. Each gives its evidence, or None."""
+"""Tests of a log for hidden state and for oversampling. Each gives its evidence, or None."""
 
 import math
 from typing import NamedTuple
@@ -7,31 +7,20 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.identification.dynamics import FittedDynamics
-from torchrl_fe.identification.features import Features
-from torchrl_fe.identification.regression import share_explained
+from torchrl_fe.identification.feedback import means_of_the_others
+from torchrl_fe.identification.regression import ridge, share_explained
 from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.identification.study import FEWEST_ROWS, Study
 from torchrl_fe.models.actions import distinct_actions
 
-_FEEDBACK = 0.03  # of what the last action leaves of the next one, that the state explains
 _HIDDEN = 0.15  # of the misses, that the step before explains
+_HIDDEN_AMONG_CONTACTS = 0.4  # one bounce tells of the next, though the state would too
 _LARGE_MISS = 0.4  # of the spread of the moves
-_WAVES = 36
+_FEWEST_REPEATS = 5
 _SLOW = 0.04  # standard deviations that the fastest axis moves in a step
 _VERY_SLOW = 0.01
 _USEFUL_MOVE = 0.2
 _LONGEST_WINDOW = 50
-
-
-class ClosedLoop(NamedTuple):
-    """The actions depend on the state."""
-
-    explained: float  # the share of the actions' variation that the state explains, beyond the last action
-
-    def __str__(self) -> str:
-        return (
-            f"the state explains {self.explained:.0%} of the choice of action, so a controller made this log"
-        )
 
 
 class HiddenState(NamedTuple):
@@ -41,7 +30,7 @@ class HiddenState(NamedTuple):
     by_last_action: float
 
     def __str__(self) -> str:
-        return f"the step before explains {self.explained:.0%} of what the state does not; try history=1"
+        return f"the past explains {self.explained:.0%} of what the state does not; try history=1 or more"
 
 
 class Oversampled(NamedTuple):
@@ -52,46 +41,6 @@ class Oversampled(NamedTuple):
 
     def __str__(self) -> str:
         return f"a step moves the state by only {self.move:.2g} standard deviations; plans take {self.window} at once"
-
-
-def find_feedback(study: Study, by_state: bool = False) -> ClosedLoop | None:
-    """Random actions that are held for a while also go with the state, so the last action is allowed for.
-
-    Args:
-        by_state: whether the states are ids, each with a choice of its own.
-    """
-    data = study.data
-    rows = study.linked_sample if study.sequences.are_runs else study.sample
-    held_out = study.held_out[rows]
-    if len(study.coding.levels) == 1 or not 0 < held_out.sum() < len(rows):
-        return None
-    base = torch.ones(len(rows), 1, dtype=torch.float64, device=data.device)
-    if study.sequences.are_runs:
-        base = torch.cat([base, study.codes(study.sequences.previous[rows])], 1)
-    nothing = base[:, :0]
-    features = Features(data.states[rows], nothing, study.axes.metric, _WAVES)
-    design = features(data.states[rows], nothing)
-    choices = study.codes(rows)
-    designs = [design[:, :size] for size in features.sizes[::2]]
-    if by_state:
-        design = _others_choices(data.states[rows], choices)
-        designs = [design]
-    explained = max(float(share_explained(base, each, choices, held_out).max()) for each in designs)
-    if study.sequences.are_runs and explained <= _FEEDBACK:
-        # A controller that changes its action slowly is hidden by the last action. Where that explains nearly all,
-        # see whether the state does too.
-        by_last, alone = (
-            float(share_explained(base[:, :1], each, choices, held_out).max()) for each in (base, design)
-        )
-        explained = alone if alone > max(0.5, 0.6 * by_last) else explained
-    return ClosedLoop(explained) if explained > _FEEDBACK + 5 / int(held_out.sum()) else None
-
-
-def _others_choices(states: Tensor, choices: Tensor) -> Tensor:
-    """For each row, the mean choice of the other rows at its state."""
-    ids = distinct_actions(states)[1]
-    sums = torch.zeros_like(choices).index_put_((ids,), choices, accumulate=True)
-    return (sums[ids] - choices + choices.mean(0)) / ids.bincount()[ids, None]
 
 
 def find_hidden_state(study: Study, model: FittedDynamics) -> HiddenState | None:
@@ -114,8 +63,57 @@ def find_hidden_state(study: Study, model: FittedDynamics) -> HiddenState | None
     # The last move also mends a fit that is merely too stiff, but such a fit leaves little to mend.
     missed = (outputs - model.predicted(study.data.states[rows], rows)[:, :-1]).abs().mean(0)
     is_large = missed > _LARGE_MISS * (outputs - outputs.mean(0)).abs().mean(0)
-    explained = float(((by_both * is_large).maximum(by_action) * (model.inverse_spreads > 0)).max())
-    return HiddenState(explained, float(by_action.max())) if explained > _HIDDEN else None
+    by_run = _by_an_offset_for_each_run(study, rows, base, outputs)
+    explained = float(
+        ((by_both * is_large).maximum(by_action).maximum(by_run) * (model.inverse_spreads > 0)).max()
+    )
+    least = _HIDDEN_AMONG_CONTACTS if model.doubt else _HIDDEN
+    return HiddenState(explained, float(by_action.max())) if explained > least else None
+
+
+def _by_an_offset_for_each_run(study: Study, rows: Tensor, design: Tensor, moves: Tensor) -> Tensor:
+    """The share of the misses that goes if each episode gets a constant of its own, as an unlogged load is.
+
+    The misses themselves do not show it, since under a controller some logged variable stands in for the load.
+    """
+    blocks = study.sequences.blocks[rows].unique(return_inverse=True)[1]
+    counts = blocks.bincount()
+    both = torch.cat([design, moves], 1)
+    means = (
+        both.new_zeros(len(counts), both.shape[1]).index_put_((blocks,), both, accumulate=True)
+        / counts[:, None]
+    )
+    left = []
+    for columns, lost in ((both, 0), (both - means[blocks], len(counts))):
+        x, y = columns.split([design.shape[1], moves.shape[1]], 1)
+        misses = y - x @ ridge(x, y, 1e-6)
+        cap = 5 * misses.abs().mean(0)
+        left.append(misses.clamp(-cap, cap).square().sum(0) / max(1, len(rows) - lost - design.shape[1]))
+    return (left[0] - left[1]) / (left[0] + 1e-2 * moves.var(0) + 1e-300) * (2 * len(counts) < len(rows))
+
+
+def find_hidden_state_in_a_table(study: Study) -> HiddenState | None:
+    """Whole numbers may be a coarse sensor's, which hides a speed as well as a fine one does."""
+    rows = study.linked_sample
+    held_out = study.held_out[rows]
+    if len(rows) < FEWEST_ROWS or not 0 < held_out.sum() < len(rows):
+        return None
+    before = study.sequences.previous[rows]
+    moves = study.moves(rows)
+    pairs = distinct_actions(torch.cat([study.data.states[rows], study.columns[rows, None]], 1))[1]
+    # Where the counts are thin, the step before would only stand in for the state.
+    counted = pairs.bincount()[pairs] >= _FEWEST_REPEATS
+    if counted.sum() < FEWEST_ROWS or not 0 < held_out[counted].sum() < counted.sum():
+        return None
+    usual = means_of_the_others(pairs, moves)
+    base = torch.nn.functional.pad(usual, (0, 1), value=1.0)[counted]
+    past = torch.cat([study.codes(before), study.moves(before)], 1)
+    past = (past - means_of_the_others(pairs, past))[counted]
+    by_action, by_both = (
+        float(share_explained(base, extra, moves[counted], held_out[counted], 0.01).max())
+        for extra in (past[:, : -moves.shape[1]], past)
+    )
+    return HiddenState(by_both, by_action) if by_both > _HIDDEN else None
 
 
 def find_oversampling(study: Study, model: FittedDynamics) -> Oversampled | None:

@@ -37,7 +37,7 @@ class Outliers(NamedTuple):
 
     def __str__(self) -> str:
         listed = ", ".join(map(str, self.rows[:10])) + (", ..." if len(self.rows) > 10 else "")
-        where = " and ".join(name for name, rows in zip(("state", "reward"), self, strict=True) if rows)
+        where = " and ".join(name for name, rows in zip(("reading", "reward"), self, strict=True) if rows)
         return f"a {where} far from all others is set aside in {len(self.rows)} row(s): {listed}"
 
 
@@ -98,6 +98,10 @@ def _in_states(data: Transitions) -> Tensor:
             wrong[rows] |= 2 * moves_out_there.sum() < len(rows)
         if sequences.are_runs:
             wrong |= _spikes(before, after, sequences.following, wrong)
+    for column in data.actions.reshape(len(data), -1).T if data.action_names is None else ():
+        if len(column[:: len(column) // _FEWEST_ROWS].unique()) >= _FEWEST_VALUES:
+            for tier in _tiers(column.double(), _ABSURD):
+                wrong[tier] = True
     return wrong
 
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.identification.features import Features
-from torchrl_fe.identification.findings import find_feedback
 from torchrl_fe.identification.regression import share_explained
 from torchrl_fe.identification.sequences import Sequences
 from torchrl_fe.identification.study import Study
@@ -57,7 +56,7 @@ def choose_memory(study: Study, steps: int) -> Memory:
     held_out = full.held_out[rows]
     codes = full.codes(rows)
     outputs = full.outputs(rows)[:, [*range(dimension), -1]]
-    questions = [(codes, outputs)] + [(codes[:, :0], codes)] * bool(find_feedback(study))
+    questions = [(codes, outputs)] + [(codes[:, :0], codes)] * bool(study.feedback)
 
     def design(axes: list[int], given: Tensor) -> Tensor:
         metric = Metric((1.0,) * len(axes), tuple(full.periods[axis] for axis in axes))
@@ -79,4 +78,6 @@ def choose_memory(study: Study, steps: int) -> Memory:
         if best < _WORTH_AN_AXIS:
             break
         axes.append(axis)
-    return dataclasses.replace(memory, kept=tuple(sorted(axes[dimension:])))
+    # What is kept from far back must pass through each later step, or the state could not be predicted.
+    kept = {later for axis in axes[dimension:] for later in range(axis, dimension - 1, -memory.width)}
+    return dataclasses.replace(memory, kept=tuple(sorted(kept)))

@@ -29,7 +29,9 @@ def _solve(gram: Tensor, moments: Tensor, strength: float) -> Tensor:
     return torch.linalg.solve(gram + strength * identity, moments)
 
 
-def fit_nested(design: Tensor, targets: Tensor, sizes: list[int], held_out: Tensor) -> Fit:
+def fit_nested(
+    design: Tensor, targets: Tensor, sizes: list[int], held_out: Tensor, strength: float = _RIDGE
+) -> Fit:
     """Each output takes the first `sizes[i]` features, for the least i that serves it.
 
     Rows that fit badly, such as bounces, count less, or they would bend the fit everywhere else.
@@ -47,7 +49,7 @@ def fit_nested(design: Tensor, targets: Tensor, sizes: list[int], held_out: Tens
     moments = x.T @ (y * shares)
     options = design.new_zeros(len(sizes), design.shape[1], targets.shape[1])
     for option, size in zip(options, sizes, strict=True):
-        option[:size] = _solve(gram[:size, :size], moments[:size], _RIDGE * len(x))
+        option[:size] = _solve(gram[:size, :size], moments[:size], strength * len(x))
     errors = (design[held_out] @ options - targets[held_out]).abs().mean(1)
     rounding = 1e-6 * targets.abs().mean(0)
     chosen = (errors <= _ABOUT_AS_WELL * errors.amin(0) + rounding).int().argmax(0)

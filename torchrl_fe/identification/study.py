@@ -10,7 +10,9 @@ from torchrl_fe.geometry.metrics import as_periods
 from torchrl_fe.identification.axes import Axes
 from torchrl_fe.identification.coding import ActionCoding
 from torchrl_fe.identification.features import Features
+from torchrl_fe.identification.feedback import ClosedLoop, find_feedback
 from torchrl_fe.identification.sequences import Sequences, some_of
+from torchrl_fe.identification.tables import is_table
 from torchrl_fe.problems.transitions import Transitions
 
 FEWEST_ROWS = 200  # from which anything can be held out
@@ -25,7 +27,7 @@ class Study:
     def __init__(self, data: Transitions, periods: Any = None, coding: ActionCoding | None = None) -> None:
         self.data = data
         self.periods = as_periods(periods, data.dimension)
-        self.coding = coding or ActionCoding.of(data.actions)
+        self.coding = coding or ActionCoding.of_log(data, self.is_table)
         self.sequences = Sequences(data)
         self.rows: Tensor | None = None  # in the whole log, if this is a sample
 
@@ -77,6 +79,33 @@ class Study:
     @cached_property
     def polynomials(self) -> Features:
         return Features(self.data.states[self.sample], self.codes(self.sample), self.axes.metric)
+
+    @cached_property
+    def is_table(self) -> bool:
+        return is_table(self.data)
+
+    @cached_property
+    def feedback(self) -> ClosedLoop | None:
+        """The evidence that a controller made the log."""
+        if len(self.coding.levels) == 1 or not self.is_large_enough:
+            return None
+        if not self.sequences.are_runs:
+            return self._feedback_in(self.sample, None)
+        previous = self.sequences.previous
+        found = self._feedback_in(self.linked_sample, previous)
+        changes = (self.data.actions != self.data.actions[previous]).reshape(len(previous), -1).any(1) & (
+            previous >= 0
+        )
+        if found or not FEWEST_ROWS / 2 < changes.sum() < len(previous) / 4:
+            return found
+        return self._feedback_in(
+            some_of(changes, _SAMPLE), previous
+        )  # it may look at the state only now and then
+
+    def _feedback_in(self, rows: Tensor, previous: Tensor | None) -> ClosedLoop | None:
+        last = None if previous is None else self.codes(previous[rows])
+        metric = None if self.is_table else self.axes.metric
+        return find_feedback(self.data.states[rows], self.codes(rows), last, self.held_out[rows], metric)
 
     def codes(self, rows: Tensor) -> Tensor:
         """The features of these rows' actions."""

@@ -80,10 +80,11 @@ def identify(
         _Stepper(model, data, seed),
         study.coding.levels,
         Box.around(visited, study.periods if examination.is_table else examination.study.axes.metric.periods),
-        discount.gamma,
+        discount,  # type: ignore[arg-type]
         starts=data.states[spread_over(starts, min(len(starts), _MOST_STARTS))],
         state_names=data.state_names,
     )
+    system.is_random = not model.is_exact
     system.error = model.error
     system.doubt = examination.doubt
     system.sensor_noise = model.sensor_noise

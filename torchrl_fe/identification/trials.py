@@ -73,7 +73,9 @@ def with_early_stops_as_ends(data: Transitions) -> Transitions:
     lengths = ids.unique_consecutive(return_counts=True)[1]
     if (lengths == lengths.max()).sum() < 2:
         return data
-    stopped = order[(lengths.cumsum(0) - 1)[:-1][lengths[:-1] < 0.9 * lengths.max()]]
+    is_another_limit = lengths.bincount()[lengths] >= max(3, len(lengths) / 4)
+    is_early = (lengths < 0.9 * lengths.max()) & ~is_another_limit
+    stopped = order[(lengths.cumsum(0) - 1)[:-1][is_early[:-1]]]
     return data.replace(terminated=data.terminated.index_fill(0, stopped, True)) if len(stopped) else data
 
 

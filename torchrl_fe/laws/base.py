@@ -22,6 +22,10 @@ class Law:
         """`[B]`: the value of the best action, or of the best `among` those in a mask `[B, m]`."""
         return self.q_values_among(states, t, among).amax(1)
 
+    def finite_values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
+        """`values`, but with a low finite one where the task cannot be done, so that actions still compare."""
+        return self.values(states, t, among)
+
     def q_values_among(self, states: Tensor, t: Time, among: Tensor | None) -> Tensor:
         """`q_values`, with -inf outside a mask."""
         q = self.q_values(states, t)

@@ -1,13 +1,27 @@
 """What every model is, and what it gives."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 # Takes states on the way `[B, d]` and the actions being held, and says which of them may not go on.
 Barrier = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class OwnActions:
+    """Other actions for each state, for a model that takes any action of an interval."""
+
+    each: Tensor  # [B, k] or [B, k, c]
+
+    def __len__(self) -> int:
+        return self.each.shape[1]
+
+
+Actions = Any  # a set that all states share, as a tensor, or `OwnActions`
 
 
 class Outcomes(NamedTuple):
@@ -36,7 +50,7 @@ class Model:
     actions: Tensor
 
     def outcomes(
-        self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
+        self, states: Tensor, actions: Actions, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
         """What follows each of `states` `[B, d]` under each of `actions`, from the time `t`.
 
@@ -55,8 +69,15 @@ class Model:
         return None
 
 
-def every_pair(states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+def actions_at(actions: Actions, rows: Tensor) -> Actions:
+    """Those of some of the states."""
+    return OwnActions(actions.each[rows]) if isinstance(actions, OwnActions) else actions
+
+
+def every_pair(states: Tensor, actions: Actions) -> tuple[Tensor, Tensor]:
     """Each state under each action, `[B * m, ...]`, with the action changing fastest."""
     # Column-major, as the integrators work.
     repeated = states.T[:, :, None].expand(-1, -1, len(actions)).flatten(1).T
+    if isinstance(actions, OwnActions):
+        return repeated, actions.each.flatten(0, 1)
     return repeated, actions.to(states.device).repeat(len(states), *[1] * (actions.ndim - 1))

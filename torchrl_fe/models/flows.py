@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
+from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.user_functions import UserFunction
 from torchrl_fe.support.discounting import Discount
 
@@ -49,6 +50,7 @@ class Equation(Flow):
     terminal_reward: UserFunction
     is_terminal: UserFunction
     noise: UserFunction
+    interval: Interval | None = None  # of which `actions` are then only the levels
 
     @property
     def has_terminal_set(self) -> bool:

@@ -77,7 +77,7 @@ class LearnedCrossing(Model):
 
     def crossing(self, states: Tensor, columns: Tensor) -> Crossing:
         """Of each state under its own action."""
-        vertices = self.statistics.mesh.vertex_at(states)
+        vertices = self.statistics.mesh.nearest_vertex(states)
         means = self.means[vertices, columns]
         seen = self.visited[vertices, columns]
         crossing = cross_simplex(self.statistics, self.endings, vertices, columns, means[:, 0], means[:, 1:])

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
+from torchrl_fe.models.base import Barrier, Model, Outcomes, OwnActions, every_pair
 from torchrl_fe.models.flows import Flow
 from torchrl_fe.models.integration import MIDPOINT, Integrator
+from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.learned_crossing import Crossing, LearnedCrossing, as_pairs
 from torchrl_fe.models.scales import Scales, is_steady
 from torchrl_fe.models.time_steps import LONG_AND_SHORT, TimeStep, longer_steps
@@ -19,12 +20,13 @@ _TOP_SPEED = 0.99  # as a quantile; a bounce or a jump in the log would set the 
 class LearnedFlow(Flow):
     """The mean flow between the vertices. It is known where it was mostly seen and nothing ends nearby.
 
-    Its actions are places in the action set.
+    Its actions are places in the action set, or else numbers of the `interval` that those are the levels of.
     """
 
     is_partial = True
 
-    def __init__(self, at_vertices: LearnedCrossing) -> None:
+    def __init__(self, at_vertices: LearnedCrossing, interval: Interval | None = None) -> None:
+        self._interval = interval
         self.mesh = at_vertices.statistics.mesh
         self.domain = self.mesh.domain
         self._seen = at_vertices.statistics.times > 0
@@ -37,12 +39,20 @@ class LearnedFlow(Flow):
         return False  # near an end it is unknown instead
 
     def rates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        if self._interval is None or not actions.is_floating_point():
+            means = self._means_at(states, actions)
+        else:
+            levels, weights = self._interval.between_levels(actions)
+            each = self._means_at(states.repeat_interleave(levels.shape[1], 0), levels.flatten())
+            means = (each.unflatten(0, levels.shape) * weights[..., None]).sum(1)
+        return means[:, 1:], means[:, 0]
+
+    def _means_at(self, states: Tensor, actions: Tensor) -> Tensor:
         corners, weights = self.mesh.corners(torch.nan_to_num(states, out=states.new_empty(states.shape)))
         pairs = corners.mul_(self._seen.shape[1]).add_(actions[:, None])
         mixed = torch.nn.functional.embedding_bag(pairs, self._fields, per_sample_weights=weights, mode="sum")
         known = (mixed[:, 0] > 0.5) & (mixed[:, 1] < 1e-9) & ~states[:, 0].isnan()
-        means = mixed[:, 2:] / mixed[:, :1].where(known[:, None], math.nan)
-        return means[:, 1:], means[:, 0]
+        return mixed[:, 2:] / mixed[:, :1].where(known[:, None], math.nan)
 
     def time_steps(self, rate: float) -> list[TimeStep]:
         """A long and a short one, in substeps of about a cell."""
@@ -78,6 +88,9 @@ class LearnedStep(Model):
         starts, columns = every_pair(states, actions)
         arrival = Integrator(self.flow, MIDPOINT, discount, barrier).advance(starts, columns, *self.time_step)
         discounts = discount.after(arrival.durations)
+        if isinstance(actions, OwnActions):  # only the levels know the ends
+            rewards = arrival.rewards.masked_fill(arrival.durations == 0, -math.inf)
+            return as_pairs(rewards, discounts * (arrival.durations > 0), arrival.states, None, len(actions))
         stuck = (arrival.durations == 0).nonzero()[:, 0]
         if not len(stuck):
             return as_pairs(arrival.rewards, discounts, arrival.states, None, len(actions))
@@ -91,8 +104,8 @@ class LearnedStep(Model):
         return followed.as_outcomes(len(actions))
 
 
-def replay_models(at_vertices: LearnedCrossing) -> list[Model]:
+def replay_models(at_vertices: LearnedCrossing, interval: Interval | None = None) -> list[Model]:
     """The longer step through the learned flow, for each of its time steps."""
-    flow = LearnedFlow(at_vertices)
+    flow = LearnedFlow(at_vertices, interval)
     time_steps = flow.time_steps(at_vertices.statistics.discount.rate)
     return [LearnedStep(flow, time_step, at_vertices) for time_step in time_steps]

@@ -24,6 +24,7 @@ class Scales(NamedTuple):
     smooth_cells: float = math.inf  # over how many cells the velocities and the reward rate are nearly linear
     diffusion: float = 0.0  # q times the top variance of the noise for each unit of time
     noise_sources: int = 1  # q
+    noisy: Tensor = torch.tensor(False)  # [d]: the axes that noise acts on
 
 
 def measure_scales(equation: Equation, cells: list[int], device: torch.device) -> Scales:
@@ -43,9 +44,11 @@ def measure_scales(equation: Equation, cells: list[int], device: torch.device) -
     top = speeds.abs().amax(0)
     diffusion = 0.0
     sources = 1
+    noisy = torch.zeros(dimension, dtype=torch.bool)
     if equation.has_noise:
         noise = equation.noise(x, u) / widths[:, None]
         sources = noise.shape[2]
+        noisy = noise.any(2).any(0).cpu()
         diffusion = sources * float(noise.square().sum(1).max())
 
     fields = speeds.new_full((dimension + 1, len(actions), len(states)), math.nan)
@@ -61,7 +64,7 @@ def measure_scales(equation: Equation, cells: list[int], device: torch.device) -
             roughness = max(roughness, count * float(bends.nan_to_num(posinf=0).max()))
     # The midpoint rule over c cells is off by c^2 / 24 of a second difference. Allow size / (4 cells).
     smooth_cells = math.sqrt(6 / roughness) if roughness else math.inf
-    return Scales(top.cpu(), is_steady(speeds.abs(), top), variation, smooth_cells, diffusion, sources)
+    return Scales(top.cpu(), is_steady(speeds.abs(), top), variation, smooth_cells, diffusion, sources, noisy)
 
 
 def _lines_along_each_axis(domain: Box, cells: list[int]) -> list[Tensor]:

@@ -2,19 +2,42 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.models.base import Barrier, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation, StraightLines
 from torchrl_fe.models.integration import MIDPOINT, RUNGE_KUTTA_4, Arrival, Integrator
 from torchrl_fe.models.ode import EquationModel, as_outcomes
 
+_NEWTON_STEPS = 3
+_FURTHEST = 10
+
+
+class RowClock(NamedTuple):
+    """A time step for each row: until, on every noisy axis, noise has spread or drift has moved it far enough."""
+
+    spreads: Tensor  # [d]
+    strides: Tensor
+    noisy: Tensor
+    shortest: float
+    longest: float
+
+    def durations(self, velocities: Tensor, noise: Tensor) -> Tensor:
+        rates = (noise.square().sum(2) / self.spreads.square()).maximum(velocities.abs() / self.strides)
+        # No axis may go much further than that while another is waited for.
+        rate = rates.where(self.noisy, math.inf).amin(1).maximum(rates.amax(1) / _FURTHEST)
+        return rate.reciprocal().clamp(self.shortest, self.longest)
+
 
 @dataclass(frozen=True)
 class SdeModel(EquationModel):
     """Each outcome is a jump of +-sqrt(q dt) sigma_j, and then the flow.
+
+    Interpolation spreads each arrival further, so the jumps are shortened until the variance in all is right.
 
     Where an end cuts a pair of jumps to the shares s+ and s-, the pair keeps its mean of zero by the chances
     s- : s+, and lasts s+ s- dt, which is how long a Brownian motion takes to leave that interval.
@@ -22,6 +45,8 @@ class SdeModel(EquationModel):
 
     jump_checks: int  # how often a jump looks for the terminal set
     sources: int  # q
+    mesh: Mesh
+    clock: RowClock | None = None  # in place of the shared time step
 
     @property
     def outcome_count(self) -> int:
@@ -33,7 +58,11 @@ class SdeModel(EquationModel):
         equation = self.equation
         starts, held = every_pair(states, actions)
         noise = _noise_outside_the_terminal_set(equation, starts, held)
-        jumps = math.sqrt(noise.shape[2] * self.time_step.dt) * noise.permute(2, 0, 1)
+        dt = self._durations(starts, held, noise)
+        integrator = Integrator(equation, MIDPOINT, equation.discount, barrier)
+        calm = integrator.advance(starts, held, dt, self.time_step.substeps)
+        jumps = (noise.shape[2] * dt[:, None]).sqrt() * noise.permute(2, 0, 1)
+        jumps = jumps * self._shortening(calm.states, jumps)[:, None]
         pairs = [
             [_jump(equation, starts, sign * jump, self.jump_checks) for sign in (1, -1)] for jump in jumps
         ]
@@ -43,15 +72,42 @@ class SdeModel(EquationModel):
         times = shares.prod(1)
         # A pair that lasts less is taken more often, so that every direction diffuses at its own rate.
         chances = shares.flip(1) / shares.sum(1, keepdim=True) * (1 / times / (1 / times).sum(0))[:, None]
-        integrator = Integrator(equation, MIDPOINT, equation.discount, barrier)
+        is_whole = (times > 1 - 1e-9).all(0) & ~calm.ended
         branches = []
-        for pair, pair_chances, time in zip(pairs, chances, times * self.time_step.dt, strict=True):
+        for pair, pair_chances, time in zip(pairs, chances, times * dt, strict=True):
             for side, chance in zip(pair, pair_chances, strict=True):
                 flowed = integrator.advance(side.states, held, time, self.time_step.substeps)
+                # Noise builds up over the step, so on average the reward sees half of it.
+                halved = (flowed.rewards + calm.rewards) / 2
+                flowed = flowed._replace(rewards=halved.where(is_whole & ~flowed.ended, flowed.rewards))
                 if side.ended.any():
                     flowed = _either(side.ended, self._ended_by_noise(starts, held, side, time), flowed)
                 branches.append((chance, flowed))
         return as_outcomes(branches, len(actions), equation.discount)
+
+    def _durations(self, starts: Tensor, held: Tensor, noise: Tensor) -> Tensor:
+        if self.clock is None:
+            return torch.full_like(starts[:, 0], self.time_step.dt)
+        free = ~self.equation.in_terminal_set(starts)
+        velocities = starts.new_zeros(starts.shape)
+        velocities[free] = self.equation.velocities(starts[free], held[free])
+        return self.clock.durations(velocities, noise)
+
+    def _shortening(self, centres: Tensor, jumps: Tensor) -> Tensor:
+        """`[B]`, by Newton's method. The variance is convex and piecewise linear in it."""
+        widths = self.mesh.widths
+        places = (centres - self.mesh.domain.low.to(widths.device)) / widths
+        jumps = torch.cat([jumps, -jumps]) / widths
+        variances = jumps.square().mean(0)
+        wanted = variances.square().sum(1)  # each axis counts by its own share of the noise
+        share = torch.ones_like(wanted)
+        for _ in range(_NEWTON_STEPS):
+            fractions = torch.addcmul(places, share[:, None], jumps).remainder_(1)
+            added = ((fractions * (1 - fractions)).mean(0) * variances).sum(1)
+            slope = 2 * share * wanted + ((jumps * (1 - 2 * fractions)).mean(0) * variances).sum(1)
+            excess = (share.square() - 1) * wanted + added
+            share = (share - excess / slope.clamp(min=1e-300)).clamp(0, 1)
+        return share
 
     def _ended_by_noise(self, starts: Tensor, held: Tensor, jump: Arrival, time: Tensor) -> Arrival:
         """It earns the rate of its start for as long as the pair lasts."""

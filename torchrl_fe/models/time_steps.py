@@ -7,7 +7,7 @@ import torch
 
 from torchrl_fe.models.scales import Scales
 
-_STRIDE = 1.6  # the longer step, in sqrt(cells) cells at top speed
+STRIDE = 1.6  # the longer step, in sqrt(cells) cells at top speed
 LONG_AND_SHORT = (1, 1 / 5)  # shares of it; hitting or missing can hang on when the action switches
 FORGOTTEN = 40  # after this many time constants of the discount, what follows is below rounding
 
@@ -25,7 +25,8 @@ def longer_steps(scales: Scales, cells: list[int], pace: float, shares: tuple[fl
     Holding an action costs about dt, and interpolating about width^2 / dt for each unit of time.
     """
     counts = torch.tensor(cells, dtype=torch.float64)
-    dt = 1 / max(float((scales.speeds * counts.sqrt()).max()) / _STRIDE, pace * math.sqrt(min(cells)))
+    per_time = max(float((scales.speeds * counts.sqrt()).max()) / STRIDE, pace * math.sqrt(min(cells)))
+    dt = 1 / (per_time or scales.diffusion or 1.0)
     # Whole cells, so that a flow at constant speed lands on vertices and is not smeared.
     pitch = float((scales.speeds * counts * scales.steady).max())
     return [round(share * dt * pitch) / pitch if share * dt * pitch >= 1 else share * dt for share in shares]

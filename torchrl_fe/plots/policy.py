@@ -37,7 +37,12 @@ def plot_policy(
     figure, (left, right, *more) = new_figure(3 if isinstance(mesh, TreeMesh) else 2)
     if isinstance(mesh, TreeMesh):
         view.outline(more[0], *mesh.leaf_boxes())
-    view.draw(left, policy.value(view.states, t), "Value")
+    values = policy.value(view.states, t)
+    view.draw(
+        left,
+        values.where(values.isfinite(), np.nan),
+        "Value" if values.isfinite().all() else "Value (blank: infeasible)",
+    )
     best, choices = policy.q_values(view.states, t).max(-1)
     title = "Action" if best.isfinite().all() else "Action (blank: none is allowed)"
     if policy.is_continuous and policy.actions[0].numel() == 1:

@@ -22,6 +22,8 @@ from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.outputs import FilePath
 
 _CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
+# A reader of version 1 would overlook these, and act wrongly.
+_SINCE_VERSION_2 = {"anchor", "clearance", "clone", "commands", "memory"}
 _PAIRS_PER_PART = 1 << 16
 _PAIRS_PER_DEVICE_PART = 1 << 21
 
@@ -130,7 +132,9 @@ class Policy(TensorsAndSettings):
         """Write a safetensors file that `fe.load` reads. It replaces only a policy, whole or not at all."""
         self._require_only_data("saved")
         contents = {"settings": self.settings, "report": self.report}
-        write_archive(path, POLICY_FILE, Archive(self.kind, dict(self.named_buffers()), contents))
+        tensors = dict(self.named_buffers())
+        version = 1 if _SINCE_VERSION_2.isdisjoint([*tensors, *self.settings]) else 2
+        write_archive(path, POLICY_FILE, Archive(self.kind, tensors, contents), version)
 
     def export(self, path: FilePath, *, precision: str = "float32") -> None:
         """Write an ONNX controller, which takes `state` `[B, d]` and gives `action`, `value`, `q_values`, `valid`.

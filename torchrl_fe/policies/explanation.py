@@ -24,11 +24,14 @@ class Explanation:
     outside: Tensor  # [...]
 
 
-def remoteness(sites: Neighbours, bounds: Tensor, states: Tensor) -> Tensor:
-    """How far each state is from the log, where above 1 counts as outside it."""
+def remoteness(sites: Neighbours, bounds: Tensor, states: Tensor, copies: int = 1) -> Tensor:
+    """How far each state is from the log, where above 1 counts as outside it.
+
+    `copies` says how many sites lie at each state, if a model made them.
+    """
 
     def distance(queries: Tensor, skipped: int) -> Tensor:
-        separations = sites.search(queries, _NEAREST + 1)[1].flatten(1).sort().values
+        separations = sites.search(queries, _NEAREST + 1)[1].flatten(1).sort().values[:, ::copies]
         return sites.metric.distance(
             separations[:, skipped : min(_NEAREST + skipped, len(sites.points))]
         ).mean(1)

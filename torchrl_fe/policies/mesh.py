@@ -9,14 +9,18 @@ from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.tree import TreeMesh
-from torchrl_fe.laws.mesh import MeshLaw
+from torchrl_fe.laws.base import Time
+from torchrl_fe.laws.mesh import MeshLaw, Steering
 from torchrl_fe.policies.base import Policy
+
+_STEERING_NAMES = ("commands", "command_values", "command_limits")  # in a file
 
 
 class MeshPolicy(Policy):
     """`q_values` interpolates Q and `value` interpolates V = max Q, linearly in each simplex and in time.
 
-    A state outside the box counts as the nearest one inside, after periodic axes are wrapped.
+    A state outside the box counts as the nearest one inside, after periodic axes are wrapped. With an
+    `Interval`, `act` is continuous, and `actions` are the few levels that `q_values` speaks of.
 
     Attributes:
         values: Q, `[layers, vertices, m]`. With a horizon, layer s has s steps to go; otherwise there is one.
@@ -45,9 +49,13 @@ class MeshPolicy(Policy):
             "tree": mesh.children if isinstance(mesh, TreeMesh) else None,
             "permitted": law.permitted,
             "visited": visited,
+            "clearance": law.clearance,
+            **dict(zip(_STEERING_NAMES, law.steering or (), strict=False)),
         }
         roots = mesh.roots if isinstance(mesh, TreeMesh) else mesh
         settings = {**settings, "cells": roots.cells, "boundary": [list(faces) for faces in domain.faces]}
+        if isinstance(roots, KuhnMesh) and roots.anchor is not None:
+            settings["anchor"] = roots.anchor
         policy = cls(
             {name: tensor for name, tensor in tensors.items() if tensor is not None}, settings, report
         )
@@ -57,10 +65,45 @@ class MeshPolicy(Policy):
 
     def _derive(self) -> MeshLaw:
         domain = Box(self.bounds[0], self.bounds[2], self.settings["boundary"])
-        roots = KuhnMesh(domain, self.settings["cells"], self.device, self.backend)
+        roots = KuhnMesh(
+            domain, self.settings["cells"], self.device, self.backend, self.settings.get("anchor")
+        )
         tree = self._buffers.get("tree")
         mesh = roots if tree is None else TreeMesh(roots, tree)
-        return MeshLaw(mesh, self.values, self.horizon, self._buffers.get("permitted"))
+        stored = self._buffers
+        steering = Steering(*map(self.get_buffer, _STEERING_NAMES)) if "commands" in stored else None
+        return MeshLaw(
+            mesh, self.values, self.horizon, stored.get("permitted"), steering, stored.get("clearance")
+        )
+
+    @property
+    def is_continuous(self) -> bool:
+        return "commands" in self._buffers and self._allowed is None
+
+    def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+        if self.is_continuous:
+            return self._derived().commands(states, t).view(-1, *self.actions.shape[1:])
+        return super().decide(states, t, running)
+
+    def is_feasible(self, x: Any, t: Any = 0) -> Tensor:
+        """Whether the task can be done from each state. Where it cannot, `value` is -inf."""
+        return self._answer(self._derived().is_feasible, x, t)
+
+    def gradient(self, x: Any, t: Any = 0) -> Tensor:
+        """`[..., d]`: of the value, by differences over a cell on either side, or on one side at a face."""
+        return self._answer(self._gradient, x, t)
+
+    def _gradient(self, states: Tensor, t: Time) -> Tensor:
+        domain = self.mesh.domain
+        states = domain.confine_(states.to(torch.float64, copy=True))
+        slopes = []
+        for axis, step in enumerate(self.mesh.widths.diag()):
+            ahead, behind = (domain.confine_(states + sign * step) for sign in (1, -1))
+            run = 2 * step[axis] if domain.periodic[axis] else (ahead - behind)[:, axis]
+            slopes.append(
+                (self.free_law.finite_values(ahead, t) - self.free_law.finite_values(behind, t)) / run
+            )
+        return torch.stack(slopes, 1)
 
     @property
     def mesh(self) -> Mesh:

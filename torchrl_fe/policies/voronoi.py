@@ -116,7 +116,11 @@ class VoronoiPolicy(Policy):
     def remoteness(self, x: Any) -> Tensor:
         """How far each state is from the logged ones, as a multiple of what counts as outside the data."""
         states, batch = self._as_states("x", x)
-        return remoteness(self.predictor.sites.neighbours, self.bounds, states).reshape(batch)
+        sites = self.predictor.sites.neighbours
+        if count := self.settings.get("logged_sites"):  # the others fill the gaps among the ids of a table
+            groups = self.get_buffer("site_columns")[:count]
+            sites = dataclasses.replace(sites, points=sites.points[:count], groups=groups)
+        return remoteness(sites, self.bounds, states, self.settings.get("site_copies", 1)).reshape(batch)
 
     def explain(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Explanation:
         """The decision at each state, with the logged rows that predict what each action would do there."""

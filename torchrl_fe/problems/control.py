@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box, require_box
-from torchrl_fe.models.actions import as_action_set
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.models.flows import Equation
+from torchrl_fe.models.interval import Interval, as_actions, levels_and_interval
 from torchrl_fe.models.simulator import Simulator
 from torchrl_fe.models.user_functions import UserFunction, require_function
 from torchrl_fe.support.checks import as_names, as_states, require_choice
@@ -24,12 +24,13 @@ class ControlProblem:
 
     Args:
         dynamics: `(x, u) -> dx/dt [B, d]`.
-        actions: `[m]` or `[m, c]`.
+        actions: `[m]` or `[m, c]`, or a `fe.Interval`.
         domain: the box, and what its faces do.
-        gamma: the discount per unit of time. 1 needs a horizon when solving.
+        gamma: the discount per unit of time. 1 is for a horizon, or for problems that end or come to rest.
         running_reward: r, `(x, u) -> [B]`, per unit of time; 0 if not given.
         terminal_reward: R, `x -> [B]`, paid at an exit or in the terminal set; 0 if not given.
         is_terminal: `x -> bool [B]`, true inside targets and obstacles.
+        discount_rate: in place of `gamma`, which is then exp(-discount_rate).
         noise: sigma, `(x, u) -> [B, d, q]`, for dx = f dt + sigma dW.
         allowed: `x -> bool [B, m]`, the actions that may be taken. Acting then needs it too.
         dtype: the float type that the functions get.
@@ -41,11 +42,12 @@ class ControlProblem:
         dynamics: Callable[[Tensor, Tensor], Tensor],
         actions: Any,
         domain: Box,
-        gamma: float,
+        gamma: float | None = None,
         running_reward: Callable[[Tensor, Tensor], Tensor] | None = None,
         terminal_reward: Callable[[Tensor], Tensor] | None = None,
         is_terminal: Callable[[Tensor], Tensor] | None = None,
         *,
+        discount_rate: float | None = None,
         noise: Callable[[Tensor, Tensor], Tensor] | None = None,
         allowed: Allowed | None = None,
         dtype: torch.dtype = torch.float64,
@@ -64,15 +66,25 @@ class ControlProblem:
         for name in ("running_reward", "terminal_reward", "is_terminal", "noise", "allowed"):
             if getattr(self, name) is not None:
                 require_function(name, getattr(self, name))
-        self.actions = as_action_set(actions, "cpu")
+        self.actions = as_actions(actions)
+        if allowed is not None and isinstance(self.actions, Interval):
+            raise ValueError("allowed masks a list of actions; with an Interval, list some levels instead")
         self.domain = domain
         self.dtype = dtype
-        self.gamma = Discount.of(gamma).gamma
+        self.discount = Discount.stated(gamma, discount_rate)
+        self.gamma = self.discount.gamma
         self.starts = None if starts is None else as_states("starts", starts, domain.dimension, "cpu")[0]
         self.state_names = as_names("state_names", state_names, domain.dimension)
 
+    @property
+    def is_random(self) -> bool:
+        return self.noise is not None
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some constructor arguments changed."""
+        if changes.keys().isdisjoint(["gamma", "discount_rate"]):
+            changes["gamma"] = self.discount if self.gamma == self.discount.gamma else self.gamma
+        changes.setdefault("gamma", None)
         return rebuilt(self, ControlProblem, changes)
 
     def simulator(self, dt: float, substeps: int | None = None, seed: int = 0) -> Simulator:
@@ -87,10 +99,12 @@ def equation_of(problem: ControlProblem) -> Equation:
     def checked(name: str, *shape: int | None) -> UserFunction:
         return UserFunction(name, getattr(problem, name), shape, problem.dtype, name == "is_terminal")
 
+    levels, interval = levels_and_interval(problem.actions)
     return Equation(
         problem.domain,
-        problem.actions,
-        Discount.of(problem.gamma),
+        levels,
+        problem.discount if problem.gamma == problem.discount.gamma else Discount.of(problem.gamma),
+        interval=interval,
         dynamics=checked("dynamics", dimension),
         running_reward=checked("running_reward"),
         terminal_reward=checked("terminal_reward"),

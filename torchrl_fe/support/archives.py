@@ -13,7 +13,7 @@ from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.outputs import FileKind, FilePath, as_path, replacing
 
 FORMAT = "torchrl_fe"
-VERSION = 1
+VERSION = 2  # the newest; a file that needs nothing of it is written as version 1
 LEARNER = "FERL learner"
 CHECKPOINT = "checkpoint"
 
@@ -69,14 +69,14 @@ def checksum(tensors: Mapping[str, Tensor], text: str) -> str:
     return f"{total:08x}"
 
 
-def write_archive(path: FilePath, file_kind: FileKind, archive: Archive) -> None:
+def write_archive(path: FilePath, file_kind: FileKind, archive: Archive, version: int = 1) -> None:
     """Write a file whole, over nothing but an earlier one of `file_kind`."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     stored = {name: tensor.cpu().contiguous() for name, tensor in archive.tensors.items()}
     text = json.dumps({"kind": archive.kind, **archive.contents})
-    metadata = {"format": FORMAT, "version": str(VERSION), "contents": text, "crc32": checksum(stored, text)}
+    metadata = {"format": FORMAT, "version": str(version), "contents": text, "crc32": checksum(stored, text)}
     with replacing(path, file_kind) as draft:
         try:
             save_file(stored, draft, metadata)
@@ -97,10 +97,10 @@ def read_archive(path: FilePath) -> Archive:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} holds tensors, but torchrl_fe did not write it")
-            if metadata.get("version") != str(VERSION):
+            if metadata.get("version") not in [str(number + 1) for number in range(VERSION)]:
                 raise ValueError(
                     f"{path} has format version {metadata.get('version')!r}, and this torchrl_fe reads "
-                    f"version {VERSION}; upgrade torchrl_fe"
+                    f"up to version {VERSION}; upgrade torchrl_fe"
                 )
             # Copies, because the tensors map a file that may be overwritten while they are in use.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118

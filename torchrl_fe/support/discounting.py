@@ -25,8 +25,19 @@ class Discount(NamedTuple):
     @classmethod
     def of(cls, gamma: Any) -> Self:
         """From a user's `gamma`, which must lie in (0, 1]."""
+        if isinstance(gamma, cls):
+            return gamma
         gamma = as_number("gamma", gamma, high=1, ends="(]")
-        return cls(gamma, -math.log(gamma))
+        return cls(gamma, abs(math.log(gamma)))
+
+    @classmethod
+    def stated(cls, gamma: Any, discount_rate: Any) -> Self:
+        """From whichever of the two a user gave."""
+        if (gamma is None) == (discount_rate is None):
+            raise ValueError("give one of gamma and discount_rate; gamma = 1 is no discount")
+        if gamma is None:
+            return cls.at_rate(as_number("discount_rate", discount_rate, ends="[)"))
+        return cls.of(gamma)
 
     @classmethod
     def at_rate(cls, rate: float) -> Self:

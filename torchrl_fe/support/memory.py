@@ -20,6 +20,10 @@ _CGROUP_FILES = {
 }
 
 
+class TooLarge(ValueError):
+    """The work would not fit in memory."""
+
+
 def require_memory(needed: float, device: torch.device | str, work: str, remedy: str) -> None:
     """Raise unless `needed` bytes, and the scratch space that goes with them, are free."""
     if needed <= _ALWAYS_FITS:
@@ -27,7 +31,7 @@ def require_memory(needed: float, device: torch.device | str, work: str, remedy:
     needed += min(_SCRATCH_PER_BYTE * needed, _MOST_SCRATCH)
     free, where = free_memory(torch.device(device))
     if needed > free:
-        raise ValueError(
+        raise TooLarge(
             f"{work} needs about {needed / 1e9:,.1f} GB of memory, "
             f"but {max(free, 0) / 1e9:,.1f} GB are free {where}; {remedy}"
         )

@@ -9,7 +9,7 @@ from onnx import ModelProto
 from torchrl_fe.export.onnx.clone import clone_values, commands
 from torchrl_fe.export.onnx.graph import Graph, Value
 from torchrl_fe.export.onnx.memory import memory_after, past_steps, state_with
-from torchrl_fe.export.onnx.mesh import mesh_values
+from torchrl_fe.export.onnx.mesh import mesh_commands, mesh_values
 from torchrl_fe.export.onnx.voronoi import voronoi_values
 from torchrl_fe.export.precision import require_float32_suffices
 from torchrl_fe.laws.clone import CloneLaw
@@ -50,7 +50,7 @@ def onnx_model(controller: Controller, precision: str) -> ModelProto:
         valid = valid & (allowed.count(1) > 0)
 
     q, value = _WRITERS[type(controller.law)](graph, controller.law, states, times, allowed)
-    actions = _best_actions(graph, controller, states, q, valid)
+    actions = _best_actions(graph, controller, states, times, q, valid)
     graph.output("action", actions, ["batch", *controller.actions.shape[1:]])
     graph.output("value", value.where(valid, np.nan), ["batch"])
     graph.output("q_values", q.where(valid.unsqueeze(1), np.nan), ["batch", m])
@@ -68,7 +68,9 @@ def _checked(rows: Value, harmless: Any) -> tuple[Value, Value]:
     return rows.where(sound, harmless), (~sound).count(1).equals(0)
 
 
-def _best_actions(graph: Graph, controller: Controller, states: Value, q: Value, valid: Value) -> Value:
+def _best_actions(
+    graph: Graph, controller: Controller, states: Value, times: Value | None, q: Value, valid: Value
+) -> Value:
     """A bad row gets one more action, which is NaN, or a whole number far from any in use."""
     actions = controller.actions.cpu().numpy()
     blank = np.zeros_like(actions[:1])
@@ -79,8 +81,12 @@ def _best_actions(graph: Graph, controller: Controller, states: Value, q: Value,
     elif actions.dtype.kind == "u":
         blank[:] = np.iinfo(actions.dtype).max
     law = controller.law
+    numbers = None
     if isinstance(law, CloneLaw) and law.imitation.is_continuous:
         numbers = commands(law.imitation, states.double())
+    elif isinstance(law, MeshLaw) and law.steering is not None:
+        numbers = mesh_commands(law, states.double(), times)
+    if numbers is not None:
         numbers = numbers if actions.dtype.kind == "f" else (numbers + 0.5).floor()
         numbers = numbers.where(valid.unsqueeze(1), blank.reshape(1, -1))
         return numbers.reshape(-1, *actions.shape[1:]).to(actions.dtype)

@@ -3,11 +3,13 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 from torch import Tensor
 
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS, solve_fixed_point
+from torchrl_fe.bellman.search import ActionSearch
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.box import Box, require_box
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
@@ -17,6 +19,7 @@ from torchrl_fe.methods.ferl.direct import DirectValues, apply_general_rule
 from torchrl_fe.methods.ferl.paper import apply_published_rules
 from torchrl_fe.models.actions import as_action_set, holds_words, place_of_word, places_in
 from torchrl_fe.models.flow_statistics import FlowStatistics
+from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.learned_crossing import LearnedCrossing
 from torchrl_fe.models.learned_flow import replay_models
 from torchrl_fe.models.segments import Segments, as_segments
@@ -58,7 +61,7 @@ class FERL:
     """Learns Q-values on a Kuhn mesh of `domain` from segments of trajectories.
 
     Args:
-        actions: `[m]` or `[m, c]` numbers, or words.
+        actions: `[m]` or `[m, c]` numbers, or words; or a `fe.Interval`, whose levels it then observes.
         gamma: the discount per unit of time, below 1.
         cells: along each axis; one number, or one for each.
         method: "replay" averages the flow and solves it; "online" applies the general rule as segments
@@ -90,6 +93,11 @@ class FERL:
         rule = {"step_size": step_size, "least_coordinate": least_coordinate, "batch_size": batch_size}
         foreign = {name: value for name, value in rule.items() if name not in _RULE_OPTIONS[method]}
         refuse_options(f"does not apply to method {method!r}", **foreign)
+        self.interval = actions if isinstance(actions, Interval) else None
+        if self.interval is not None:
+            if method != "replay":
+                raise ValueError(f"method {method!r} needs a list of actions; list some, or use 'replay'")
+            actions = self.interval.levels
         if holds_words(actions) and len(actions):
             action_names = actions
             actions = range(len(actions))
@@ -181,6 +189,8 @@ class FERL:
         if self.direct is not None:
             refuse_options("applies only to method 'replay'", longer_step=longer_step, tol=tol)
         longer_step = longer_step is None or as_switch("longer_step", longer_step)
+        if self.interval is not None and not longer_step:
+            raise ValueError("longer_step = False needs a list of actions, not an Interval; leave it out")
         return self.present_policy(longer_step, None if tol is None else as_number("tol", tol))
 
     def present_policy(self, longer_step: bool = True, tol: float | None = None) -> MeshPolicy:
@@ -191,9 +201,9 @@ class FERL:
                 f"nothing is learned yet: observe segments that take time and start in {self.domain}"
             )
         if self.direct is None:
-            q, solved = self._replay(longer_step, tol)
+            law, solved = self._replay(longer_step, tol)
         else:
-            q = self.direct.filled(self.statistics.lowest_return())
+            law = MeshLaw(self.mesh, self.direct.filled(self.statistics.lowest_return())[None], None)
             solved = {"sweeps": 0, "error_bound": None}
         report = {
             "algorithm": "ferl",
@@ -209,17 +219,24 @@ class FERL:
             "seconds": time.perf_counter() - started,
         }
         settings = common_settings(self.discount, None, self.state_names, self.action_names)
-        return MeshPolicy.from_law(
-            MeshLaw(self.mesh, q[None], None), self.actions, settings, report, self.visited()
-        )
+        return MeshPolicy.from_law(law, self.actions, settings, report, self.visited())
 
-    def _replay(self, longer_step: bool, tol: float | None) -> tuple[Tensor, dict[str, Any]]:
+    def _replay(self, longer_step: bool, tol: float | None) -> tuple[MeshLaw, dict[str, Any]]:
         crossing = LearnedCrossing(self.statistics, self.statistics.lowest_return())
-        models = replay_models(crossing) if longer_step else [crossing]
+        models = replay_models(crossing, self.interval) if longer_step else [crossing]
         table = Table.build(models, self.mesh, self.mesh, self.mesh.backend)
-        solution = solve_fixed_point(table.operator(), tol)
+        search = None if self.interval is None else ActionSearch(models, self.mesh, self.interval)
+        table = table if search is None else search.widened(table)
+        exactly = partial(solve_fixed_point, table.operator(), tol, None)
+        solution = exactly(None) if search is None else search.solve(table, None, exactly)
         report = {"sweeps": solution.sweeps, "error_bound": solution.error_bound, **table.footprint()}
-        return table.q_values(solution.values[0], last_use=True), report
+        if search is not None:
+            search.smooth(table, solution.values[0])
+        commands = None if search is None else search.commands(table, solution.values[0])
+        law = MeshLaw(self.mesh, table.q_values(solution.values[0], last_use=True)[None], None)
+        return law if search is None or commands is None else law.steered(
+            commands[None], search.interval
+        ), report
 
     def refine(self, cells: Any = None) -> Self:
         """Move to a finer mesh, by default of twice the cells, keeping what was learned (Remark 3)."""
@@ -251,7 +268,8 @@ class FERL:
         if "discount_rate" in contents:
             options["gamma"] = Discount(options["gamma"], contents["discount_rate"])
         domain = Box(tensors["low"], tensors["high"], contents["boundary"])
-        learner = cls(domain, tensors["actions"], **options, device=device)
+        actions = Interval(*contents["interval"]) if "interval" in contents else tensors["actions"]
+        learner = cls(domain, actions, **options, device=device)
         learner.restore(archive)
         return learner
 
@@ -271,6 +289,8 @@ class FERL:
             "segments": self.segments,
             "skipped": self.skipped,
         }
+        if self.interval is not None:
+            contents["interval"] = [self.interval.low.tolist(), self.interval.high.tolist()]
         return Archive(LEARNER, tensors, contents)
 
     def restore(self, state: Archive) -> None:
@@ -301,7 +321,9 @@ class FERL:
                 place_of_word(word, self.action_names, "the learner's actions") for word in data.action_names
             ]
             taken = taken.new_tensor(places)[taken.long()]
-        return places_in(self.actions, taken)
+        return (
+            places_in(self.actions, taken) if self.interval is None else self.interval.nearest_levels(taken)
+        )
 
     def _ready_for_crossings(self, data: Transitions) -> Transitions:
         lengths = cells_moved(self.mesh, self.domain.displacement(data.states, data.next_states))

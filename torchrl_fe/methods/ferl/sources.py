@@ -71,9 +71,10 @@ def learner_for(source: Any, settings: FerlSettings, exploration: Exploration) -
     options = given(**vars(settings))
     gamma = None if settings.gamma is None else as_number("gamma", settings.gamma, high=1)
     if isinstance(source, ControlProblem | System):
-        options = {
-            name: getattr(source, name) for name in ("domain", "actions", "gamma", "state_names")
-        } | options
+        if gamma is None and not source.discount.rate:
+            raise ValueError("learn_ferl needs a gamma below 1; give one, or use solve_hjb")
+        stated = {name: getattr(source, name) for name in ("domain", "actions", "state_names")}
+        options = stated | {"gamma": source.discount} | options
     elif isinstance(source, Environments):
         options.setdefault("gamma", DEFAULT_GAMMA)
         options["actions"] = source.default_actions() if settings.actions is None else settings.actions

@@ -23,7 +23,7 @@ def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]
     cells = [math.ceil(count / coarsening) for count in mesh.cells]
     if mesh.size < _WORTH_A_COARSE_START or task.allowed is not None or cells == mesh.cells:
         return None
-    coarse = KuhnMesh(mesh.domain, cells, mesh.device, mesh.backend)
+    coarse = KuhnMesh(mesh.domain, cells, mesh.device, mesh.backend, task.rest and task.rest.state)
     operator = build_table(task, scheme_on(coarse)).operator()
     values = solve_fixed_point(operator, start=coarse_start(task, coarse, scheme_on)).values[0]
     parts = chunks("Refining the values", mesh.size, _VERTICES_PER_CHUNK)

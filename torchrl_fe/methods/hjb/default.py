@@ -1,27 +1,19 @@
 """The default method, as a row of named stages."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.assembly import assemble
-from torchrl_fe.bellman.fixed_point import solve_fixed_point
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.coarse_start import coarse_start
-from torchrl_fe.methods.hjb.obstacles import cautious_table, with_cautious_ranking
+from torchrl_fe.methods.hjb.for_ever import ForEver
+from torchrl_fe.methods.hjb.ranking import ranked
 from torchrl_fe.methods.hjb.refinement import refine
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.tables import (
-    Scheme,
-    Solved,
-    Task,
-    build_checked_table,
-    solve_over_time,
-    stationary,
-)
+from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, solve_over_time
+from torchrl_fe.methods.hjb.usual_actions import with_usual_actions
 
 _SAMPLED_VERTICES = 512
 _NEGLIGIBLE_GAIN = 0.005  # on average, as a share of the range of the values
@@ -29,6 +21,13 @@ _NEGLIGIBLE_GAIN = 0.005  # on average, as a share of the range of the values
 
 def solve(task: Task, roots: KuhnMesh, settings: HjbSettings) -> Solved:
     """Refine the mesh if asked to, choose the time steps, and solve."""
+    if settings.dt is None:
+        pilot = HjbSettings(horizon=settings.horizon)
+        task = with_usual_actions(task, roots, lambda task, coarse: _solve_as_stated(task, coarse, pilot))
+    return _solve_as_stated(task, roots, settings)
+
+
+def _solve_as_stated(task: Task, roots: KuhnMesh, settings: HjbSettings) -> Solved:
     mesh: Mesh = roots
     start = None
     if settings.max_vertices is not None:
@@ -42,32 +41,17 @@ def solve(task: Task, roots: KuhnMesh, settings: HjbSettings) -> Solved:
 def _solve_for_ever(task: Task, offered: Scheme, settings: HjbSettings, start: Tensor | None) -> Solved:
     """The short time step doubles the table, so where nothing ends it must earn its place."""
     equation = task.equation
-    limits = (settings.tol, settings.max_sweeps)
-    scheme = offered if equation.can_end or task.allowed else offered.first(1)
-    table = build_checked_table(task, scheme)
-    if start is None:
+    needs_both = equation.can_end or task.allowed or offered.one_cell is not None
+    scheme = offered if needs_both else offered.first(1)
+    if start is None and equation.discount.rate:
         count = len(scheme.models)
         start = coarse_start(task, scheme.mesh, lambda coarse: semi_lagrangian(task, coarse).first(count))
-    solution = solve_fixed_point(table.operator(), *limits, start)
-    if len(scheme.models) < len(offered.models) and _shorter_step_pays(offered, solution.values[0]):
-        del table
-        scheme = offered
-        table = build_checked_table(task, scheme)
-        solution = solve_fixed_point(table.operator(), *limits, solution.values[0])
-
-    cautious = None
-    if equation.has_terminal_set and task.allowed is None and len(scheme.models) > 1:
-        cautious = cautious_table(scheme, table, solution.values[0])
-    solved = stationary(scheme, table, solution)
-    if cautious is None:
-        return solved
-    second = solve_fixed_point(cautious.operator(), *limits, solution.values[0])
-    q = with_cautious_ranking(solved.law.q[0], cautious.q_values(second.values[0], last_use=True))
-    report = solved.report | {
-        "error_bound": max(solution.error_bound, second.error_bound),
-        "obstacle_sweeps": second.sweeps,
-    }
-    return Solved(dataclasses.replace(solved.law, q=q[None]), report)
+    problem = ForEver.solve(task, scheme, settings, start)
+    if len(scheme.models) < len(offered.models) and _shorter_step_pays(offered, problem.values):
+        start = problem.values
+        del problem
+        problem = ForEver.solve(task, offered, settings, start)
+    return ranked(problem, settings)
 
 
 def _shorter_step_pays(scheme: Scheme, values: Tensor) -> bool:

@@ -48,11 +48,6 @@ def cautious_table(scheme: Scheme, table: Table, values: Tensor) -> Table | None
     return cautious if cautious.per_node(lambda rows: rows.notes[_AT_RISK]).any() else None
 
 
-def with_cautious_ranking(q: Tensor, cautious_q: Tensor) -> Tensor:
-    """Q with the V of `q`, and the order of actions of `cautious_q`."""
-    return q.amax(1, keepdim=True) + (cautious_q - cautious_q.amax(1, keepdim=True))
-
-
 def _crash_risks(model: EquationModel, mesh: Mesh, vertices: Tensor, crash: Tensor) -> Tensor:
     """`[B, m]`: the share of states around each vertex that run into a terminal state paying below `crash`."""
     equation = model.equation

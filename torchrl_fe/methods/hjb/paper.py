@@ -75,7 +75,7 @@ def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
     table = build_checked_table(task, scheme)
     start = coarse_start(task, mesh, partial(_for_ever, equation))
     solved = stationary(
-        scheme, table, solve_fixed_point(table.operator(), settings.tol, settings.max_sweeps, start)
+        task, scheme, table, solve_fixed_point(table.operator(), settings.tol, settings.max_sweeps, start)
     )
     return solved._replace(report=solved.report | {"dt": None})  # each row has its own
 

@@ -4,31 +4,38 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.table import bytes_held_here
+from torchrl_fe.bellman.totals import NO_TOTAL
+from torchrl_fe.evaluation.check import check
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
 from torchrl_fe.methods.hjb import default, paper
+from torchrl_fe.methods.hjb.rest import find_rest
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.tables import Solved, Task, require_room
+from torchrl_fe.methods.mesh_choice import ACCURACY, SECONDS, choose_cells
 from torchrl_fe.models.constraints import Allowed, permitted
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.user_functions import UserFunction
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem, equation_of
-from torchrl_fe.support.checks import Device, as_count, as_device
+from torchrl_fe.support.checks import Device, as_count, as_device, as_number, refuse_options
 from torchrl_fe.support.monitoring import entry_point
 
 
 @entry_point
 def solve_hjb(
     problem: ControlProblem,
-    cells: Any,
+    cells: Any = None,
     *,
+    accuracy: float | None = None,
+    seconds: float | None = None,
     max_vertices: int | None = None,
     method: str = "default",
     dt: float | None = None,
@@ -45,15 +52,20 @@ def solve_hjb(
     """The value function and a feedback law for a problem whose equation is known.
 
     Args:
-        cells: along each axis; one number, or one for each.
+        cells: along each axis; one number, or one for each. If not given, it solves on finer and finer meshes,
+            and `report["accuracy"]` says how far it came.
+        accuracy: without `cells`, how near the promised and the earned return must be, and the values on the last
+            two meshes, as a share of the returns; 0.01 by default.
+        seconds: without `cells`, about how long it may take; 8 by default.
         max_vertices: start from `cells`, and split cells where it matters until there are this many vertices.
         method: the default follows each action for several cells; "paper" is scheme (3), one simplex.
         dt: how long each action is followed; by default about sqrt(cells) cells at top speed. Constraints
             are then checked only where an action is chosen. For "paper" it caps that time.
-        horizon: how long the task lasts. The policy then depends on time, and gamma may be 1.
+        horizon: how long the task lasts. The policy then depends on time.
         final_reward: `x -> [B]`, paid if the trajectory is still running at the horizon.
         allowed: in place of the problem's own constraints.
         tol: a bound on the distance to the scheme's fixed point; by default 1e-6 of the largest |value|.
+            It says nothing of the mesh's own error, which `fe.check` shows.
         max_sweeps: raise `NotConverged` rather than sweep more often.
         device: where to compute; the CPU by default.
         group: a torch.distributed process group whose ranks all make this call, and share the work.
@@ -72,33 +84,78 @@ def solve_hjb(
         tol=tol,
         max_sweeps=max_sweeps,
     )
-    if horizon is None and (problem.gamma == 1 or final_reward is not None):
-        raise ValueError("gamma = 1 and final_reward need a horizon; give horizon=")
+    if horizon is None and final_reward is not None:
+        raise ValueError("final_reward needs a horizon; give horizon=")
     device = as_device(device or "cpu")
-    cells = as_cells(cells, problem.domain)
     equation = equation_of(problem)
     equation.require_payable_terminal_reward()
     final = UserFunction("final_reward", final_reward, (), problem.dtype)
     task = Task(equation, final, _outside_the_terminal_set(problem, equation), problem.starts)
-    settings = _require_room(task, cells, settings, device)
-    solved = _solve(task, KuhnMesh(problem.domain, cells, device, backend), settings)
+    _require_suitable(task, settings, cells)
+    if cells is not None:
+        refuse_options("applies only without cells", accuracy=accuracy, seconds=seconds)
+        cells = as_cells(cells, problem.domain)
+        settings = _require_room(task, cells, settings, device)
+    if method == "default":
+        task = _with_rest(task, settings, device)
+    anchor = None if task.rest is None or max_vertices is not None else task.rest.state
 
+    def solve_on(counts: list[int]) -> MeshPolicy:
+        _require_room(task, counts, settings, device)
+        solved = _solve(task, KuhnMesh(problem.domain, counts, device, backend, anchor), settings)
+        return _as_policy(problem, task, settings, solved)
+
+    if cells is None:
+        accuracy = ACCURACY if accuracy is None else as_number("accuracy", accuracy, high=1)
+        seconds = SECONDS if seconds is None else as_number("seconds", seconds, ends="(]")
+        checked = partial(check, problem=problem, final_reward=final_reward)
+        policy = choose_cells(solve_on, checked, problem.domain, accuracy, seconds)
+    else:
+        policy = solve_on(cells)
+    policy.report["seconds"] = time.perf_counter() - started
+    return policy
+
+
+def _require_suitable(task: Task, settings: HjbSettings, cells: Any) -> None:
+    is_total = settings.horizon is None and not task.equation.discount.rate
+    wants = {
+        "cells": cells is None,
+        "a list of actions": task.equation.interval,
+        "a gamma below 1 or a horizon": is_total,
+    }
+    for need in (need for need, is_missing in wants.items() if is_missing):
+        if settings.method == "paper":
+            raise ValueError(f"method 'paper' needs {need}; give that, or use the default")
+        if settings.max_vertices is not None and need != "a list of actions":
+            raise ValueError(f"max_vertices needs {need}; give that, or leave it out")
+
+
+def _with_rest(task: Task, settings: HjbSettings, device: torch.device) -> Task:
+    rest = find_rest(task.equation, device)
+    if rest is None or not rest.rate or settings.horizon is not None or task.equation.discount.rate:
+        return task._replace(rest=rest)
+    if rest.rate > 0 and task.allowed is None:
+        raise ValueError(NO_TOTAL.format(f"resting at {rest.state.tolist()} earns {rest.rate:g} for ever"))
+    return task  # to rest there would cost for ever
+
+
+def _as_policy(problem: ControlProblem, task: Task, settings: HjbSettings, solved: Solved) -> MeshPolicy:
     mesh = solved.law.mesh
     report = {
         "algorithm": "hjb",
-        "method": method,
+        "method": settings.method,
         "cells": mesh.cells,
         "vertices": mesh.size,
+        "accuracy": "not measured; fe.check shows what the policy earns",
         **solved.report,
         "backend": mesh.backend,
-        "device": str(device),
-        "seconds": time.perf_counter() - started,
+        "device": str(mesh.device),
     }
     constrained = problem.allowed is not None
     stored = common_settings(
-        equation.discount, settings.horizon, problem.state_names, constrained=constrained
+        task.equation.discount, settings.horizon, problem.state_names, constrained=constrained
     )
-    return MeshPolicy.from_law(solved.law, problem.actions, stored, report)
+    return MeshPolicy.from_law(solved.law, task.equation.actions, stored, report)
 
 
 def _solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
@@ -120,7 +177,7 @@ def _outside_the_terminal_set(problem: ControlProblem, equation: Equation) -> Al
         return None
 
     def mask(states: Tensor) -> Tensor:
-        own = permitted(allowed, states.to(problem.dtype), len(problem.actions))
+        own = permitted(allowed, states.to(problem.dtype), len(equation.actions))
         return own | equation.in_terminal_set(states)[:, None]
 
     return mask

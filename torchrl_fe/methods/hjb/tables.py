@@ -1,6 +1,7 @@
 """From a scheme on a mesh to a table, and from its values to Q. Both methods go through these."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,20 +9,24 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
-from torchrl_fe.bellman.induction import solve_backwards
+from torchrl_fe.bellman.induction import require_sweeps, solve_backwards
 from torchrl_fe.bellman.rows import Rows
+from torchrl_fe.bellman.search import ActionSearch
 from torchrl_fe.bellman.solution import Solution
 from torchrl_fe.bellman.table import Table, bytes_held_here
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.laws.mesh import MeshLaw
+from torchrl_fe.methods.hjb.goals import Goals
+from torchrl_fe.methods.hjb.rest import Rest
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.visibility import Sighted, require_visible_targets
+from torchrl_fe.methods.hjb.visibility import Sighted, require_visible_rewards, require_visible_targets
 from torchrl_fe.models.base import Model
 from torchrl_fe.models.constraints import PERMITTED, UNCONSTRAINED_REWARDS, Allowed, Constrained
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.models.user_functions import UserFunction
 from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.progress import chunks
 
 
 class Task(NamedTuple):
@@ -31,6 +36,8 @@ class Task(NamedTuple):
     final_reward: UserFunction
     allowed: Allowed | None
     starts: Tensor | None
+    rest: Rest | None = None
+    usual_actions: Tensor | None = None  # of an interval that is far wider than what is used of it
 
 
 class Scheme(NamedTuple):
@@ -39,6 +46,8 @@ class Scheme(NamedTuple):
     mesh: Mesh
     models: Sequence[EquationModel]
     steps: int = 0  # in the horizon, which needs every row to last exactly dt
+    goals: Goals | None = None
+    one_cell: EquationModel | None = None  # the short step beside a goal
 
     def first(self, count: int) -> "Scheme":
         return self._replace(models=self.models[:count])
@@ -69,15 +78,40 @@ def build_table(task: Task, scheme: Scheme, whole: bool = False) -> Table:
     )
     if task.allowed is not None:
         table.close_dead_ends(scheme.steps)
+    return table if task.rest is None or scheme.steps else _resting(task, scheme.mesh, table)
+
+
+def _rest_vertex(rest: Rest, mesh: Mesh) -> int:
+    vertices, weights = mesh.corners(rest.state[None])
+    return int(vertices[0, weights[0].argmax()])
+
+
+def _resting(task: Task, mesh: Mesh, table: Table) -> Table:
+    """The set point's vertex can stay where it is. One row says so exactly, and ends with all that it will earn."""
+    assert task.rest is not None
+    vertex = _rest_vertex(task.rest, mesh) - table.shard.start
+    levels = task.equation.actions.to(mesh.device)
+    column = int((levels.double() - task.rest.action.double()).reshape(len(levels), -1).norm(dim=1).argmin())
+    if 0 <= vertex < len(table.rows) and table.rows.rewards[vertex, -1, column] > -math.inf:
+        table.rows.rewards[vertex, :, column] = task.rest.rate / (task.equation.discount.rate or 1.0)
+        table.rows.weights[vertex, :, column] = 0
     return table
+
+
+def search_for(task: Task, scheme: Scheme) -> ActionSearch | None:
+    """None unless the actions are an interval."""
+    interval = task.equation.interval
+    return None if interval is None else ActionSearch(wrapped_models(task, scheme), scheme.mesh, interval)
 
 
 def build_checked_table(task: Task, scheme: Scheme) -> Table:
     """The same, unless it cannot fit in memory, or the mesh misses a target."""
     mesh = scheme.mesh
-    choices = len(scheme.models) * len(task.equation.actions)
+    choices = len(scheme.models) * (len(task.equation.actions) + 5 * bool(task.equation.interval))
     row_bytes = choices * (8 + scheme.models[0].outcome_count * mesh.bytes_per_point)
     require_room(task, mesh.size, bytes_held_here(row_bytes), mesh.device, scheme.steps)
+    if scheme.goals is not None:
+        require_visible_rewards(task.equation, scheme.goals)
     table = build_table(task, scheme)
     require_visible_targets(scheme.models[0], mesh, table, task.final_reward.function is not None)
     return table
@@ -103,6 +137,9 @@ def solve_over_time(task: Task, scheme: Scheme, settings: HjbSettings) -> Solved
     final = task.final_reward(states).clone()
     ended = equation.in_terminal_set(states)
     final[ended] = equation.terminal_rewards(states[ended])
+    search = search_for(task, scheme)
+    if search is not None:
+        return _searched_over_time(scheme, search, search.widened(table), final, settings)
     solution = solve_backwards(table.operator(), scheme.steps + 1, final, settings.max_sweeps)
 
     def layers(free: Table) -> Tensor:
@@ -115,11 +152,41 @@ def solve_over_time(task: Task, scheme: Scheme, settings: HjbSettings) -> Solved
     return _solved(scheme, table, solution, layers, settings.horizon)
 
 
-def stationary(scheme: Scheme, table: Table, solution: Solution) -> Solved:
+def _searched_over_time(
+    scheme: Scheme, search: ActionSearch, table: Table, final: Tensor, settings: HjbSettings
+) -> Solved:
+    """Each layer's search goes on from that of the layer after it."""
+    require_sweeps(scheme.steps, settings.max_sweeps)
+    q = final.new_empty(scheme.steps + 1, len(final), len(search.interval.levels) + 1)
+    commands = final.new_empty(scheme.steps + 1, len(final), len(search.interval.spacing))
+    q[0] = final[:, None]
+    for part in chunks("Backward induction", scheme.steps, 1):
+        values = q[part.start].amax(1)
+        search.improve_in_time(table, values, is_first=part.start == 0)
+        q[part.stop] = table.q_values(values)
+        commands[part.stop] = search.commands(table, values)
+    commands[0] = commands[1]
+    solved = _solved(scheme, table, Solution(final[None], scheme.steps, 0.0), lambda _: q, settings.horizon)
+    return solved._replace(law=solved.law.steered(commands, search.interval))
+
+
+def stationary(
+    task: Task, scheme: Scheme, table: Table, solution: Solution, search: ActionSearch | None = None
+) -> Solved:
     """The law of a fixed point. It uses up the table."""
-    return _solved(
-        scheme, table, solution, lambda free: free.q_values(solution.values[0], last_use=True)[None]
-    )
+    values = solution.values[0]
+    if search is not None and (task.rest is not None or not task.equation.has_terminal_set):
+        usual = (
+            None if task.usual_actions is None else task.usual_actions.reshape(len(task.usual_actions), -1)
+        )
+        search.smooth(table, values, None if usual is None else usual.amax(0) - usual.amin(0))
+    commands = None if search is None else search.commands(table, values)
+    solved = _solved(scheme, table, solution, lambda free: free.q_values(values, last_use=True)[None])
+    if search is None or commands is None:
+        return solved
+    if task.rest is not None:
+        commands[_rest_vertex(task.rest, scheme.mesh)] = task.rest.action
+    return solved._replace(law=solved.law.steered(commands[None], search.interval))
 
 
 def _solved(

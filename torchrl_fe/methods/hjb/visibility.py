@@ -8,12 +8,18 @@ from torch import Tensor
 
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.methods.hjb.goals import Goals, usual_action
+from torchrl_fe.methods.mesh_choice import Unseen
 from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.integration import MIDPOINT, Integrator
 from torchrl_fe.models.ode import EquationModel
 
 _PROBES = 1 << 18
+_FEW_PROBES = 1 << 11
+_FEW_PEAKS = 64
+_LEAST_WIDTH = 0.4  # cells
+_NARROW = 0.1  # of the box
 _MET = "terminal rewards met"  # a note [B, 2]: minus the lowest, and the highest
 
 
@@ -81,16 +87,51 @@ def require_visible_targets(model: EquationModel, mesh: Mesh, table: Table, has_
     if fault is None and not pays:
         fault = _missed_reward(model, probes)
     if fault is not None:
-        raise ValueError(
-            f"the mesh cannot see {fault}; raise cells above {mesh.cells}, or make it a cell wide"
+        raise Unseen(f"the mesh cannot see {fault}; raise cells above {mesh.cells}, or make it a cell wide")
+
+
+def require_visible_rewards(equation: Equation, goals: Goals) -> None:
+    """Refuse a peak of the running reward that lies between the vertices, since no step could stay on it."""
+    lowest, highest = goals.rates.tolist()
+    if equation.running_reward.function is None or not lowest <= highest:
+        return
+    if goals.peaks is not None and goals.is_thin:
+        _require_width(equation, goals.grid.states(goals.peaks.flatten().nonzero()[:_FEW_PEAKS, 0]), goals)
+    # Where every vertex earns the same, a goal is likely, and worth a long search.
+    probes = _probes(equation, _PROBES if lowest == highest else _FEW_PROBES).to(goals.grid.device)
+    probes = probes[~equation.in_terminal_set(probes)]
+    rates = equation.running_reward(probes, usual_action(equation, len(probes), probes.device))
+    excess = rates - highest
+    if not len(rates) or excess.max() <= (highest - lowest) / 2 + 1e-6 * abs(highest):
+        return
+    # On a very coarse mesh any smooth reward peaks between the vertices, but then over much of the box.
+    if (excess > excess.max() / 2).double().mean() < _NARROW:
+        raise Unseen(
+            f"the mesh cannot see the goal near {_place(probes[rates.argmax()])}, where running_reward is "
+            f"{float(rates.max()):g}; raise cells above {goals.grid.cells}, or make it a cell wide"
         )
 
 
-def _probes(equation: Equation) -> Tensor:
+def _require_width(equation: Equation, peaks: Tensor, goals: Goals) -> None:
+    """A vertex may happen to lie on a goal that the states around it cannot be steered into."""
+    offsets = (
+        _LEAST_WIDTH * torch.linspace(-1, 1, 9, device=peaks.device)[:, None, None] * goals.grid.widths.diag()
+    )
+    around = equation.domain.confine_(peaks[:, None, None] + offsets).flatten(0, 2)
+    rates = equation.running_reward(around, usual_action(equation, len(around), around.device))
+    inside = (rates > goals.rates.mean()).view(len(peaks), *offsets.shape[:2]).double().mean(1)
+    if inside.amin(1).max() < 0.5:
+        raise Unseen(
+            f"the mesh cannot see the goal near {_place(peaks[0])}, which is far narrower than a cell; "
+            f"raise cells above {goals.grid.cells}, or make it a cell wide"
+        )
+
+
+def _probes(equation: Equation, count: int = _PROBES) -> Tensor:
     """Random states, and the two places where a target too small for those is most often put."""
     domain = equation.domain
     likely = domain.confine_(torch.stack([0 * domain.low, (domain.low + domain.high) / 2]))
-    return torch.cat([domain.sample(_PROBES, torch.Generator().manual_seed(0)), likely])
+    return torch.cat([domain.sample(count, torch.Generator().manual_seed(0)), likely])
 
 
 def _missed_target(

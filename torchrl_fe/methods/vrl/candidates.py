@@ -18,10 +18,11 @@ from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.support.discounting import usual_duration
 
-_ROWS_FOR_VALUES = 20_000
+_ROWS_FOR_VALUES = 10_000
 _MODELLED_PAIRS = 36_000
 _WANDERING_STEPS = 3
 _SMOOTH_NEIGHBOURS = 64
+_CAUTION = 0.4  # of the sensors' noise
 
 
 def clone(task: Task, settings: VoronoiSettings, imitation: Imitation) -> ClonePolicy:
@@ -84,6 +85,10 @@ def planner_in_the_model(
         lasted += ~ended
         arrivals = arrivals.where(ended[:, None], step.next_states)
         ended |= step.terminated
+    # A plan for exact readings would cut things finer than the sensors can.
+    jitter = torch.randn(states.shape, generator=generator, dtype=torch.float64, device=data.device)
+    jitter = (_CAUTION * model.sensor_noise * jitter).repeat_interleave(len(actions), 0)
+    arrivals = model.confine(arrivals + jitter)
     duration = usual_duration(data.durations, data.terminated)
     made = Transitions(
         starts.to(data.states.dtype),
@@ -97,4 +102,6 @@ def planner_in_the_model(
     )
     log_rows = task.numbers_of(model.study.rows_in_the_whole(modelled_on[0]))
     modelled = task._replace(data=made, columns=columns, log_rows=log_rows, reward=None)
-    return plan(modelled, settings.replace(periods=model.axes.metric.periods))
+    policy = plan(modelled, settings.replace(periods=model.axes.metric.periods))
+    policy.settings["site_copies"] = len(actions)
+    return policy

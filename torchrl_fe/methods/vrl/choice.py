@@ -10,10 +10,10 @@ from functools import partial
 import torch
 
 from torchrl_fe.identification.cloning import fit_clone
+from torchrl_fe.identification.counts import Counts
 from torchrl_fe.identification.diagnosis import TOO_SMALL, Examination
 from torchrl_fe.identification.dynamics import FittedDynamics
 from torchrl_fe.identification.study import Study
-from torchrl_fe.identification.tables import Counts
 from torchrl_fe.identification.trials import Actor, Runs
 from torchrl_fe.methods.vrl import candidates
 from torchrl_fe.methods.vrl.planner import plan
@@ -36,10 +36,11 @@ BEHAVIOUR = "the log's controller"
 _TABLES = {_COUNTS: 1, "a planner on the well-tried actions": 20, _CLONE: math.inf}
 
 _EPISODES = 64
-_EPISODES_IN_NOISE = 256
+_EPISODES_IN_NOISE = 160
 # With one candidate the race only gives the verdict, and must not cost more than the fit.
 _LONE_EPISODES = 16
 _LONE_STEPS = 200
+_MOST_AXES_TO_AVERAGE = 4  # with more, so many neighbours are not near
 _UNEVEN = 0.2  # by which an action's share may differ from an even one, if the actions were drawn at random
 
 
@@ -55,11 +56,14 @@ def choose(
     diagnosis = found.diagnosis
     doubt = found.doubt
     recipes = _planners(task, settings, found, model)
-    holder = PLANNER
+    is_blurred = model.sensor_noise.any() or (diagnosis.oversampled and not task.timing.steps)
+    holder = _IN_THE_MODEL if is_blurred and not doubt else PLANNER
     behaviour = logged_behaviour(found.study, None, 0.0)
     if diagnosis.closed_loop:
         copy = fit_clone(found.study, is_constrained=task.allowed is not None)
-        holder = _CLONE
+        # Actions that were rounded to levels are not the controller's, so their copy is not safe by birth.
+        is_safest = diagnosis.closed_loop.is_strong and "action_levels" not in task.data.source
+        holder = _CLONE if is_safest or doubt or holder not in recipes else holder
         recipes[_CLONE] = lambda part: candidates.clone(task, settings, copy.imitation)
         behaviour = logged_behaviour(found.study, copy.imitation.actions, copy.random_share)
     if doubt:
@@ -73,13 +77,23 @@ def choose(
 
     def run() -> Verdict:
         results = race.run(model, {**policies, BEHAVIOUR: behaviour})
-        bias = 0.0 if model.is_exact else race.bias(results[BEHAVIOUR])
+        bias = race.bias(results[BEHAVIOUR])
+        if (
+            holder == _CLONE
+            and PLANNER in results
+            and race.shows_a_failure(results[_CLONE], results[PLANNER])
+        ):
+            del results[BEHAVIOUR]  # it is made from the clone, and fails with it
+            return _decide(race, {PLANNER: results[PLANNER]}, PLANNER, 0.0)._replace(
+                race=race.evidence(results)
+            )
         refuted: list[str] = []
         verdict = _decide(race, results, holder, bias)
         # A planner finds the errors of its model. Those of another model are elsewhere.
-        while holder == _CLONE and verdict.chosen != holder and not model.is_exact:
+        while holder == _CLONE and verdict.chosen != holder:
             pair = {name: policies[name] for name in (holder, verdict.chosen)}
-            if all(winner(race.run(half, pair), holder, 0.0) != holder for half in found.models_of_halves):
+            wins = (winner(race.run(half, pair), holder, 0.0) != holder for half in found.models_of_halves)
+            if verdict.verdict == "better" and all(wins):
                 break
             refuted.append(verdict.chosen)
             verdict = _decide(race, results, holder, bias, refuted)
@@ -104,7 +118,9 @@ def _planners(
     is_clean = not (model.is_random or model.sensor_noise.any() or found.study.coding.is_continuous)
     if found.diagnosis.closed_loop or hold > 1 or not is_clean:
         recipes[_IN_THE_MODEL] = lambda part: candidates.planner_in_the_model(task, settings, model, hold)
-    if model.is_random:
+    if found.diagnosis.closed_loop and found.study.coding.is_continuous:
+        del recipes[PLANNER]  # a controller's actions, rounded to levels, show next to nothing of the others
+    elif model.is_random and task.data.dimension <= _MOST_AXES_TO_AVERAGE:
         recipes[_SMOOTH] = partial(candidates.smooth_planner, settings=settings)
     return recipes
 
@@ -138,6 +154,8 @@ def _for_a_table(
         return from_counts(task, settings), unknown(_COUNTS, TOO_SMALL)
     is_cautious = found.diagnosis.closed_loop and not model.is_exact
     names = list(_TABLES) if is_cautious else [_COUNTS]
+    if found.doubt:
+        return from_counts(task, settings, _TABLES[names[-1]]), unknown(names[-1], found.doubt)
     race = Race(task, study, _EPISODES_IN_NOISE)
     whole = from_counts(task, settings)
 
@@ -164,6 +182,6 @@ def _for_a_table(
         return _decide(race, results, names[-1], 0.0)
 
     verdict = on_one_rank(decide)
-    return whole if verdict.chosen == _COUNTS else from_counts(
-        task, settings, _TABLES[verdict.chosen]
-    ), verdict
+    if verdict.chosen == _COUNTS:
+        return whole, verdict
+    return from_counts(task, settings, _TABLES[verdict.chosen]), verdict

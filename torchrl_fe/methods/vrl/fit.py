@@ -116,11 +116,20 @@ def fit_vrl(
     backend = kernels.resolve_backend(backend, data.device)
     data, step_reward = with_reward_function(data, reward)
     timing = choose_timing(data, settings.gamma, settings.horizon)
-    levels, columns, is_continuous = action_columns(data, actions, may_round=method != "paper")
-    task = Task(data, levels, columns, timing, allowed, backend, None if method == "paper" else step_reward)
     outliers = None if method == "paper" else find_outliers(data)
-    if outliers is not None:
-        task = task.part(rows_without(outliers, data))
+    rows = None if outliers is None else rows_without(outliers, data)
+    sound = data if rows is None else data[rows]
+    levels, columns, is_continuous = action_columns(sound, actions, settings)
+    task = Task(
+        sound,
+        levels,
+        columns,
+        timing,
+        allowed,
+        backend,
+        None if method == "paper" else step_reward,
+        log_rows=rows,
+    )
     policy, found = _fit(task, settings, is_continuous)
     policy.report |= {
         "transitions": len(data),

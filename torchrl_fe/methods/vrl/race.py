@@ -74,6 +74,15 @@ class Race:
         miss, chance = standing(behaviour.returns, self.logged, 0.0)
         return max(0.0, abs(miss) - chance / 2)
 
+    def shows_a_failure(self, clone: Runs, planner: Runs) -> bool:
+        """Whether the clone mostly leaves the log and loses by it, while a planner earns what the log did."""
+        if self.logged is None or clone.lost_share < 2 * MOST_LOST or planner.lost_share > _MORE_LOST:
+            return False
+        return (
+            standing(self.logged, clone.returns, 0.0).is_clear
+            and not standing(self.logged, planner.returns, 0.0).is_clear
+        )
+
     def against_the_log(self, runs: Runs, behaviour: Runs | None, bias: float) -> Standing:
         """The lesser of its leads: over what the log really earned, and over its controller in the model."""
         standings = [] if behaviour is None else [standing(runs.returns, behaviour.returns, bias)]

@@ -7,6 +7,7 @@ from torchrl_fe.identification.tables import state_ids
 from torchrl_fe.methods.vrl.planner import plan
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.unseen_ids import with_unseen_ids
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.discounting import usual_duration
 
@@ -20,7 +21,15 @@ def from_counts(task: Task, settings: VoronoiSettings, least: float = 1) -> Voro
     if least > 1:
         task = task.part(usable[ids, task.columns].nonzero()[:, 0])
     own_steps = {"neighbours": 1, "support": 1.0, "penalty": 0.0, "displacement": False, "scale": 1.0}
-    return plan(task._replace(reward=None), settings.replace(**own_steps))
+    settings = settings.replace(**own_steps)
+    policy = plan(task._replace(reward=None), settings)
+    filled = with_unseen_ids(task, policy, float(policy.values.min()))
+    if filled is None:
+        return policy
+    logged_sites = policy.report["sites"]
+    policy = plan(filled._replace(reward=None), settings)
+    policy.settings["logged_sites"] = logged_sites
+    return policy
 
 
 def _table(task: Task, ids: Tensor, amounts: Tensor) -> Tensor:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_fe.identification.coding import ActionCoding
+from torchrl_fe.identification.coding import ActionCoding, are_amounts
+from torchrl_fe.identification.tables import is_table
 from torchrl_fe.laws.memory import Memory
+from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.models.actions import (
     as_action_set,
     distinct_actions,
@@ -87,14 +89,16 @@ def choose_timing(data: Transitions, gamma: float | None, horizon: float | None)
     return Timing(discount, horizon if math.isclose(horizon, steps * dt, rel_tol=1e-6) else steps * dt, steps)
 
 
-def action_columns(data: Transitions, actions: Any, may_round: bool) -> tuple[Tensor, Tensor, bool]:
+def action_columns(data: Transitions, actions: Any, settings: VoronoiSettings) -> tuple[Tensor, Tensor, bool]:
     """The action set, by default the log's, each row's place in it, and whether that is only the nearest level."""
     if actions is None:
-        seen, columns = distinct_actions(data.actions) if may_round else infer_actions(data.actions)
-        if not looks_continuous(seen, len(data)):
+        seen, columns = (
+            distinct_actions(data.actions) if settings.method != "paper" else infer_actions(data.actions)
+        )
+        if not (are_amounts if settings.chooses else looks_continuous)(seen, len(data)):
             return seen, columns, False
-        coding = ActionCoding.of(data.actions)
-        return coding.levels, coding.columns(data.actions), True
+        coding = ActionCoding.of_log(data, is_table(data))
+        return coding.levels, coding.columns(data.actions), coding.is_continuous
     if data.action_names is not None and holds_words(actions):
         actions = [place_of_word(word, data.action_names, "the log's actions") for word in actions]
     actions = as_action_set(actions, data.device)

@@ -1,0 +1,268 @@
+"""Intervals of actions, no discount, the check and the choice of cells, against Riccati and published optima."""
+
+import math
+
+import numpy as np
+import onnxruntime
+import problems
+import pytest
+import torch
+from scipy.linalg import solve_continuous_are
+
+import torchrl_fe as fe
+
+STARTS = torch.tensor([[1.0, 0], [-0.7, 0.9], [1.5, -1]], dtype=torch.float64)
+
+
+def regulator(gamma=0.9, actions=None, offset=0.0):
+    return fe.ControlProblem(
+        lambda x, u: torch.stack([x[:, 1], u], 1),
+        fe.Interval(-5, 5) if actions is None else actions,
+        fe.Box([offset - 3, -3], [offset + 3, 3], "wall"),
+        gamma,
+        lambda x, u: -x.square().sum(1) - u**2,
+        starts=STARTS,
+    )
+
+
+def riccati(gamma):
+    drift = np.array([[0, 1], [0, 0]]) + np.eye(2) * math.log(gamma) / 2
+    return torch.from_numpy(solve_continuous_are(drift, np.array([[0], [1.0]]), np.eye(2), np.eye(1)))
+
+
+def optimum(gamma, x=STARTS):
+    return -((x @ riccati(gamma)) * x).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("gamma", "cells", "offset", "limit"),
+    [
+        (0.9, 128, 0, 5),
+        (1, 128, 0, 5),
+        (1, 127, 0, 5),
+        (0.999, 127, 0, 5),
+        (1, 120, 0.31, 5),
+        (0.9, 128, 0, 100),
+    ],
+)
+def test_the_regulator_is_riccatis(device, gamma, cells, offset, limit):
+    problem = regulator(gamma, fe.Interval(-limit, limit), offset)
+    result = fe.check(fe.solve_hjb(problem, cells, device=device), problem)
+    torch.testing.assert_close(result.earned.cpu(), optimum(gamma), rtol=0.01, atol=0)
+    torch.testing.assert_close(result.promised.cpu(), optimum(gamma), rtol=0.05, atol=0)
+
+
+def test_the_gradient_is_the_costate():
+    gradient = fe.solve_hjb(regulator(), 128).gradient(STARTS)
+    torch.testing.assert_close(gradient, -2 * STARTS @ riccati(0.9), rtol=0.03, atol=0.05)
+
+
+def test_vector_actions_with_a_coupled_cost_and_a_set_point_off_the_mesh():
+    costs = np.array([[2, 0.8], [0.8, 1]])
+    goal = torch.tensor([0.237, -0.41], dtype=torch.float64)
+    holding = torch.tensor([0.3, -0.1], dtype=torch.float64)
+    problem = fe.ControlProblem(
+        lambda x, u: u - holding,
+        fe.Interval([-2, -3], [3, 2]),
+        fe.Box([-2, -2], [2, 2], "wall"),
+        1,
+        lambda x, u: (
+            -(x - goal).square().sum(1) - ((u - holding) @ torch.from_numpy(costs) * (u - holding)).sum(1)
+        ),
+    )
+    policy = fe.solve_hjb(problem, 64)
+    p = torch.from_numpy(solve_continuous_are(np.zeros((2, 2)), np.eye(2), np.eye(2), costs))
+    result = fe.check(policy, problem, starts=STARTS)
+    torch.testing.assert_close(
+        result.earned, -((STARTS - goal) @ p * (STARTS - goal)).sum(1), rtol=0.015, atol=0
+    )
+    assert policy.act(goal).tolist() == pytest.approx(holding.tolist(), abs=1e-3)
+
+
+def test_a_continuous_action_commits_where_two_ways_are_equal():
+    problem = fe.systems.line(1).replace(actions=fe.Interval(-1, 1))
+    assert fe.solve_hjb(problem, 9).act([0.5]).abs() > 0.3
+
+
+@pytest.mark.parametrize("options", [{}, {"horizon": 1}])
+def test_a_continuous_policy_on_a_bent_mesh_saves_and_exports(options, tmp_path):
+    fe.solve_hjb(regulator(offset=0.2), 15, **options).save(tmp_path / "policy")
+    policy = fe.load(tmp_path / "policy")
+    assert (policy.mesh.states().abs().sum(1) == 0).sum() == 1
+    policy.export(tmp_path / "c.onnx", precision="float64")
+    x = problems.uniform([-3.5] * 2, [3.5] * 2, 300)
+    t = torch.linspace(0, 0.99, 300, dtype=torch.float64)
+    inputs = {"state": x.numpy()} | ({"t": t.numpy()} if options else {})
+    actions, values = onnxruntime.InferenceSession(tmp_path / "c.onnx").run(["action", "value"], inputs)
+    np.testing.assert_allclose(actions, policy.act(x, t), atol=1e-9)
+    np.testing.assert_allclose(values, policy.value(x, t), atol=1e-9)
+    assert len(np.unique(actions)) > 100
+
+
+def test_ferl_learns_a_continuous_action(tmp_path):
+    problem = regulator()
+    learner = fe.FERL(problem.domain, problem.actions, 0.9, 48)
+    learner.save(tmp_path / "learner")
+    policy = fe.learn_ferl(problem, total_steps=150_000, learner=fe.FERL.load(tmp_path / "learner"))
+    torch.testing.assert_close(fe.check(policy, problem, dt=0.03).earned, optimum(0.9), rtol=0.04, atol=0)
+
+
+def test_looking_ahead_does_not_park_beside_the_set_point():
+    problem = regulator(actions=torch.linspace(-5, 5, 21))
+    policy = fe.solve_hjb(problem, 128)
+    plain, ahead = (
+        fe.check(each, problem, dt=0.04).earned for each in (policy, fe.lookahead(policy, problem, 0.04))
+    )
+    assert (ahead >= plain).all()
+
+
+def test_a_discount_rate_is_the_logarithm_of_gamma():
+    by_rate = regulator().replace(discount_rate=0.2)
+    assert torch.equal(
+        *(
+            fe.solve_hjb(each, 8).values.round(decimals=9)
+            for each in (by_rate, by_rate.replace(gamma=math.exp(-0.2)))
+        )
+    )
+    quick = fe.ControlProblem(
+        lambda x, u: 0 * x, [0], fe.Box([0], [1], "wall"), discount_rate=5000, running_reward=lambda x, u: 1
+    )
+    assert fe.solve_hjb(quick.replace(starts=[[0.5]]), 4).value([0.5]).item() == pytest.approx(1 / 5000)
+
+
+def walking(**changes):
+    """Left of -1 a current is too strong, and carries the walker to the wall."""
+    problem = fe.ControlProblem(
+        lambda x, u: (u - 2 * (x[:, 0] < -1))[:, None],
+        [-1.0, 1.0],
+        fe.Box([-2], [2], [("wall", "exit")]),
+        1,
+        lambda x, u: -1,
+    )
+    return problem.replace(**changes)
+
+
+def test_states_that_can_never_arrive_are_reported():
+    policy = fe.solve_hjb(walking(), 80, tol=1e-7)
+    assert policy.value([[-1.5], [0], [1.5]]).tolist() == pytest.approx([-math.inf, -2, -0.5], abs=1e-6)
+    assert policy.is_feasible([[-1.1], [-0.9]]).tolist() == [False, True]
+    assert policy.report["never_arrive"] == pytest.approx(0.25, abs=0.02)
+    assert policy.report["error_bound"] <= 1e-7
+
+
+def test_a_prize_with_no_discount_is_still_fetched():
+    problem = walking(running_reward=None, terminal_reward=lambda x: 1, actions=[0.0, -1.0, 1.0])
+    result = fe.check(fe.solve_hjb(problem, 40), problem, starts=[[0.0], [1.0]])
+    assert result.promised.tolist() == result.earned.tolist() == pytest.approx([1, 1])
+
+
+def test_the_mean_time_for_noise_to_leave():
+    problem = walking(
+        dynamics=lambda x, u: 0 * x, domain=fe.Box([-1], [1], "exit"), noise=lambda x, u: 1 + 0 * x[..., None]
+    )
+    assert fe.solve_hjb(problem, 40).value([[0.0], [0.5]]).tolist() == pytest.approx([-1, -0.75], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("problem", "cause"),
+    [
+        (fe.systems.pendulum().replace(gamma=1), "resting at"),
+        (walking(running_reward=lambda x, u: 1), "earning for ever"),
+        (regulator(1).replace(running_reward=lambda x, u: -x.square().sum(1) - 0.001), "no place to rest"),
+        (regulator(1).replace(noise=lambda x, u: 0.3 + 0 * x[..., None]), "no place to rest"),
+    ],
+)
+def test_a_total_with_no_finite_value_is_an_error(problem, cause):
+    with pytest.raises(ValueError, match=f"no finite value.*{cause}"):
+        fe.solve_hjb(problem, 16)
+
+
+def test_the_check_shows_a_wall_and_a_broken_promise():
+    battery = fe.ControlProblem(
+        lambda x, u: -u[:, None], [0, 1], fe.Box([0], [1], "wall"), 0.5, lambda x, u: u
+    )
+    result = fe.check(fe.solve_hjb(battery, 8), battery, starts=[[0.0]])
+    assert result.on_a_wall.tolist() == [1]
+    assert result.earned.item() == pytest.approx(1 / math.log(2), rel=1e-3)
+    line = fe.systems.line()
+    result = fe.check(
+        fe.solve_hjb(line, 50), line.replace(dynamics=lambda x, u: u[:, None] / 2), starts=[[0.8]]
+    )
+    assert (result.promised.item(), result.earned.item()) == pytest.approx(
+        (2 * 0.3**0.2, 2 * 0.3**0.4), abs=1e-3
+    )
+    assert result.ended.all()
+    assert "promises 1.57" in str(result)
+
+
+def test_lotka_volterra_fishing_earns_its_published_optimum():
+    problem = fe.ControlProblem(
+        lambda x, u: x * torch.stack([1 - x[:, 1] - 0.4 * u, x[:, 0] - 1 - 0.2 * u], 1),
+        fe.Interval(0, 1),
+        fe.Box([0.1, 0.1], [2.5, 2.5], "wall"),
+        1,
+        lambda x, u: -(x - 1).square().sum(1),
+        starts=[[0.5, 0.7]],
+    )
+    assert fe.check(fe.solve_hjb(problem, 48, horizon=12), problem).earned.item() == pytest.approx(
+        -1.34408, rel=0.005
+    )
+
+
+def test_goddards_rocket_climbs_to_its_published_height(caplog):
+    def dynamics(x, u):
+        height, speed, mass = x.T
+        thrust = 3.5 * u * (mass > 0.6)
+        drag = 310 * speed.abs() * speed * (500 * (1 - height)).exp()
+        return torch.stack([speed, (thrust - drag) / mass - height**-2, -2 * thrust], 1)
+
+    box = fe.Box([1, 0, 0.6], [1.015, 0.15, 1], "wall")
+    rocket = fe.ControlProblem(dynamics, fe.Interval(0, 1), box, 1, starts=[[1, 0, 1]])
+    policy = fe.solve_hjb(rocket, horizon=0.2, final_reward=lambda x: x[:, 0], seconds=1e-3)
+    assert policy.report["check"]["earned"] - 1 == pytest.approx(0.01283, rel=0.02)
+    assert not policy.report["accuracy_reached"]
+    assert "short of 1.00% when the budget" in caplog.text
+
+
+def test_cells_are_chosen_for_each_axis_until_the_accuracy_is_met():
+    problem = fe.ControlProblem(
+        lambda x, u: torch.stack([u, -x[:, 1]], 1),
+        fe.Interval(-2, 2),
+        fe.Box([-2, -1], [2, 1], "wall"),
+        1,
+        lambda x, u: -(x[:, 0] ** 2) - u**2,
+        starts=[[1.0, 0.5]],
+    )
+    policy = fe.solve_hjb(problem, accuracy=0.02, seconds=math.inf)
+    assert policy.report["accuracy_reached"]
+    assert policy.value([1, 0.5]).item() == pytest.approx(-1, rel=0.03)
+    assert policy.report["cells"][0] > 2 * policy.report["cells"][1]
+
+
+def test_numpy_functions_work():
+    def dynamics(x, u):
+        x, u = x.numpy(), u.numpy()
+        return np.column_stack([x[:, 1], u])
+
+    found, expected = (
+        fe.solve_hjb(each, 12).values for each in (regulator().replace(dynamics=dynamics), regulator())
+    )
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fe.Interval(1, 0), "low must be below high"),
+        (lambda: fe.Interval([0, 0], [1, 1, 1]), "lists of one length"),
+        (lambda: regulator().replace(allowed=lambda x: x), "allowed masks a list"),
+        (lambda: fe.solve_hjb(regulator(), 8, method="paper"), "needs a list of actions"),
+        (lambda: fe.solve_hjb(fe.systems.line(), method="paper"), "needs cells"),
+        (lambda: fe.learn_ferl(regulator(1), 8, 100), "needs a gamma below 1"),
+        (lambda: fe.learn_ferl(regulator(), 8, 100, method="online"), "needs a list of actions"),
+        (lambda: regulator(None), "give one of gamma and discount_rate"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,165 @@
+"""No discount and no horizon: the best total, for problems that end, or that come to rest at no cost.
+
+Such a backup is no contraction. Rows that cost nothing give it many fixed points, and the right one is the limit of
+plain sweeps from zero, so nothing is extrapolated. Where no end can be reached the values would fall for ever, so
+every node may give up, at a price that is raised until it deters no node that can arrive.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.bellman.fixed_point import RELATIVE_TOLERANCE
+from torchrl_fe.bellman.operators import Operator
+from torchrl_fe.bellman.rows import Axis, Rows
+from torchrl_fe.bellman.solution import NotConverged, Solution
+from torchrl_fe.bellman.table import Table
+from torchrl_fe.support.archives import Archive
+from torchrl_fe.support.monitoring import monitored
+
+_PAIRS = 4  # of sweeps in a round
+_FIRST_SUSPICION = 16  # rounds, after which values that still rise are examined
+_MOST_SWEEPS = 200_000
+_WHOLE = 1 - 1e-9  # weights that add up to this much lose nothing to an end
+_MOST_DOUBLINGS = 12
+_STILL_GROWING = 1.005  # of the nodes that arrive, from one price to the next
+NO_TOTAL = "the total reward has no finite value, because {}; use a gamma below 1, or give a horizon"
+
+
+class Totals(NamedTuple):
+    """The solution, with what was paid for giving up, and each node's chance of that if any does."""
+
+    solution: Solution
+    price: float
+    giving_up: Tensor | None
+
+
+def solve_totals(
+    table: Table, price: float, tol: float | None = None, max_sweeps: int | None = None
+) -> Totals:
+    """`price` is a first guess at the largest cost of arriving."""
+    _require_a_way_out(table)
+    solution = _solve_at_price(table, price, tol, max_sweeps)
+    sweeps = solution.sweeps
+    arriving = 0
+    for _ in range(_MOST_DOUBLINGS):
+        values = solution.values[0]
+        if values.min() > -price:
+            return Totals(solution._replace(sweeps=sweeps), price, None)
+        dearer = _solve_at_price(table, 2 * price, tol, max_sweeps, values)
+        sweeps += dearer.sweeps
+        # A value falls with the price by just the chance of paying it.
+        giving_up = ((values - dearer.values[0]) / price).clamp(0, 1)
+        count = int((giving_up < 0.5).sum())
+        if count <= _STILL_GROWING * arriving and dearer.values.min() <= -2 * price:
+            return Totals(solution._replace(sweeps=sweeps), price, giving_up)
+        arriving = count
+        solution = dearer
+        price *= 2
+    raise ValueError(NO_TOTAL.format("more and more states arrive only at an ever greater cost"))
+
+
+def _solve_at_price(
+    table: Table, price: float, tol: float | None, max_sweeps: int | None, start: Tensor | None = None
+) -> Solution:
+    """Sweep until the error is within `tol`: provably if every step costs something, and else by its rate of decay."""
+    operator = table.operator()
+    values = torch.zeros(operator.size, dtype=torch.float64, device=operator.device)
+    least_cost, best_end = _least_cost_and_best_end(table)
+    with monitored("Solving for the totals", lambda: operator.signature() + price) as (resumed, callback):
+        start = start if resumed is None else resumed.tensors["values"].to(operator.device)
+        values = values if start is None else start.clone()
+        last_change = math.inf
+        rounds = 0
+        while True:
+            values, change, residual, rise = _round(operator, values, price)
+            rounds += 1
+            sweeps = rounds * (2 * _PAIRS + 1)
+            goal = RELATIVE_TOLERANCE * float(values.abs().max()) if tol is None else tol
+            bound = _proven_bound(residual, least_cost, best_end - float(values.min()))
+            to_come = change**2 / (last_change - change) if change < last_change < math.inf else math.inf
+            callback(0.0, lambda now=values: Archive("totals", {"values": now}, {}))  # type: ignore[misc]
+            if not change or (max(change, to_come) if bound is None else bound) <= goal:
+                return Solution(values[None], sweeps, bound)
+            if sweeps >= (max_sweeps or _MOST_SWEEPS):
+                raise NotConverged(
+                    f"after {sweeps} sweeps the totals still change by {change:.3g}; raise max_sweeps or tol, "
+                    "or use a gamma below 1"
+                )
+            is_due = rounds >= _FIRST_SUSPICION and rounds & (rounds - 1) == 0
+            if is_due and rise > 0 and _can_earn_for_ever(table, values):
+                raise ValueError(NO_TOTAL.format("a trajectory can go on earning for ever"))
+            last_change = change
+
+
+def _round(operator: Operator, before: Tensor, price: float) -> tuple[Tensor, float, float, float]:
+    """The new values, their largest change over the round and in its last backup, and their largest rise."""
+    values = before.clone()
+    result = torch.empty_like(values)
+    for _ in range(_PAIRS):
+        operator.sweep(values, result, 1)
+        values.clamp_(min=-price)
+    operator.apply(values, result)
+    changes = result.clamp_(min=-price) - before
+    figures = torch.stack([changes.abs().max(), (result - values).abs().max(), changes.max()])
+    change, residual, rise = figures.tolist()
+    return result, change, residual, rise
+
+
+def _proven_bound(residual: float, least_cost: float, most_to_lose: float) -> float | None:
+    """If each step costs c and a backup moves V by at most d < c, V's greedy policy and the best one both end
+    within about `most_to_lose` / (c - d) steps on average, and each step adds at most d to the error."""
+    if least_cost <= 0:
+        return None
+    if residual >= least_cost:
+        return math.inf
+    steps = 1 + (most_to_lose + residual) / (least_cost - residual)
+    return residual * steps * (1 + residual / least_cost)
+
+
+def _least_cost_and_best_end(table: Table) -> tuple[float, float]:
+    def read(rows: Rows) -> Tensor:
+        goes_on = rows.discounts() > 0
+        best = [rows.rewards.where(kind, -math.inf).flatten(1).amax(1) for kind in (goes_on, ~goes_on)]
+        return torch.stack(best, 1)
+
+    going_on, ending = table.per_node(read).amax(0).tolist()
+    return -going_on, ending
+
+
+def _require_a_way_out(table: Table) -> None:
+    ways = table.per_node(lambda rows: ((rows.discounts() < _WHOLE) | (rows.rewards >= 0)).flatten(1).any(1))
+    if not ways.any():
+        raise ValueError(NO_TOTAL.format("nothing ends, and there is no place to rest at no cost"))
+
+
+def _can_earn_for_ever(table: Table, values: Tensor) -> bool:
+    """Whether the best rows keep to some set of nodes, never end there, and raise the values all over it."""
+
+    def best_rows(rows: Rows, nodes: slice) -> Rows:
+        choices = rows.q_values(values).flatten(1).argmax(1)
+        each = torch.arange(len(rows), device=choices.device)
+        plain = dataclasses.replace(rows, notes={})
+        return plain.map(
+            lambda field: field.flatten(Axis.TIME_STEP, Axis.ACTION)[each, choices][:, None, None]
+        )
+
+    greedy = table.changed(best_rows)
+    following = greedy.operator()
+    later = values.clone()
+    spare = torch.empty_like(values)
+    for _ in range(_FIRST_SUSPICION * _PAIRS):  # long enough to go round a cycle
+        following.apply(later, spare)
+        following.apply(spare, later)
+    rises = later - values > RELATIVE_TOLERANCE * values.abs().max()
+    leaves = ~(rises & greedy.per_node(lambda rows: rows.discounts().flatten() >= _WHOLE))
+    spread = greedy.changed(lambda rows, _: dataclasses.replace(rows, rewards=torch.zeros_like(rows.rewards)))
+    while True:
+        spread.operator().apply(leaves.double(), spare)
+        more = leaves | (spare > 1 - _WHOLE)
+        if torch.equal(more, leaves):
+            return not bool(leaves.all())
+        leaves = more

@@ -1,0 +1,228 @@
+"""`check`: what a policy promises, against what it earns in the simulator."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.evaluation.rollout import rollout
+from torchrl_fe.models.scales import time_to_cross_a_cell
+from torchrl_fe.models.steps import StepFunction, take_step
+from torchrl_fe.models.time_steps import steps_in
+from torchrl_fe.policies.base import Policy, require_policy
+from torchrl_fe.policies.trajectories import Trajectories
+from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.problems.system import System
+from torchrl_fe.support.checks import as_count, as_number, as_states, refuse_options
+from torchrl_fe.support.discounting import Discount
+
+_STARTS = 64
+_RANDOM_PATHS = 2048  # in all, where there is noise
+_USUAL_CELLS = 64  # for a policy that has no mesh
+_PERIODS_PER_STEP = 4  # of the solver, at least
+_USUAL_STEPS = 500  # in a horizon, which are enough unless the solver took more
+_BLOCK = 50  # steps, after which it is judged whether the rest of a trajectory can be foreseen
+_MOST_BLOCKS = 60
+_FORESEEN = 2e-4  # of the returns' size
+_FORESEEN_IN_NOISE = 2e-3
+_PATHS_KEPT = 12
+
+
+@dataclass(frozen=True)
+class Check:
+    """One entry for each start. With noise, each is the mean of many paths."""
+
+    starts: Tensor
+    promised: Tensor  # the policy's value
+    earned: Tensor  # its discounted return
+    ended: Tensor  # whether it reached an exit or the terminal set; with noise, whether most paths did
+    on_a_wall: Tensor  # the share of the time in which it pushed on a wall
+    standard_error: float  # of the mean of `earned`
+    dt: float
+    paths: Tensor  # [a few, T + 1, d]
+
+    @property
+    def gap(self) -> float:
+        """The mean size of promised less earned, over the starts that were promised anything."""
+        gaps = (self.promised - self.earned)[self.promised.isfinite()]
+        return float((gaps.mean() if self.standard_error else gaps.abs().mean()).abs()) if len(gaps) else 0.0
+
+    def summary(self) -> dict[str, float]:
+        """The means, as plain numbers."""
+        hopeful = self.promised.isfinite()
+        counted = hopeful if hopeful.any() else ~hopeful
+        return {
+            "starts": len(self.promised),
+            "promised": float(self.promised[counted].mean()),
+            "earned": float(self.earned[counted].mean()),
+            "gap": self.gap,
+            "standard_error": self.standard_error,
+            "ended": float(self.ended.double().mean()),
+            "infeasible": float((~hopeful).double().mean()),
+            "on_a_wall": float(self.on_a_wall.mean()),
+            "dt": self.dt,
+        }
+
+    def __str__(self) -> str:
+        means = self.summary()
+        chance = f" +- {self.standard_error:.2g}" if self.standard_error else ""
+        hopeless = f" {means['infeasible']:.0%} are infeasible, and left out." if means["infeasible"] else ""
+        return (
+            f"From {means['starts']} start(s) it promises {means['promised']:.5g} and earns {means['earned']:.5g}"
+            f"{chance}; the mean gap is {self.gap:.3g}.{hopeless} {means['ended']:.0%} end, and "
+            f"{means['on_a_wall']:.0%} of the time is spent pushing on a wall."
+        )
+
+
+def check(
+    policy: Policy,
+    problem: ControlProblem | System,
+    *,
+    starts: Any = None,
+    dt: float | None = None,
+    final_reward: Callable[[Tensor], Tensor] | None = None,
+    seed: int = 0,
+) -> Check:
+    """Run a policy in the problem's simulator, and compare what it earns with its own value.
+
+    A trajectory runs to the horizon, to its end, or until what it will still earn can be foreseen from its rate.
+
+    Args:
+        starts: `[B, d]`; by default the problem's, or else 64 drawn from the box.
+        dt: the control period; by default a cell at top speed, and at most a quarter of the solver's step.
+        final_reward: as in `rollout`.
+        seed: of the starts and the noise.
+    """
+    require_policy(policy)
+    if not isinstance(problem, ControlProblem | System) or problem.domain.dimension != policy.dimension:
+        raise ValueError("problem must be the fe.ControlProblem or fe.System that the policy is for")
+    seed = as_count("seed", seed, least=0)
+    policy = policy.obeying(getattr(problem, "allowed", None) if policy.mask is None else None)
+    states = _starts(problem, starts, seed, policy.device)
+    step, dt = _stepping(policy, problem, dt, states, seed)
+    repeats = max(1, _RANDOM_PATHS // len(states)) if problem.is_random else 1
+    run = _Run(policy, problem, step, dt, states.repeat(repeats, 1))
+    if policy.horizon is None:
+        refuse_options("needs a policy with a horizon", final_reward=final_reward)
+        run.for_ever(_FORESEEN_IN_NOISE if repeats > 1 else _FORESEEN)
+    else:
+        run.advance(round(policy.horizon / dt), final_reward)
+    earned, ended, pushing = (
+        field.double().view(repeats, -1)
+        for field in (run.foreseen, ~run.running, run.pushing / run.steps.clamp(min=1))
+    )
+    error = float(earned.mean(1).std()) / math.sqrt(repeats) if repeats > 1 else 0.0
+    paths = torch.cat(run.paths, 1)
+    return Check(
+        states, policy.value(states), earned.mean(0), ended.mean(0) > 0.5, pushing.mean(0), error, dt, paths
+    )
+
+
+def _starts(problem: ControlProblem | System, given: Any, seed: int, device: torch.device) -> Tensor:
+    given = problem.starts if given is None else given
+    if given is not None:
+        return as_states("starts", given, problem.domain.dimension, device)[0].double()
+    drawn = problem.domain.sample(16 * _STARTS, torch.Generator().manual_seed(seed)).to(device)
+    if isinstance(problem, ControlProblem):
+        free = ~equation_of(problem).in_terminal_set(drawn)
+        drawn = drawn[free] if free.any() else drawn
+    return drawn[:_STARTS]
+
+
+def _stepping(
+    policy: Policy, problem: ControlProblem | System, dt: float | None, states: Tensor, seed: int
+) -> tuple[StepFunction, float]:
+    """A step function, and how long its steps last."""
+    if isinstance(problem, System):
+        refuse_options("does not apply to a System, which has its own step", dt=dt)
+        durations = take_step(problem.step, states, policy.act(states)).durations
+        return problem.step, 1.0 if durations is None else float(durations.max())
+    if dt is None:
+        cells = policy.report.get("cells", [_USUAL_CELLS] * policy.dimension)
+        cell = time_to_cross_a_cell(equation_of(problem), cells, states.device)
+        step = policy.report.get("dt") or math.inf
+        # A top speed that is seldom reached, or noise, must not make the run endless.
+        dt = (
+            min(max(cell, step / (5 * _PERIODS_PER_STEP)), step / _PERIODS_PER_STEP)
+            if step < math.inf
+            else cell
+        )
+        dt = dt if policy.horizon is None else max(dt, min(step, policy.horizon / _USUAL_STEPS))
+    dt = as_number("dt", dt)
+    dt = dt if policy.horizon is None else policy.horizon / steps_in(policy.horizon, dt)
+    return problem.simulator(dt, seed=seed), dt
+
+
+class _Run:
+    """Trajectories that are followed a block of steps at a time."""
+
+    def __init__(
+        self, policy: Policy, problem: ControlProblem | System, step: StepFunction, dt: float, starts: Tensor
+    ) -> None:
+        self._policy = policy
+        self._step = step
+        self._dt = dt
+        self._discount: Discount = problem.discount
+        self._equation = equation_of(problem) if isinstance(problem, ControlProblem) else None
+        self._states = starts.clone()
+        self._decay = 1.0
+        self._returns, self.foreseen, self.pushing, self.steps = starts.new_zeros(4, len(starts))
+        self.running = torch.ones_like(self._returns, dtype=torch.bool)
+        self.paths = [starts[:_PATHS_KEPT, None]]
+
+    def for_ever(self, tolerance: float) -> None:
+        calm_blocks = 0
+        for _ in range(_MOST_BLOCKS):
+            before = self.foreseen.clone()
+            self.advance(_BLOCK)
+            size = float(self.foreseen.abs().mean().minimum(self.foreseen.abs().median() * 4))
+            change = (
+                (self.foreseen - before).mean()
+                if tolerance > _FORESEEN
+                else (self.foreseen - before).abs().mean()
+            )
+            # Nothing earned so far says nothing of a reward that is still to come.
+            is_calm = abs(float(change)) < tolerance * size and bool(self._returns[self.running].all())
+            calm_blocks = calm_blocks + 1 if is_calm else 0
+            if calm_blocks == 2 or self._decay < tolerance or not self.running.any():
+                return
+
+    def advance(self, steps: int, final_reward: Any = None) -> None:
+        rows = self.running.nonzero()[:, 0]
+        run = rollout(
+            self._policy, self._step, self._states[rows], steps, self._discount, final_reward=final_reward
+        )
+        self._returns[rows] += self._decay * run.returns
+        self._states[rows] = run.states[:, -1]
+        self.running[rows] = ~run.terminated
+        self.steps[rows] += run.lengths
+        self.pushing[rows] += self._steps_on_a_wall(run)
+        self.paths.append(self._states[:_PATHS_KEPT, None].repeat(1, steps, 1))
+        kept = rows < _PATHS_KEPT
+        self.paths[-1][rows[kept]] = run.states[kept, 1:]
+        over_the_block = math.exp(-self._discount.rate * steps * self._dt)
+        self.foreseen.copy_(self._returns)
+        if (
+            self._policy.horizon is None and over_the_block < 1
+        ):  # as if every later block earned what this one did
+            self.foreseen[rows] += (
+                self._decay * over_the_block / (1 - over_the_block) * run.returns * ~run.terminated
+            )
+        self._decay *= over_the_block
+
+    def _steps_on_a_wall(self, run: Trajectories) -> Tensor:
+        equation = self._equation
+        taken = torch.arange(run.actions.shape[1], device=run.lengths.device) < run.lengths[:, None]
+        if equation is not None:
+            states = run.states[:, 1:]
+            outwards = torch.ones_like(states.flatten(0, 1))
+            on_one = [
+                equation.domain.pushes_on("wall", states.flatten(0, 1), way * outwards) for way in (-1, 1)
+            ]
+            taken &= (on_one[0] | on_one[1]).any(1).view_as(taken)
+            velocities = equation.velocities(states[taken], run.actions[taken])
+            taken[taken.clone()] = equation.domain.pushes_on("wall", states[taken], velocities).any(1)
+        return taken.sum(1) * (equation is not None)

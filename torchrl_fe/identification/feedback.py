@@ -1,0 +1,68 @@
+"""Tests whether a controller made a log."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.identification.features import Features
+from torchrl_fe.identification.regression import share_explained
+from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.models.actions import distinct_actions
+
+_FEEDBACK = 0.03  # of what the last action leaves of the next one, that the state explains
+_STRONG = 0.1
+_WAVES = 36
+_SURE = 5.0  # rows' worth, that chance alone may seem to explain
+
+
+class ClosedLoop(NamedTuple):
+    """The actions depend on the state."""
+
+    explained: float  # the share of the actions' variation that the state explains, beyond the last action
+
+    @property
+    def is_strong(self) -> bool:
+        """With less, a log is mostly exploration."""
+        return self.explained > _STRONG
+
+    def __str__(self) -> str:
+        return (
+            f"the state explains {self.explained:.0%} of the choice of action, so a controller made this log"
+        )
+
+
+def find_feedback(
+    states: Tensor, choices: Tensor, last_choices: Tensor | None, held_out: Tensor, metric: Metric | None
+) -> ClosedLoop | None:
+    """Random actions that are held for a while also go with the state, so the last action is allowed for.
+
+    Args:
+        choices, last_choices: the features of the actions.
+        metric: None if the states are ids, each with a choice of its own.
+    """
+    if not 0 < held_out.sum() < len(states):
+        return None
+    ones = torch.ones_like(choices[:, :1])
+    base = ones if last_choices is None else torch.cat([ones, last_choices], 1)
+    if metric is None:
+        designs = [means_of_the_others(distinct_actions(states)[1], choices)]
+    else:
+        features = Features(states, ones[:, :0], metric, _WAVES)
+        design = features(states, ones[:, :0])
+        designs = [design[:, :size] for size in features.sizes[::2]]
+    explained = max(float(share_explained(base, each, choices, held_out).max()) for each in designs)
+    if last_choices is not None and explained <= _FEEDBACK:
+        # A controller that changes its action slowly is hidden by the last action. Where that explains nearly all,
+        # see whether the state does too.
+        by_last, alone = (
+            float(share_explained(ones, each, choices, held_out).max()) for each in (base, designs[-1])
+        )
+        explained = alone if alone > max(0.5, 0.6 * by_last) else explained
+    return ClosedLoop(explained) if explained > _FEEDBACK + _SURE / int(held_out.sum()) else None
+
+
+def means_of_the_others(ids: Tensor, columns: Tensor) -> Tensor:
+    """For each row, the mean of `columns` over the other rows with its id, drawn a little towards that of all."""
+    sums = torch.zeros_like(columns).index_put_((ids,), columns, accumulate=True)
+    return (sums[ids] - columns + columns.mean(0)) / ids.bincount()[ids, None]

@@ -1,0 +1,135 @@
+"""Goals: targets, and jumps in the running reward. A long step would pass over a small one, or never land in it."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.models.base import Actions, Barrier, Outcomes, actions_at
+from torchrl_fe.models.flows import Equation
+from torchrl_fe.models.ode import EquationModel
+from torchrl_fe.support.progress import chunks
+
+_JUMP = 0.25  # a second difference of the reward, as a share of its range
+_VERTICES_PER_CHUNK = 1 << 18
+_FINEST_MAP = 4  # times the vertices of a mesh of variable resolution
+
+
+class Goals(NamedTuple):
+    """Marks on the vertices of a uniform mesh, each in its shape or None."""
+
+    grid: KuhnMesh
+    targets: Tensor | None
+    jumps: Tensor | None
+    peaks: Tensor | None  # the jumps that lie on the high side
+    is_thin: bool  # whether those are all of the high side
+    rates: Tensor  # the lowest and the highest running reward at a vertex, under `usual_action`
+
+    def near(self, marks: Tensor, reach: Tensor) -> "Region":
+        """Within so many widths of the box of a mark, on each axis."""
+        for axis, (width, wraps) in enumerate(zip(reach.tolist(), self.grid.domain.periodic, strict=True)):
+            marks = _widened(marks, axis, math.ceil(width * self.grid.cells[axis]) + 1, wraps)
+        return Region(self.grid, marks.flatten())
+
+
+class Region(NamedTuple):
+    """The states whose nearest vertex is marked."""
+
+    grid: KuhnMesh
+    marks: Tensor
+
+    def holds(self, states: Tensor) -> Tensor:
+        return self.marks[self.grid.nearest_vertex(states)]
+
+
+@dataclass(frozen=True)
+class NearGoals(EquationModel):
+    """One model inside a region, and another outside it."""
+
+    outside: EquationModel
+    inside: EquationModel
+    region: Region
+
+    @property
+    def outcome_count(self) -> int:
+        return self.outside.outcome_count
+
+    def outcomes(
+        self, states: Tensor, actions: Actions, t: float = 0.0, barrier: Barrier | None = None
+    ) -> Outcomes:
+        near = self.region.holds(states)
+        parts = [
+            (model, rows.nonzero()[:, 0]) for model, rows in ((self.inside, near), (self.outside, ~near))
+        ]
+        parts = [(model, rows) for model, rows in parts if len(rows)]
+        found = [
+            model.outcomes(states[rows], actions_at(actions, rows), t, barrier)[:4] for model, rows in parts
+        ]
+        places = torch.cat([rows for _, rows in parts]).argsort()
+        return Outcomes(*(torch.cat(fields)[places] for fields in zip(*found, strict=True)))  # type: ignore[arg-type]
+
+
+def usual_action(equation: Equation, count: int, device: torch.device) -> Tensor:
+    """The smallest action, for each of so many states."""
+    actions = equation.actions
+    smallest = actions[actions.reshape(len(actions), -1).double().abs().sum(1).argmin()]
+    return smallest.to(device).expand(count, *smallest.shape).contiguous()
+
+
+def find_goals(equation: Equation, mesh: Mesh) -> Goals:
+    """A terminal state counts as a target if it pays more than half way from the worst to the best."""
+    grid = mesh if isinstance(mesh, KuhnMesh) else _uniform_map(mesh)
+    rates = torch.full((grid.size,), math.nan, dtype=torch.float64, device=grid.device)
+    paid = rates.clone() if equation.has_terminal_set else None
+    for part in chunks("Looking for goals", grid.size, _VERTICES_PER_CHUNK):
+        states = grid.states(part)
+        if paid is None:
+            rates[part] = equation.running_reward(states, usual_action(equation, len(states), grid.device))
+            continue
+        ends = equation.in_terminal_set(states)
+        free = states[~ends]
+        rates[part][~ends] = equation.running_reward(free, usual_action(equation, len(free), grid.device))
+        paid[part][ends] = equation.terminal_rewards(states[ends])
+    span = _span(rates)
+    targets = None if paid is None else (paid >= _span(paid).mean()).view(grid.shape)
+    jumps = _jumps(rates.view(grid.shape), _JUMP * float(span[1] - span[0]))
+    peaks = None if jumps is None else jumps & (rates.view(grid.shape) > span.mean())
+    is_thin = peaks is not None and 0 < int(peaks.sum()) == int((rates > span.mean()).sum())
+    return Goals(
+        grid, targets if targets is not None and targets.any() else None, jumps, peaks, is_thin, span
+    )
+
+
+def _uniform_map(mesh: Mesh) -> KuhnMesh:
+    shrinking = min(1, (_FINEST_MAP * mesh.size / math.prod(mesh.cells)) ** (1 / mesh.dimension))
+    return KuhnMesh(
+        mesh.domain, [math.ceil(count * shrinking) for count in mesh.cells], mesh.device, mesh.backend
+    )
+
+
+def _span(field: Tensor) -> Tensor:
+    return torch.stack([field.nan_to_num(nan=math.inf).min(), field.nan_to_num(nan=-math.inf).max()])
+
+
+def _jumps(rates: Tensor, least: float) -> Tensor | None:
+    marks = None
+    for axis, count in enumerate(rates.shape):
+        bends = rates.diff(2, axis).abs_() > least
+        if count > 2 and least > 0 and bends.any():
+            marks = torch.zeros_like(rates, dtype=torch.bool) if marks is None else marks
+            marks.narrow(axis, 1, count - 2).logical_or_(bends)
+    return marks
+
+
+def _widened(marks: Tensor, axis: int, cells: int, wraps: bool) -> Tensor:
+    count = marks.shape[axis]
+    cells = min(cells, count)
+    places = torch.arange(-cells - 1, count + cells, device=marks.device)
+    sums = marks.index_select(axis, places % count if wraps else places.clamp(0, count - 1)).cumsum(
+        axis, dtype=torch.int32
+    )
+    return sums.narrow(axis, 2 * cells + 1, count) > sums.narrow(axis, 0, count)
