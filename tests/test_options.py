@@ -331,7 +331,7 @@ ENTRY_POINTS = {
     "check": (
         fe.check,
         lambda _, **o: fe.check(fe.solve_hjb(LINE, 4, horizon=0.3), LINE, **o),
-        {"starts": [[0.2]], "dt": 0.1, "final_reward": lambda x: 5, "seed": 1},
+        {"starts": [[0.2]], "dt": 0.1, "final_reward": lambda x: 5, "seed": 1, "seconds": Refused(1)},
     ),
     "plot_check": (
         fe.plot_check,

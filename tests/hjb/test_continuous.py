@@ -266,3 +266,130 @@ def test_numpy_functions_work():
 def test_what_cannot_be_honoured_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def sliding(actions, box, running_reward, **options):
+    return fe.ControlProblem(lambda x, u: u.reshape(x.shape), actions, box, 1, running_reward, **options)
+
+
+@pytest.mark.parametrize("cells", [33, 50])
+def test_continuous_actions_arrive_at_a_wide_target(cells, tmp_path):
+    centre = torch.tensor([4.1, 3.2])
+    box = fe.Box([0, 0], [7.3, 5.1], "wall")
+    problem = sliding(
+        fe.Interval([-1, -1], [1, 1]),
+        box,
+        lambda x, u: -1,
+        is_terminal=lambda x: (x - centre).norm(dim=1) <= 0.5,
+    )
+    policy = fe.solve_hjb(problem, cells)
+    assert fe.check(policy, problem, dt=0.04).ended.all()
+    policy.save(tmp_path / "p.safetensors")
+    fe.load(tmp_path / "p.safetensors").export(tmp_path / "p.onnx", precision="float64")
+    x = centre + 0.55 * torch.randn(200, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "p.onnx").run(["action"], {"state": x.numpy()})
+    assert exported == pytest.approx(policy.act(x).numpy(), abs=1e-6)
+
+
+def test_a_heading_is_right_across_its_seam():
+    problem = fe.ControlProblem(
+        lambda x, u: torch.stack([u.cos(), u.sin()], 1),
+        fe.Interval(-math.pi, math.pi),
+        fe.Box([-2, -3.1], [9, 3], "wall"),
+        1,
+        lambda x, u: -1,
+        is_terminal=lambda x: x.norm(dim=1) <= 0.3,
+    )
+    x = torch.stack([torch.full((60,), 7.0), torch.linspace(-2.5, 2.5, 60)], 1).double()
+    headings = fe.solve_hjb(problem, 50).act(x)
+    assert (headings - torch.atan2(-x[:, 1], -x[:, 0])).cos().min() > 0.995
+
+
+def test_every_set_point_is_free():
+    def cost(x, u):
+        return -torch.minimum((x[:, 0] - 11.71) ** 2, 4 * (x[:, 0] - 15.37) ** 2) - u**2
+
+    policy = fe.solve_hjb(sliding(fe.Interval(-9, 9), fe.Box([10], [17.3], "wall"), cost), 157)
+    assert policy.value([[10.4], [16.9]]).tolist() == pytest.approx([-(1.31**2), -2 * 1.53**2], rel=0.03)
+
+
+@pytest.mark.parametrize(("limit", "spread"), [(500, 0), (1e6, 0), (15, 0.6)])
+def test_an_interval_that_stands_for_no_limit_and_noise_that_dies_out(limit, spread):
+    problem = fe.ControlProblem(
+        lambda x, u: 0.3 * (x - 3.3) + u[:, None],
+        fe.Interval(-limit, 1.1 * limit),
+        fe.Box([0], [6.1], "wall"),
+        1,
+        lambda x, u: -((x[:, 0] - 3.3) ** 2) - u**2,
+        noise=(lambda x, u: spread * (x[..., None] - 3.3)) if spread else None,
+    )
+    gain = solve_continuous_are([[0.3 + spread**2 / 2]], [[1]], [[1]], [[1]]).item()
+    policy = fe.solve_hjb(problem, 200)
+    assert float(policy.value([1.8])) == pytest.approx(-gain * 1.5**2, rel=0.04)
+    assert float(policy.act([1.8])) == pytest.approx(gain * 1.5, rel=0.08)
+
+
+def test_totals_settle_where_the_first_price_of_giving_up_is_too_low():
+    drift = torch.tensor([[0, 1, 0], [-1, -0.3, 1], [0, 0, -2.5]], dtype=torch.float64)
+    push = torch.tensor([0, 0, 2.5], dtype=torch.float64)
+    weights = torch.tensor([2, 0.5, 0.1], dtype=torch.float64)
+    problem = fe.ControlProblem(
+        lambda x, u: x @ drift.T + u[:, None] * push,
+        fe.Interval(-7.7, 7.3),
+        fe.Box([-1.8, -2.1, -2.9], [2.1, 1.9, 3.2], "wall"),
+        1,
+        lambda x, u: -x.square() @ weights - 0.3 * u**2,
+    )
+    policy = fe.solve_hjb(problem, 12, max_sweeps=5000)
+    best = solve_continuous_are(drift, push[:, None], weights.diag(), [[0.3]])[0, 0]
+    assert float(fe.check(policy, problem, starts=[[1.0, 0, 0]]).earned) == pytest.approx(-best, rel=0.2)
+
+
+def test_the_check_waits_for_a_prize_and_says_when_it_was_cut_off():
+    problem = sliding(
+        [-1.0, 1],
+        fe.Box([0], [10], "wall"),
+        lambda x, u: -1,
+        terminal_reward=lambda x: 50,
+        is_terminal=lambda x: x[:, 0] >= 9.5,
+    ).replace(discount_rate=0.1, starts=[[0.5]])
+    policy = fe.solve_hjb(problem, 400)
+    whole, cut = (fe.check(policy, problem, **options) for options in ({}, {"seconds": 1e-9}))
+    assert [whole.ended, whole.unfinished, cut.ended, cut.unfinished] == [True, False, False, True]
+    assert [float(whole.earned), float(cut.earned)] == pytest.approx([60 * math.exp(-0.9) - 10] * 2, rel=1e-3)
+    assert "100% were cut off" in str(cut)
+
+
+def test_a_cycle_that_cannot_stop_paying_is_an_error():
+    problem = sliding(
+        [0.8, 1.2], fe.Box([0], [10], "periodic"), lambda x, u: -((x[:, 0] - 5).abs() > 2).double()
+    )
+    with pytest.raises(ValueError, match="no finite value"):
+        fe.solve_hjb(problem, 60)
+
+
+def test_simulated_noise_does_not_slip_past_a_terminal_set():
+    problem = sliding(
+        [0.0],
+        fe.Box([-3], [3], "wall"),
+        lambda x, u: -1,
+        is_terminal=lambda x: x[:, 0].abs() >= 1,
+        noise=lambda x, u: torch.ones_like(x)[..., None],
+    )
+    result = fe.check(fe.solve_hjb(problem, 60), problem, starts=[[0.3]])
+    assert float(result.earned) == pytest.approx(0.3**2 - 1, rel=0.06)
+
+
+@pytest.mark.parametrize("limit", [9, 15, 30])
+@pytest.mark.parametrize("cells", [77, 100, 140])
+def test_no_vertex_is_left_with_a_poor_action(limit, cells):
+    problem = fe.ControlProblem(
+        lambda x, u: 0.5 * (x - 3.3) + u[:, None],
+        fe.Interval(-limit, 1.1 * limit),
+        fe.Box([1], [5.4], "wall"),
+        1,
+        lambda x, u: -((x[:, 0] - 3.3) ** 2) - u**2,
+    )
+    x = torch.linspace(-2, 2, 200, dtype=torch.float64)
+    exact = -(1 + math.sqrt(5)) / 2 * x**2
+    assert (fe.solve_hjb(problem, cells).value(x[:, None] + 3.3) - exact).abs().max() < 0.06

@@ -18,6 +18,7 @@ from torchrl_fe.bellman.fixed_point import approach_fixed_point
 from torchrl_fe.bellman.rows import Axis, Rows
 from torchrl_fe.bellman.solution import Solution
 from torchrl_fe.bellman.table import Table
+from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.models.base import Model
 from torchrl_fe.models.interval import Interval
@@ -75,9 +76,11 @@ class ActionSearch:
         )
         values, sweeps = approach_fixed_point(operator, values, floor)
         for _ in range(_MOST_ATTEMPTS):
-            for _ in range(_MOST_ROUNDS):
+            for number in range(_MOST_ROUNDS):
                 before = values
                 self.improve(table, before)
+                if number:
+                    self._borrow(table, before)
                 values, more = approach_fixed_point(operator, before, floor)
                 sweeps += more
                 if _are_alike(values, before, _SETTLED):
@@ -127,9 +130,31 @@ class ActionSearch:
             offsets = _either_side(centre, stride, low[number], high[number])
             rises = attempt(number, centre[..., None] + offsets) - at_centre[..., None]
             peak = centre + _peak(offsets, rises).clamp(-2 * stride, 2 * stride)
-            attempt(number, peak.clamp(low[number], high[number])[..., None])
+            peak = peak.clamp(low[number], high[number])
+            # From an end, it looks just inside the other one, which for an angle is next door.
+            across = torch.where(centre == low[number], high[number] - stride, low[number] + stride)
+            is_at_an_end = (peak == centre) & ((centre == low[number]) | (centre == high[number]))
+            attempt(number, across.where(is_at_an_end, peak)[..., None])
             moved = (own[..., number] - centre).abs().maximum(stride / _SHRINKING)
             stride.copy_(moved.clamp(least * spacing[number], spacing[number] / 2))
+
+    def _borrow(self, table: Table, values: Tensor) -> None:
+        """Try the actions of two neighbours. A lone vertex can be caught on a bump that it has itself made in V."""
+        rows = table.rows
+        own = rows.notes[_OWN]
+        everyones = table.per_node(lambda _: own)
+        diagonal = sum(self.mesh.strides) if isinstance(self.mesh, KuhnMesh) else 1
+        tried = torch.stack([everyones.roll(way * diagonal, 0)[table.shard] for way in (1, -1)], Axis.ACTION)
+        found, scores = self._followed(table, values, 0.0, tried)
+        score, column = scores.max(Axis.ACTION)
+        wins = score > self._q_values(rows, values)[..., -1]
+        chosen = tried.take_along_dim(column[..., None, None], Axis.ACTION)[:, :, 0].where(
+            wins[..., None], own
+        )
+        strides = rows.notes[_STRIDE]
+        strides.copy_(strides.maximum((chosen - own).abs() / _SHRINKING))
+        own.copy_(chosen)
+        _adopt(rows, found, column, wins)
 
     def smooth(self, table: Table, values: Tensor, widths: Tensor | None = None) -> None:
         """Move the actions, but not their rows, to the peaks of parabolas that span more than a cell.
@@ -165,7 +190,10 @@ class ActionSearch:
         """The rows and the Q of `tried` `[node, time step, k]`, in place of one number of each action."""
         actions = own[:, :, None].repeat(1, 1, tried.shape[2], 1)
         actions[..., number] = tried
-        shaped = actions.view(*tried.shape, *self.interval.low.shape)
+        return self._followed(table, values, t, actions)
+
+    def _followed(self, table: Table, values: Tensor, t: float, actions: Tensor) -> tuple[Rows, Tensor]:
+        shaped = actions.view(*actions.shape[:3], *self.interval.low.shape)
         found = assemble(self.models, self.mesh, self.mesh, table.shard, t, shaped)
         return found, self._q_values(found, values)
 

@@ -25,6 +25,8 @@ _FIRST_SUSPICION = 16  # rounds, after which values that still rise are examined
 _MOST_SWEEPS = 200_000
 _WHOLE = 1 - 1e-9  # weights that add up to this much lose nothing to an end
 _MOST_DOUBLINGS = 12
+_STALLED = 4  # a last backup that changes this many times more than its whole round
+_ROUNDING = 1e-13
 _STILL_GROWING = 1.005  # of the nodes that arrive, from one price to the next
 NO_TOTAL = "the total reward has no finite value, because {}; use a gamma below 1, or give a horizon"
 
@@ -55,6 +57,8 @@ def solve_totals(
         giving_up = ((values - dearer.values[0]) / price).clamp(0, 1)
         count = int((giving_up < 0.5).sum())
         if count <= _STILL_GROWING * arriving and dearer.values.min() <= -2 * price:
+            if not count:
+                raise ValueError(NO_TOTAL.format("no trajectory can end, or come to rest at no cost"))
             return Totals(solution._replace(sweeps=sweeps), price, giving_up)
         arriving = count
         solution = dearer
@@ -74,16 +78,23 @@ def _solve_at_price(
         values = values if start is None else start.clone()
         last_change = math.inf
         rounds = 0
+        is_plain = not operator.sweeps_in_place
         while True:
-            values, change, residual, rise = _round(operator, values, price)
+            values, change, residual, rise = _round(operator, values, price, is_plain)
             rounds += 1
             sweeps = rounds * (2 * _PAIRS + 1)
-            goal = RELATIVE_TOLERANCE * float(values.abs().max()) if tol is None else tol
+            size = float(values.abs().max())
+            goal = RELATIVE_TOLERANCE * size if tol is None else tol
             bound = _proven_bound(residual, least_cost, best_end - float(values.min()))
             to_come = change**2 / (last_change - change) if change < last_change < math.inf else math.inf
             callback(0.0, lambda now=values: Archive("totals", {"values": now}, {}))  # type: ignore[misc]
-            if not change or (max(change, to_come) if bound is None else bound) <= goal:
+            if bound is not None and bound <= goal:
                 return Solution(values[None], sweeps, bound)
+            if not is_plain and residual > _STALLED * change:  # sweeps in place know nothing of giving up
+                is_plain = True
+                change = math.inf
+            elif change <= _ROUNDING * size or (bound is None and max(change, to_come) <= goal):
+                return Solution(values[None], sweeps, None)
             if sweeps >= (max_sweeps or _MOST_SWEEPS):
                 raise NotConverged(
                     f"after {sweeps} sweeps the totals still change by {change:.3g}; raise max_sweeps or tol, "
@@ -95,12 +106,18 @@ def _solve_at_price(
             last_change = change
 
 
-def _round(operator: Operator, before: Tensor, price: float) -> tuple[Tensor, float, float, float]:
+def _round(
+    operator: Operator, before: Tensor, price: float, is_plain: bool
+) -> tuple[Tensor, float, float, float]:
     """The new values, their largest change over the round and in its last backup, and their largest rise."""
     values = before.clone()
     result = torch.empty_like(values)
     for _ in range(_PAIRS):
-        operator.sweep(values, result, 1)
+        if is_plain:
+            operator.apply(values, result)
+            operator.apply(result.clamp_(min=-price), values)
+        else:
+            operator.sweep(values, result, 1)
         values.clamp_(min=-price)
     operator.apply(values, result)
     changes = result.clamp_(min=-price) - before

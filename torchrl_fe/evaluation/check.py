@@ -1,6 +1,7 @@
 """`check`: what a policy promises, against what it earns in the simulator."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,7 @@ _MOST_BLOCKS = 60
 _FORESEEN = 2e-4  # of the returns' size
 _FORESEEN_IN_NOISE = 2e-3
 _PATHS_KEPT = 12
+_STILL_PAYING = 0.01  # of the returns' size in a block, under no discount
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Check:
     promised: Tensor  # the policy's value
     earned: Tensor  # its discounted return
     ended: Tensor  # whether it reached an exit or the terminal set; with noise, whether most paths did
+    unfinished: Tensor  # whether it was cut off; `earned` then includes the policy's value of the rest
     on_a_wall: Tensor  # the share of the time in which it pushed on a wall
     standard_error: float  # of the mean of `earned`
     dt: float
@@ -61,6 +64,7 @@ class Check:
             "gap": self.gap,
             "standard_error": self.standard_error,
             "ended": float(self.ended.double().mean()),
+            "unfinished": float(self.unfinished[counted].double().mean()),
             "infeasible": float((~hopeful).double().mean()),
             "on_a_wall": float(self.on_a_wall.mean()),
             "dt": self.dt,
@@ -70,10 +74,15 @@ class Check:
         means = self.summary()
         chance = f" +- {self.standard_error:.2g}" if self.standard_error else ""
         hopeless = f" {means['infeasible']:.0%} are infeasible, and left out." if means["infeasible"] else ""
+        cut_off = ""
+        if means["unfinished"]:
+            cut_off = (
+                f" {means['unfinished']:.0%} were cut off unfinished, and credited with their value there."
+            )
         return (
             f"From {means['starts']} start(s) it promises {means['promised']:.5g} and earns {means['earned']:.5g}"
             f"{chance}; the mean gap is {self.gap:.3g}.{hopeless} {means['ended']:.0%} end, and "
-            f"{means['on_a_wall']:.0%} of the time is spent pushing on a wall."
+            f"{means['on_a_wall']:.0%} of the time is spent pushing on a wall.{cut_off}"
         )
 
 
@@ -84,6 +93,7 @@ def check(
     starts: Any = None,
     dt: float | None = None,
     final_reward: Callable[[Tensor], Tensor] | None = None,
+    seconds: float | None = None,
     seed: int = 0,
 ) -> Check:
     """Run a policy in the problem's simulator, and compare what it earns with its own value.
@@ -94,6 +104,7 @@ def check(
         starts: `[B, d]`; by default the problem's, or else 64 drawn from the box.
         dt: the control period; by default a cell at top speed, and at most a quarter of the solver's step.
         final_reward: as in `rollout`.
+        seconds: with no horizon, trajectories are cut off after about this long, or else after 3,000 steps.
         seed: of the starts and the noise.
     """
     require_policy(policy)
@@ -107,18 +118,19 @@ def check(
     run = _Run(policy, problem, step, dt, states.repeat(repeats, 1))
     if policy.horizon is None:
         refuse_options("needs a policy with a horizon", final_reward=final_reward)
-        run.for_ever(_FORESEEN_IN_NOISE if repeats > 1 else _FORESEEN)
+        seconds = math.inf if seconds is None else as_number("seconds", seconds)
+        run.for_ever(_FORESEEN_IN_NOISE if repeats > 1 else _FORESEEN, time.perf_counter() + seconds)
     else:
+        refuse_options("applies only to a policy with no horizon", seconds=seconds)
         run.advance(round(policy.horizon / dt), final_reward)
-    earned, ended, pushing = (
+    earned, ended, unfinished, pushing = (
         field.double().view(repeats, -1)
-        for field in (run.foreseen, ~run.running, run.pushing / run.steps.clamp(min=1))
+        for field in (run.foreseen, ~run.running, run.unfinished, run.pushing / run.steps.clamp(min=1))
     )
     error = float(earned.mean(1).std()) / math.sqrt(repeats) if repeats > 1 else 0.0
     paths = torch.cat(run.paths, 1)
-    return Check(
-        states, policy.value(states), earned.mean(0), ended.mean(0) > 0.5, pushing.mean(0), error, dt, paths
-    )
+    flags = (field.mean(0) > 0.5 for field in (ended, unfinished))
+    return Check(states, policy.value(states), earned.mean(0), *flags, pushing.mean(0), error, dt, paths)  # type: ignore[call-arg, arg-type]
 
 
 def _starts(problem: ControlProblem | System, given: Any, seed: int, device: torch.device) -> Tensor:
@@ -171,24 +183,42 @@ class _Run:
         self._decay = 1.0
         self._returns, self.foreseen, self.pushing, self.steps = starts.new_zeros(4, len(starts))
         self.running = torch.ones_like(self._returns, dtype=torch.bool)
+        self.unfinished = ~self.running
         self.paths = [starts[:_PATHS_KEPT, None]]
 
-    def for_ever(self, tolerance: float) -> None:
+    def for_ever(self, tolerance: float, deadline: float) -> None:
+        """Until neither what is earned nor what is still promised changes, among the starts that had a promise."""
+        law = self._policy.law
+        hopeful = law.values(self._states, 0.0).isfinite()
+        hopeful |= ~hopeful.any()
+        is_random = tolerance > _FORESEEN
+        values = law.finite_values(self._states, 0.0)
         calm_blocks = 0
         for _ in range(_MOST_BLOCKS):
-            before = self.foreseen.clone()
+            before = torch.stack([self.foreseen, values])
             self.advance(_BLOCK)
-            size = float(self.foreseen.abs().mean().minimum(self.foreseen.abs().median() * 4))
-            change = (
-                (self.foreseen - before).mean()
-                if tolerance > _FORESEEN
-                else (self.foreseen - before).abs().mean()
+            values = law.finite_values(self._states, 0.0)
+            changes = torch.stack(
+                [
+                    self.foreseen - before[0],
+                    self._decay * (values - before[1]).nan_to_num(0, 0, 0) * self.running,
+                ]
             )
+            sizes = self.foreseen[hopeful].abs()
+            size = float(sizes.mean().minimum(sizes.median() * 4))
+            earning, promising = (changes if is_random else changes.abs())[:, hopeful].mean(1).abs().tolist()
             # Nothing earned so far says nothing of a reward that is still to come.
-            is_calm = abs(float(change)) < tolerance * size and bool(self._returns[self.running].all())
-            calm_blocks = calm_blocks + 1 if is_calm else 0
-            if calm_blocks == 2 or self._decay < tolerance or not self.running.any():
-                return
+            is_calm = max(earning * bool(self._discount.rate), promising) < tolerance * size
+            calm_blocks = calm_blocks + 1 if is_calm and self._returns[self.running & hopeful].all() else 0
+            is_over = calm_blocks == 2 or self._decay < tolerance or not (self.running & hopeful).any()
+            if is_over or time.perf_counter() > deadline:
+                break
+        unsettled = changes.abs().amax(0) > tolerance * size
+        if is_over:
+            unsettled = (changes[0].abs() > _STILL_PAYING * size) & (not self._discount.rate)
+        self.unfinished = self.running & hopeful & unsettled
+        credited = self._returns + self._decay * values
+        self.foreseen.copy_(credited.where(self.unfinished & credited.isfinite(), self.foreseen))
 
     def advance(self, steps: int, final_reward: Any = None) -> None:
         rows = self.running.nonzero()[:, 0]

@@ -128,11 +128,14 @@ class KuhnMesh(Mesh):
             return points
         return self.bend.straightened(self.domain.confine_(points.to(torch.float64, copy=True)))
 
+    def in_cells(self, points: Tensor) -> Tensor:
+        low, density = self.grid.ends
+        return (self._straightened(points) - low) * density
+
     def nearest_vertex(self, states: Tensor) -> Tensor:
         """For states in the box."""
-        low, density = self.grid.ends
         _, counts, strides = self.grid.counts
-        return (((self._straightened(states) - low) * density).round().long() % counts * strides).sum(-1)
+        return (self.in_cells(states).round().long() % counts * strides).sum(-1)
 
     def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
         if isinstance(vertices, slice):

@@ -30,6 +30,10 @@ class Mesh:
         """
         raise NotImplementedError
 
+    def in_cells(self, points: Tensor) -> Tensor:
+        """`[B, d]`: how far points lie from the low corner."""
+        return (points - self.domain.low.to(points.device)) / self.widths
+
     @property
     def bytes_per_point(self) -> int:
         """That a row takes for each point that it reads."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from torchrl_fe.laws.base import Law, Time
 from torchrl_fe.models.interval import Interval
 
 _REACH = 0.3  # of the interval
+NO_SAY = 1e-9  # the weight of a corner that counts only if no other does
 
 
 class Steering(NamedTuple):
@@ -22,10 +22,34 @@ class Steering(NamedTuple):
     commands: Tensor  # [layers, vertices, c]
     values: Tensor  # [layers, vertices]
     limits: Tensor  # [2, c]
+    periods: Tensor  # [c]: the width of the interval where its ends are the same action, and otherwise 0
+    ended: Tensor | None = None  # [vertices]: in the terminal set, where every action is as good
 
     @property
     def reach(self) -> Tensor:
         return _REACH * (self.limits[1] - self.limits[0])
+
+    def shorter_way(self, offsets: Tensor) -> Tensor:
+        """Round the circle, for the numbers that are angles."""
+        return offsets - self.periods * (offsets / (self.limits[1] - self.limits[0])).round()
+
+
+class Corners(NamedTuple):
+    """What each of B states leans on, in space and time."""
+
+    places: Tensor  # [B, k]: layer * vertices + vertex
+    weights: Tensor  # [B, k]
+
+    def read(self, field: Tensor) -> Tensor:
+        """`[B, k, ...]`, from `[layers, vertices, ...]`."""
+        return field.flatten(0, 1)[self.places]
+
+    def mean(self, found: Tensor) -> Tensor:
+        """`[B, ...]`, from `[B, k]` or `[B, k, n]`."""
+        return (found * (self.weights if found.ndim == 2 else self.weights.unsqueeze(2))).sum(1)
+
+    def interpolate(self, field: Tensor) -> Tensor:
+        return self.mean(self.read(field))
 
 
 @dataclass(frozen=True)
@@ -39,76 +63,72 @@ class MeshLaw(Law):
     steering: Steering | None = None
     clearance: Tensor | None = None  # [layers, vertices]: negative where the task cannot be done
 
-    def steered(self, commands: Tensor, interval: Interval) -> "MeshLaw":
+    def steered(
+        self, commands: Tensor, interval: Interval, periods: Tensor | None = None, ended: Tensor | None = None
+    ) -> "MeshLaw":
         """For continuous actions, from a law whose last column of Q is that of the `commands`."""
-        steering = Steering(commands, self.q.amax(2), interval.limits.to(commands.device))
+        limits = interval.limits.to(commands.device)
+        periods = torch.zeros_like(limits[0]) if periods is None else periods
+        steering = Steering(commands, self.q.amax(2), limits, periods, ended)
         return dataclasses.replace(self, q=self.q[..., :-1].contiguous(), steering=steering)
+
+    @property
+    def steps(self) -> int:
+        return len(self.q) - 1
+
+    def corners(self, states: Tensor, t: Time) -> Corners:
+        vertices, weights = self.mesh.corners(states)
+        if self.horizon is None:
+            return Corners(vertices, weights)
+        times = torch.as_tensor(t, dtype=torch.float64, device=states.device).reshape(-1, 1)
+        to_go = (self.steps * (1 - times / self.horizon)).clamp(0, self.steps)
+        layer = to_go.long().clamp(max=self.steps - 1)
+        fewer = vertices + layer * self.mesh.size
+        more = weights * (to_go - layer)
+        return Corners(torch.cat([fewer, fewer + self.mesh.size], 1), torch.cat([weights - more, more], 1))
 
     def commands(self, states: Tensor, t: Time) -> Tensor:
         """`[B, c]`: the mean of the actions at the corners, kept within reach of the nearest corner's.
 
         Where two ways are equally good, that takes one of them and not the middle.
         """
-        assert self.steering is not None
-        commands, _, limits = self.steering
-        reach = self.steering.reach
-        vertices, weights = self.mesh.corners(states)
-        nearest = vertices.gather(1, weights.argmax(1, keepdim=True))
-        own = self._interpolate(commands, (nearest, torch.ones_like(weights[:, :1])), t)
-        return (
-            self._interpolate(commands, (vertices, weights), t).clamp(own - reach, own + reach).clamp(*limits)
-        )
+        steering = self.steering
+        assert steering is not None
+        places, weights = corners = self.corners(states, t)
+        if steering.ended is not None:
+            weights = weights.where(~steering.ended[places % self.mesh.size], NO_SAY * weights)
+        found = corners.read(steering.commands)
+        nearest = found.take_along_dim(weights.argmax(1)[:, None, None], 1)
+        offsets = steering.shorter_way(found - nearest)
+        offset = (offsets * weights[..., None]).sum(1) / weights.sum(1, keepdim=True)
+        middle = steering.limits.mean(0)
+        mean = nearest[:, 0] + offset.clamp(-steering.reach, steering.reach)
+        return (middle + steering.shorter_way(mean - middle)).clamp(*steering.limits)
 
     def is_feasible(self, states: Tensor, t: Time) -> Tensor:
         if self.clearance is None:
             return torch.ones_like(states[:, 0], dtype=torch.bool)
-        return self._interpolate(self.clearance[..., None], self.mesh.corners(states), t)[:, 0] >= 0
-
-    @property
-    def steps(self) -> int:
-        return len(self.q) - 1
+        return self.corners(states, t).interpolate(self.clearance) >= 0
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
-        return self._interpolate(self.q, self.mesh.corners(states), t)
+        return self.corners(states, t).interpolate(self.q)
 
     def values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
         values = self.finite_values(states, t, among)
         return values if self.clearance is None else values.where(self.is_feasible(states, t), -math.inf)
 
     def finite_values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
+        corners = self.corners(states, t)
         if self.steering is not None and among is None:
-            return self._interpolate(self.steering.values[..., None], self.mesh.corners(states), t)[:, 0]
-
-        def best(q: Tensor, vertices: Tensor) -> Tensor:
-            mask = None if among is None else among[:, None]
-            if self.permitted is not None:
-                own = self.permitted[vertices]
-                both = own if mask is None else own & mask
-                # A corner may permit none of the state's actions. Their Q is still the best guess there.
-                mask = both if mask is None else both.where(both.any(2, keepdim=True), mask)
-            return (q if mask is None else q.where(mask, -math.inf)).amax(2, keepdim=True)
-
-        return self._interpolate(self.q, self.mesh.corners(states), t, best)[:, 0]
+            return corners.interpolate(self.steering.values)
+        mask = None if among is None else among[:, None]
+        if self.permitted is not None:
+            own = self.permitted[corners.places % self.mesh.size]
+            both = own if mask is None else own & mask
+            # A corner may permit none of the state's actions. Their Q is still the best guess there.
+            mask = both if mask is None else both.where(both.any(2, keepdim=True), mask)
+        q = corners.read(self.q)
+        return corners.mean((q if mask is None else q.where(mask, -math.inf)).amax(2))
 
     def final_values(self, states: Tensor) -> Tensor:
         return self.mesh.interpolate(self.q[0, :, 0], states)
-
-    def _interpolate(
-        self,
-        field: Tensor,
-        located: tuple[Tensor, Tensor],
-        t: Time,
-        read: Callable[[Tensor, Tensor], Tensor] = lambda found, _: found,
-    ) -> Tensor:
-        """`field` is `[layers, vertices, k]`, and `located` the corners of the states."""
-        vertices, weights = located
-        if self.horizon is None:
-            at_corners = read(field[0, vertices], vertices)
-        else:
-            times = torch.as_tensor(t, dtype=torch.float64, device=field.device).reshape(-1, 1)
-            to_go = (self.steps * (1 - times / self.horizon)).clamp(0, self.steps)
-            layer = to_go.long().clamp(max=self.steps - 1)
-            fewer = read(field[layer, vertices], vertices)
-            more = read(field[layer + 1, vertices], vertices)
-            at_corners = torch.lerp(fewer, more, (to_go - layer)[..., None])
-        return (at_corners * weights.unsqueeze(2)).sum(1)

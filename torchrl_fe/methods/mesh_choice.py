@@ -26,6 +26,7 @@ _FINER = 2.0  # each axis, on average
 _LEAST_FINER = 1.25  # a smaller change of mesh would say nothing of its error
 _UNEVEN = 2.0  # by which an axis may get more or less than the average
 _MOST_CELLS = 1 << 14
+_CHECKING = 0.25  # of the budget, for one check at most
 _CAUTION = 1.3  # on the time foreseen for the next mesh
 _LEAST_SIZE = 0.05  # of the spread of the values, for starts that are worth about nothing
 _log = logging.getLogger("torchrl_fe")
@@ -44,7 +45,7 @@ class _Trial(NamedTuple):
 
 def choose_cells(
     solve: Callable[[list[int]], MeshPolicy],
-    check: Callable[[MeshPolicy], Check],
+    check: Callable[..., Check],
     domain: Box,
     accuracy: float,
     seconds: float,
@@ -55,7 +56,8 @@ def choose_cells(
         started = time.perf_counter()
         policy = solve(cells)
         solved = time.perf_counter()
-        result = on_one_rank(lambda: check(policy))
+        limit = _CHECKING * seconds if policy.horizon is None and seconds < math.inf else None
+        result = on_one_rank(lambda: check(policy, seconds=limit))
         return _Trial(policy, result, *on_one_rank(lambda: (solved - started, time.perf_counter() - solved)))
 
     with stage("Choosing the cells") as reached:
@@ -161,6 +163,8 @@ def _reported(trial: _Trial, figures: dict[str, float], accuracy: float, limit: 
     )
     if math.isinf(figures["change"]):
         found = found.rpartition(", and")[0] + ", and no second mesh was solved"
+    unfinished = trial.result.summary()["unfinished"]
+    found += f"; {unfinished:.0%} of the runs were cut off unfinished" if unfinished else ""
     words = f"within {accuracy:.2%}: {found}"
     if limit is not None:
         words = f"short of {accuracy:.2%} when {limit} ran out: {found}"

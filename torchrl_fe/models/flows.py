@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.user_functions import UserFunction
 from torchrl_fe.support.discounting import Discount
+
+_SAMPLES = 32
+_TURN = 0.2  # of an interval
+_SAME = 0.01  # which allows 3.14 for pi
 
 
 class Flow:
@@ -71,6 +76,24 @@ class Equation(Flow):
 
     def terminal_rewards(self, states: Tensor) -> Tensor:
         return self.terminal_reward(states)
+
+    def action_periods(self, device: torch.device) -> Tensor:
+        """`[c]`: the width of the interval for each number that is an angle, and otherwise 0."""
+        assert self.interval is not None
+        generator = torch.Generator().manual_seed(0)
+        states = self.domain.sample(_SAMPLES, generator).to(device)
+        states = states[~self.in_terminal_set(states)]
+        drawn = self.interval.sample(len(states), generator).to(device)
+        periods = []
+        for number, (low, high) in enumerate(self.interval.limits.T.tolist()):
+            moves = []
+            for share in (0, 1, _TURN, 1 - _TURN):
+                drawn.view(len(states), len(self.interval.spacing))[:, number] = low + share * (high - low)
+                moves.append(self.velocities(states, drawn))
+            # An even function has equal ends too, but it is no angle.
+            wraps = (moves[0] - moves[1]).norm() < _SAME * (moves[2] - moves[3]).norm()
+            periods.append((high - low) * bool(wraps))
+        return states.new_tensor(periods)
 
     def require_payable_terminal_reward(self) -> None:
         if self.terminal_reward.function is not None and not self.can_end:

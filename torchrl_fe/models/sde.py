@@ -15,6 +15,7 @@ from torchrl_fe.models.ode import EquationModel, as_outcomes
 
 _NEWTON_STEPS = 3
 _FURTHEST = 10
+_OVERSHOOT = 0.5826  # -zeta(1/2) / sqrt(2 pi)
 
 
 class RowClock(NamedTuple):
@@ -95,9 +96,8 @@ class SdeModel(EquationModel):
 
     def _shortening(self, centres: Tensor, jumps: Tensor) -> Tensor:
         """`[B]`, by Newton's method. The variance is convex and piecewise linear in it."""
-        widths = self.mesh.widths
-        places = (centres - self.mesh.domain.low.to(widths.device)) / widths
-        jumps = torch.cat([jumps, -jumps]) / widths
+        places = self.mesh.in_cells(centres)
+        jumps = torch.cat([jumps, -jumps]) / self.mesh.widths
         variances = jumps.square().mean(0)
         wanted = variances.square().sum(1)  # each axis counts by its own share of the noise
         share = torch.ones_like(wanted)
@@ -143,6 +143,8 @@ def sample_paths(
         jumped = _jump(equation, flowed.states, (noise * draws).sum(2), 1)
         if equation.domain.has_exits:
             jumped = _leave_between(equation, total.states, jumped, noise.square().sum(2), generator)
+        if equation.has_terminal_set:
+            jumped = _touch_between(equation, jumped, noise)
         share = 1 - 0.5 * jumped.ended  # an end by noise comes halfway through the substep, on average
         jumped = jumped._replace(rewards=flowed.rewards * share, durations=step * share)
         moved = _either(flowed.ended, flowed, jumped)
@@ -189,5 +191,21 @@ def _leave_between(
                 left = ~ended & (torch.rand(len(states), generator=generator, device=states.device) < chance)
                 states[:, axis].masked_fill_(left, end)
                 ended |= left
+    paid = jumped.terminal_rewards.index_put((ended,), equation.terminal_rewards(states[ended]))
+    return jumped._replace(states=states, ended=ended, terminal_rewards=paid)
+
+
+def _touch_between(equation: Equation, jumped: Arrival, noise: Tensor) -> Arrival:
+    """Looking only now and then misses touches, as if the terminal set were further off by a known share of a jump.
+
+    So it is brought that much nearer (Broadie, Glasserman and Kou 1997).
+    """
+    states = jumped.states
+    ended = jumped.ended
+    for offset in torch.cat([noise, -noise], 2).unbind(2):
+        probes = equation.domain.confine_(torch.add(jumped.states, offset, alpha=_OVERSHOOT))
+        touches = equation.in_terminal_set(probes) & ~ended
+        states = probes.where(touches[:, None], states)
+        ended = ended | touches
     paid = jumped.terminal_rewards.index_put((ended,), equation.terminal_rewards(states[ended]))
     return jumped._replace(states=states, ended=ended, terminal_rewards=paid)

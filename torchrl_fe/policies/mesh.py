@@ -13,7 +13,13 @@ from torchrl_fe.laws.base import Time
 from torchrl_fe.laws.mesh import MeshLaw, Steering
 from torchrl_fe.policies.base import Policy
 
-_STEERING_NAMES = ("commands", "command_values", "command_limits")  # in a file
+_STEERING_NAMES = (
+    "commands",
+    "command_values",
+    "command_limits",
+    "command_periods",
+    "command_ended",
+)  # in a file
 
 
 class MeshPolicy(Policy):
@@ -71,7 +77,9 @@ class MeshPolicy(Policy):
         tree = self._buffers.get("tree")
         mesh = roots if tree is None else TreeMesh(roots, tree)
         stored = self._buffers
-        steering = Steering(*map(self.get_buffer, _STEERING_NAMES)) if "commands" in stored else None
+        steering = None
+        if "commands" in stored:
+            steering = Steering(*(self.get_buffer(name) for name in _STEERING_NAMES if name in stored))
         return MeshLaw(
             mesh, self.values, self.horizon, stored.get("permitted"), steering, stored.get("clearance")
         )

@@ -1,6 +1,6 @@
 """A mesh law in ONNX."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -9,61 +9,85 @@ from torchrl_fe.export.onnx.graph import Graph, Value
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.tree import TreeMesh
-from torchrl_fe.laws.mesh import MeshLaw
+from torchrl_fe.laws.mesh import NO_SAY, MeshLaw
+
+
+class Corners(NamedTuple):
+    """As `laws.mesh.Corners`."""
+
+    vertices: Value
+    places: Value
+    weights: Value
+
+    def read(self, field: Tensor) -> Value:
+        """`[B, k, n]`, where n is 1 for a field of numbers."""
+        return self.places.graph.constant(field.reshape(len(field) * field.shape[1], -1)).take(self.places)
+
+    def mean(self, found: Value) -> Value:
+        return (found * self.weights.unsqueeze(2)).sum(1)
+
+    def interpolate(self, field: Tensor) -> Value:
+        return self.mean(self.read(field))
 
 
 def mesh_values(
     graph: Graph, law: MeshLaw, states: Value, times: Value | None, allowed: Value | None
 ) -> tuple[Value, Value]:
     """Q `[B, m]` and V `[B]`, as `MeshLaw` gives them."""
-    vertices, weights = _corners(graph, law.mesh, states.double())
+    corners = _in_time(law, states.double(), times)
     counted = None if allowed is None else allowed.unsqueeze(1)
     if counted is not None and law.permitted is not None:
-        counted = counted.narrowed_by(graph.constant(law.permitted).take(vertices))
-
-    def mean(at_corners: Value) -> Value:
-        return (at_corners * weights.unsqueeze(2)).sum(1)
-
-    def both(q: Value) -> list[Value]:
-        return [mean(q), mean((q if counted is None else q.where(counted, -np.inf)).amax(2, keepdim=True))]
-
-    q, value = _in_time(law, law.q, vertices, times, both)
+        counted = counted.narrowed_by(graph.constant(law.permitted).take(corners.vertices))
+    found = corners.read(law.q)
+    q = corners.mean(found)
     if law.steering is not None:
-        (value,) = _in_time(law, law.steering.values[..., None], vertices, times, lambda found: [mean(found)])
+        value = corners.interpolate(law.steering.values)
+    else:
+        value = corners.mean(
+            (found if counted is None else found.where(counted, -np.inf)).amax(2, keepdim=True)
+        )
     if law.clearance is not None:
-        (clearance,) = _in_time(law, law.clearance[..., None], vertices, times, lambda found: [mean(found)])
-        value = value.where(~(clearance < 0), -np.inf)
+        value = value.where(~(corners.interpolate(law.clearance) < 0), -np.inf)
     return q if allowed is None else q.where(allowed, -np.inf), value.reshape(-1)
 
 
 def mesh_commands(law: MeshLaw, states: Value, times: Value | None) -> Value:
     """`MeshLaw.commands`."""
-    assert law.steering is not None
+    steering = law.steering
+    assert steering is not None
+    graph = states.graph
+    corners = _in_time(law, states, times)
+    weights = corners.weights
+    if steering.ended is not None:
+        weights = weights.where(~graph.constant(steering.ended).take(corners.vertices), weights * NO_SAY)
+    found = corners.read(steering.commands)
+    heaviest = graph.op("ArgMax", weights, axis=1, keepdims=1, dtype=np.int64)
+    nearest = corners._replace(places=graph.op("GatherElements", corners.places, heaviest, axis=1))
+    own = nearest.read(steering.commands)
+    (low, high), periods, reach = (
+        field.cpu().numpy() for field in (steering.limits, steering.periods, steering.reach)
+    )
+
+    def shorter_way(offsets: Value) -> Value:
+        return offsets - graph.op("Round", offsets / (high - low)) * periods
+
+    offset = (shorter_way(found - own) * weights.unsqueeze(2)).sum(1) / weights.sum(1, True)
+    mean = own.sum(1) + offset.maximum(-reach).minimum(reach)
+    return (shorter_way(mean - (low + high) / 2) + (low + high) / 2).maximum(low).minimum(high)
+
+
+def _in_time(law: MeshLaw, states: Value, times: Value | None) -> Corners:
+    """`MeshLaw.corners`."""
     graph = states.graph
     vertices, weights = _corners(graph, law.mesh, states)
-    heaviest = graph.op("ArgMax", weights, axis=1, keepdims=1, dtype=np.int64)
-    is_nearest = heaviest.equals(np.arange(law.mesh.dimension + 1)).double()
-
-    def read(commands: Value) -> list[Value]:
-        return [(commands * shares.unsqueeze(2)).sum(1) for shares in (weights, is_nearest)]
-
-    mean, own = _in_time(law, law.steering.commands, vertices, times, read)
-    reach = law.steering.reach.cpu().numpy()
-    low, high = (end.cpu().numpy() for end in law.steering.limits)
-    return mean.maximum(own - reach).minimum(own + reach).maximum(low).minimum(high)
-
-
-def _in_time(
-    law: MeshLaw, field: Tensor, vertices: Value, times: Value | None, read: Callable[[Value], list[Value]]
-) -> list[Value]:
-    """What `read` makes of `field` `[layers, vertices, k]` at the corners, between the two layers around each time."""
-    table = vertices.graph.constant(field.flatten(0, 1))
     if times is None or law.horizon is None:
-        return read(table.take(vertices))
+        return Corners(vertices, vertices, weights)
     to_go = ((1 - times / law.horizon) * law.steps).unsqueeze(1)
     layer = to_go.floor().minimum(law.steps - 1)
-    fewer, more = (read(table.take(vertices + (layer.long() + later) * field.shape[1])) for later in (0, 1))
-    return [first + (second - first) * (to_go - layer) for first, second in zip(fewer, more, strict=True)]
+    fewer = vertices + layer.long() * law.mesh.size
+    more = weights * (to_go - layer)
+    pairs = (vertices, vertices), (fewer, fewer + law.mesh.size), (weights - more, more)
+    return Corners(*(graph.op("Concat", *pair, axis=1) for pair in pairs))
 
 
 def _corners(graph: Graph, geometry: Mesh, states: Value) -> tuple[Value, Value]:

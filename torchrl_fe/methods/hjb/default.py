@@ -1,5 +1,7 @@
 """The default method, as a row of named stages."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from torchrl_fe.methods.hjb.refinement import refine
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, solve_over_time
-from torchrl_fe.methods.hjb.usual_actions import with_usual_actions
+from torchrl_fe.methods.hjb.usual_actions import Pilot, with_usual_actions
 
 _SAMPLED_VERTICES = 512
 _NEGLIGIBLE_GAIN = 0.005  # on average, as a share of the range of the values
@@ -22,9 +24,13 @@ _NEGLIGIBLE_GAIN = 0.005  # on average, as a share of the range of the values
 def solve(task: Task, roots: KuhnMesh, settings: HjbSettings) -> Solved:
     """Refine the mesh if asked to, choose the time steps, and solve."""
     if settings.dt is None:
-        pilot = HjbSettings(horizon=settings.horizon)
-        task = with_usual_actions(task, roots, lambda task, coarse: _solve_as_stated(task, coarse, pilot))
+        task = with_usual_actions(task, roots, pilot(settings))
     return _solve_as_stated(task, roots, settings)
+
+
+def pilot(settings: HjbSettings) -> Pilot:
+    """A plain solver, for a first look at a problem."""
+    return partial(_solve_as_stated, settings=HjbSettings(horizon=settings.horizon))
 
 
 def _solve_as_stated(task: Task, roots: KuhnMesh, settings: HjbSettings) -> Solved:

@@ -1,7 +1,8 @@
-"""The set point: a state that earns the highest rate of all, and at which the system can stay.
+"""Set points: states that earn the highest rate of all, and at which the system can stay.
 
 Between vertices it could not be held, since interpolation would keep scattering the state. That costs a little at
-every step, and so a lot under a slow discount. The mesh is therefore bent to have a vertex there.
+every step, and so a lot under a slow discount. The mesh is therefore bent to have a vertex on one of them. Any others
+are held at their nearest vertices.
 """
 
 import math
@@ -22,31 +23,69 @@ _MOST_ROUNDS = 60
 _EXACT = 1e-7  # of the range of the rates, and of the top speeds
 _STILL = 1e-4
 _MIXING_STEPS = 200
+_SLOW = 0.01  # a discount rate, in crossings of the box, under which every set point is looked for
+_DESCENTS = 512
+_TRIES = 8  # in each round of a descent
+_LEEWAY = 0.1  # of the range of the rates
 
 
 class Rest(NamedTuple):
-    """A set point."""
+    """The set points. The first gets a vertex."""
 
-    state: Tensor  # [d]
-    action: Tensor  # that holds it there; of a finite set, the one that is used most
+    states: Tensor  # [n, d]
+    actions: Tensor  # that hold them there; of a finite set, the one that is used most
     rate: float
+    leeway: float  # by how much less a vertex may earn, and still stand for a set point beside it
+
+    @property
+    def state(self) -> Tensor:
+        return self.states[0]
 
 
 def find_rest(equation: Equation, device: torch.device) -> Rest | None:
-    """By the cross-entropy method, which asks nothing of the functions but their values."""
-    if equation.has_noise or equation.running_reward.function is None:
+    """By random searches, which ask nothing of the functions but their values."""
+    if equation.running_reward.function is None:
         return None
     search = _Search(equation, device)
-    if not search.rate_range:
+    first = _first_rest(search, device) if search.rate_range else None
+    if first is None or not search.is_quiet(first.states, first.actions):
         return None
+    if equation.discount.rate > _SLOW * search.crossing_rate:
+        return first
+    states, actions = search.held(_descended(search))
+    quiet = search.is_quiet(states, actions)
+    return first._replace(
+        states=torch.cat([first.states, states[quiet]]), actions=torch.cat([first.actions, actions[quiet]])
+    )
+
+
+def _descended(search: "_Search") -> Tensor:
+    """The ends of many separate descents that reach a set point."""
+    device = search.first_points.device
+    shape = (_DESCENTS, _TRIES, search.first_points.shape[1])
+    points = torch.rand(shape[::2], generator=search.generator, dtype=torch.float64).to(device)
+    faults = search.faults(points)
+    strides = torch.full_like(faults, 0.1)
+    for _ in range(_MOST_ROUNDS):
+        moves = torch.randn(shape, generator=search.generator).to(device)
+        tried = (points[:, None] + strides[:, None, None] * moves).clamp(0, 1)
+        least, best = search.faults(tried.flatten(0, 1)).view(shape[:2]).min(1)
+        gains = least < faults
+        points = tried.take_along_dim(best[:, None, None], 1)[:, 0].where(gains[:, None], points)
+        faults = faults.minimum(least)
+        strides = strides * torch.where(gains, 1.1, 0.5)
+    return points[faults <= _EXACT]
+
+
+def _first_rest(search: "_Search", device: torch.device) -> Rest | None:
+    """By the cross-entropy method."""
     points = search.first_points
     faults = search.faults(points)
     if faults[:2].min() <= 0:  # the origin or the middle, as it mostly is
         return search.rest_at(points[faults[:2].argmin()])
     for _ in range(_MOST_ROUNDS):
-        if (plateau := points[faults <= 0]).shape[
-            0
-        ] >= _ELITE:  # a goal of some width is best held at its centre
+        plateau = points[faults <= 0]
+        if len(plateau) >= _ELITE:  # a goal of some width is best held at its centre
             centre = plateau.mean(0, keepdim=True)
             return search.rest_at(centre[0] if search.faults(centre) <= 0 else plateau[0])
         elite = points[faults.topk(_ELITE, largest=False).indices]
@@ -75,15 +114,41 @@ class _Search:
         self.first_points = drawn.to(device)
         self._last: tuple[Tensor | None, tuple[Tensor, Tensor]] = (None, (drawn, drawn))
         velocities, rates = self._rates(self.first_points)
-        if (
-            (rates.amax(1) == rates.max()).logical_or(rates.isinf().all(1)).all()
-        ):  # a small goal may lie between them
+        is_flat = (rates.amax(1) == rates.max()) | rates.isinf().all(1)
+        if is_flat.all():  # a small goal may lie between them
             self.first_points = torch.cat([self.first_points, self._rare_points(ends.shape[1], device)])
             velocities, rates = self._rates(self.first_points)
         known = rates[rates.isfinite()]
         self._best_rate = float(known.max()) if len(known) else 0.0
         self.rate_range = self._best_rate - float(known.min()) if len(known) else 0.0
         self._top_speeds = velocities.abs().amax((0, 1)).clamp(min=1e-300)
+        if equation.interval is not None:  # the cost of its far ends would make all else look negligible
+            calm = self.first_points.clone()
+            calm[:, self._dimension :] = calm[0, self._dimension :].clone()
+            rates = self._rates(calm)[1]
+            known = rates[rates.isfinite()]
+            calm_range = float(known.max() - known.min()) if len(known) else 0.0
+            self.rate_range = min(self.rate_range, calm_range or math.inf)
+        self._widths = (self._high - self._low)[: self._dimension]
+        self.crossing_rate = float((self._top_speeds / self._widths).max())
+
+    def is_quiet(self, states: Tensor, actions: Tensor) -> Tensor:
+        """Whether no noise acts there."""
+        variances = (self._equation.noise(states, actions) / self._widths[:, None]).square().sum((1, 2))
+        return variances <= _EXACT * self.crossing_rate
+
+    def held(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The states, and for each the stillest of its best actions."""
+        places = self._place(points)
+        states = places[:, : self._dimension]
+        levels = self._equation.actions.to(points.device)
+        if self._equation.interval is not None or not len(points):
+            return states, places[:, self._dimension :].reshape(len(points), *levels.shape[1:]).to(
+                levels.dtype
+            )
+        velocities, rates = self._rates(points)
+        speeds = (velocities / self._top_speeds).norm(dim=2).where(self._best_actions(rates), math.inf)
+        return states, levels[speeds.argmin(1)]
 
     def _rare_points(self, width: int, device: torch.device) -> Tensor:
         points = torch.rand(_DENSE_SAMPLES, width, generator=self.generator, dtype=torch.float64).to(device)
@@ -147,9 +212,8 @@ class _Search:
         if self._equation.interval is not None:
             action = place[self._dimension :].view_as(action)
         rate = float(rates.max())
-        return Rest(
-            place[: self._dimension], action, rate if abs(rate) > _EXACT**1.5 * self.rate_range else 0.0
-        )
+        rate = rate if abs(rate) > _EXACT**1.5 * self.rate_range else 0.0
+        return Rest(place[None, : self._dimension], action[None], rate, _LEEWAY * self.rate_range)
 
 
 def _stillest_mixture(velocities: Tensor) -> tuple[Tensor, float]:

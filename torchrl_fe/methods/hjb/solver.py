@@ -18,6 +18,7 @@ from torchrl_fe.methods.hjb import default, paper
 from torchrl_fe.methods.hjb.rest import find_rest
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.tables import Solved, Task, require_room
+from torchrl_fe.methods.hjb.usual_actions import narrowed
 from torchrl_fe.methods.mesh_choice import ACCURACY, SECONDS, choose_cells
 from torchrl_fe.models.constraints import Allowed, permitted
 from torchrl_fe.models.flows import Equation
@@ -97,6 +98,7 @@ def solve_hjb(
         cells = as_cells(cells, problem.domain)
         settings = _require_room(task, cells, settings, device)
     if method == "default":
+        task = narrowed(task, device, backend, default.pilot(settings))
         task = _with_rest(task, settings, device)
     anchor = None if task.rest is None or max_vertices is not None else task.rest.state
 

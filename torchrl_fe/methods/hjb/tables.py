@@ -81,20 +81,30 @@ def build_table(task: Task, scheme: Scheme, whole: bool = False) -> Table:
     return table if task.rest is None or scheme.steps else _resting(task, scheme.mesh, table)
 
 
-def _rest_vertex(rest: Rest, mesh: Mesh) -> int:
-    vertices, weights = mesh.corners(rest.state[None])
-    return int(vertices[0, weights[0].argmax()])
+def _nearest_vertices(states: Tensor, mesh: Mesh) -> Tensor:
+    vertices, weights = mesh.corners(states)
+    return vertices.gather(1, weights.argmax(1, keepdim=True))[:, 0]
 
 
 def _resting(task: Task, mesh: Mesh, table: Table) -> Table:
-    """The set point's vertex can stay where it is. One row says so exactly, and ends with all that it will earn."""
-    assert task.rest is not None
-    vertex = _rest_vertex(task.rest, mesh) - table.shard.start
+    """A set point's vertex can stay where it is. One row says so exactly, and ends with all that it will earn."""
+    rest = task.rest
+    assert rest is not None
+    vertices = _nearest_vertices(rest.states, mesh)
+    # The vertex nearest to a point on the edge of a goal may lie outside it.
+    counts = task.equation.running_reward(mesh.states(vertices), rest.actions) >= rest.rate - rest.leeway
+    counts[0] = True
     levels = task.equation.actions.to(mesh.device)
-    column = int((levels.double() - task.rest.action.double()).reshape(len(levels), -1).norm(dim=1).argmin())
-    if 0 <= vertex < len(table.rows) and table.rows.rewards[vertex, -1, column] > -math.inf:
-        table.rows.rewards[vertex, :, column] = task.rest.rate / (task.equation.discount.rate or 1.0)
-        table.rows.weights[vertex, :, column] = 0
+    gaps = rest.actions[:, None].double() - levels
+    columns = gaps.reshape(len(vertices), len(levels), -1).norm(dim=2).argmin(1)
+    vertices = vertices - table.shard.start
+    counts &= (vertices >= 0) & (vertices < len(table.rows))
+    vertices = vertices[counts]
+    columns = columns[counts]
+    is_allowed = table.rows.rewards[vertices, -1, columns] > -math.inf
+    rows = vertices[is_allowed], slice(None), columns[is_allowed]
+    table.rows.rewards[rows] = rest.rate / (task.equation.discount.rate or 1.0)
+    table.rows.weights[rows] = 0
     return table
 
 
@@ -139,7 +149,7 @@ def solve_over_time(task: Task, scheme: Scheme, settings: HjbSettings) -> Solved
     final[ended] = equation.terminal_rewards(states[ended])
     search = search_for(task, scheme)
     if search is not None:
-        return _searched_over_time(scheme, search, search.widened(table), final, settings)
+        return _searched_over_time(task, scheme, search, search.widened(table), final, settings)
     solution = solve_backwards(table.operator(), scheme.steps + 1, final, settings.max_sweeps)
 
     def layers(free: Table) -> Tensor:
@@ -153,7 +163,7 @@ def solve_over_time(task: Task, scheme: Scheme, settings: HjbSettings) -> Solved
 
 
 def _searched_over_time(
-    scheme: Scheme, search: ActionSearch, table: Table, final: Tensor, settings: HjbSettings
+    task: Task, scheme: Scheme, search: ActionSearch, table: Table, final: Tensor, settings: HjbSettings
 ) -> Solved:
     """Each layer's search goes on from that of the layer after it."""
     require_sweeps(scheme.steps, settings.max_sweeps)
@@ -167,7 +177,7 @@ def _searched_over_time(
         commands[part.stop] = search.commands(table, values)
     commands[0] = commands[1]
     solved = _solved(scheme, table, Solution(final[None], scheme.steps, 0.0), lambda _: q, settings.horizon)
-    return solved._replace(law=solved.law.steered(commands, search.interval))
+    return _steered(task, solved, commands)
 
 
 def stationary(
@@ -185,8 +195,17 @@ def stationary(
     if search is None or commands is None:
         return solved
     if task.rest is not None:
-        commands[_rest_vertex(task.rest, scheme.mesh)] = task.rest.action
-    return solved._replace(law=solved.law.steered(commands[None], search.interval))
+        commands[_nearest_vertices(task.rest.state[None], scheme.mesh)] = task.rest.actions[0]
+    return _steered(task, solved, commands[None])
+
+
+def _steered(task: Task, solved: Solved, commands: Tensor) -> Solved:
+    equation = task.equation
+    assert equation.interval is not None
+    mesh = solved.law.mesh
+    ended = equation.in_terminal_set(mesh.states()) if equation.has_terminal_set else None
+    periods = equation.action_periods(mesh.device)
+    return solved._replace(law=solved.law.steered(commands, equation.interval, periods, ended))
 
 
 def _solved(
