@@ -30,6 +30,7 @@ _IRRELEVANT = 0.02  # of an output's spread, that an axis must be able to cause
 _KINKED = 0.02  # of the rewards' spread; a smooth fit that misses by more is corrected
 _RANDOM = 0.02  # of the variance of a move, that neither the fit nor near rows explain
 _HEAVY_TAILS = 12.0  # a kurtosis above this is that of rare events, such as contacts, and not of noise
+_FEW_EVENTS = 100.0  # and above this they are too rare to tell from a wall
 
 
 class FittedDynamics(LogSimulator):
@@ -171,7 +172,7 @@ class FittedDynamics(LogSimulator):
         kurtosis = residuals.pow(4).mean(0) / sizes.square()
         self._nearest = _NEAREST if (shared & matters).any() or not matters.any() else _NEAREST_IN_NOISE
         self._misses_are_noise = not ((kurtosis > _HEAVY_TAILS) & matters)[:-1].any()
-        by_chance = (sizes > _RANDOM * variances) & ~shared
+        by_chance = (sizes > _RANDOM * variances) & ~shared & (kurtosis < _FEW_EVENTS)
         self.is_random = bool((by_chance[:-1] & (self.inverse_spreads > 0) & (self.sensor_noise == 0)).any())
 
     def _keep_arrivals(self, relevance: Tensor, backend: str) -> None:

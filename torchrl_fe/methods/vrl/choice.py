@@ -133,6 +133,11 @@ def _decide(
     left = {name: runs for name, runs in results.items() if name not in (BEHAVIOUR, *refuted)}
     # The model's error favours a planner over a clone, but no planner over another.
     chosen = winner(left, holder, bias if holder == _CLONE else 0.0)
+    # That one races in its own model, so it must clearly beat the runner-up too.
+    if chosen == _IN_THE_MODEL and chosen != holder:
+        others = {name: runs for name, runs in left.items() if name != chosen}
+        runner_up = winner(others, holder, bias if holder == _CLONE else 0.0)
+        chosen = winner({name: left[name] for name in (runner_up, chosen)}, runner_up, 0.0)
     return judged(chosen, results[chosen], race.against_the_log(results[chosen], behaviour, bias), evidence)
 
 
