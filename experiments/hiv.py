@@ -85,7 +85,8 @@ def learn(seed, rounds, device):
     for _ in range(rounds):
         log.append(treat(policy, 30, 0.15, generator))
         data = fe.Transitions(*(torch.cat(column) for column in zip(*log, strict=True)), device=device)
-        policy = fe.fit_vrl(data, gamma=GAMMA)
+        # The planner alone. No model of this log can judge a new policy, so the default would keep the last one.
+        policy = fe.fit_vrl(data, gamma=GAMMA, neighbours=16)
         returns.append(float(fe.rollout(policy, step, START, STEPS).returns))
     return returns
 

@@ -80,7 +80,7 @@ if __name__ == "__main__":
     options = harness.parser(__doc__)
     options.add_argument("--logs", nargs="+", choices=LOGS, default=list(LOGS))
     options.add_argument(
-        "--seeds", type=int, nargs="+", default=[44, 45, 46], help="none was used for tuning"
+        "--seeds", type=int, nargs="+", default=[47, 48, 49], help="none was used for tuning"
     )
     options.add_argument(
         "--peer-seeds", type=int, default=0, help="on how many of the seeds to run the peers"

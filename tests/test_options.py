@@ -152,8 +152,28 @@ ENTRY_POINTS = {
             "dt": 0.1,
             "horizon": 1,
             "final_reward": Given(lambda x: x[:, 0], horizon=1),
+            "final_clearance": Given(lambda x: x[:, 0], horizon=1),
             "allowed": first_only,
         },
+    ),
+    "solve_dp": (
+        fe.solve_dp,
+        lambda _, **o: fe.solve_dp(fe.System(smooth_step, [-1, 1], BOX, 0.999), **{"cells": 8} | o),
+        {
+            **SOLVING,
+            "tol": 1e3,
+            "cells": 9,
+            "accuracy": Refused(0.1),
+            "seconds": Refused(1),
+            "horizon": 1,
+            "final_reward": Given(lambda x: x[:, 0], horizon=1),
+            "final_clearance": Given(lambda x: x[:, 0], horizon=1),
+        },
+    ),
+    "Box": (
+        fe.Box,
+        lambda _, **o: fe.Box([0], [3], "wall", **o).confine_(torch.tensor([0.3])),
+        {"integer": [0]},
     ),
     "learn_ferl": (
         fe.learn_ferl,
@@ -211,6 +231,9 @@ ENTRY_POINTS = {
             "is_terminal": lambda x: x[:, 0] > 0.7,
             "noise": lambda x, u: x[..., None],
             "allowed": first_only,
+            "clearance": lambda x: x[:, 0] - 0.3,
+            "switch": lambda x, u: (x, u),
+            "jumps": lambda x, u: (1 - x, 1.0),
             "dtype": torch.float32,
             "starts": [[0.5]],
             "state_names": ["a"],
@@ -224,11 +247,21 @@ ENTRY_POINTS = {
     "System": (
         fe.System,
         lambda _, **o: [
-            (made := fe.System(smooth_step, [0], BOX, **{"gamma": 0.9} | o)).starts,
+            (
+                made := fe.System(lambda x, u, w=0: smooth_step(x, u + w), [0], BOX, **{"gamma": 0.9} | o)
+            ).starts,
             made.gamma,
             made.sample(3),
+            fe.solve_dp(made, 2),
         ],
-        {"gamma": 0.5, "discount_rate": Refused(1), "starts": X, "state_names": ["a", "b"]},
+        {
+            "gamma": 0.5,
+            "discount_rate": Refused(1),
+            "shocks": fe.Shocks([1]),
+            "clearance": lambda x: x[:, 0],
+            "starts": X,
+            "state_names": ["a", "b"],
+        },
     ),
     "sample": (fe.System.sample, lambda _, **o: SYSTEM.sample(3, **o), {"seed": 1, "device": Refused("tpu")}),
     "Transitions": (
@@ -279,7 +312,13 @@ ENTRY_POINTS = {
     "rollout": (
         fe.rollout,
         lambda _, **o: fe.rollout(policy(), smooth_step, X, 3, **o),
-        {"gamma": 0.5, "final_reward": lambda x: 1, "allowed": first_only, "group": Refused(1)},
+        {
+            "gamma": 0.5,
+            "final_reward": lambda x: 1,
+            "allowed": first_only,
+            "seed": Refused(1),
+            "group": Refused(1),
+        },
     ),
     **{name: question(name) for name in ("act", "value", "q_values", "explain")},
     "plan": (
@@ -331,7 +370,19 @@ ENTRY_POINTS = {
     "check": (
         fe.check,
         lambda _, **o: fe.check(fe.solve_hjb(LINE, 4, horizon=0.3), LINE, **o),
-        {"starts": [[0.2]], "dt": 0.1, "final_reward": lambda x: 5, "seed": 1, "seconds": Refused(1)},
+        {
+            "starts": [[0.2]],
+            "dt": 0.1,
+            "final_reward": lambda x: 5,
+            "final_clearance": lambda x: -x[:, 0],
+            "seed": 1,
+            "seconds": Refused(1),
+        },
+    ),
+    "plot_over_time": (
+        fe.plot_over_time,
+        lambda _, **o: fe.plot_over_time(policy(5), policy(5).plan(X), **o),
+        {"dt": 2, "axis": 1, "at": Given([0.9, 0.9], axis=1)},
     ),
     "plot_check": (
         fe.plot_check,

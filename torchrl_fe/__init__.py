@@ -13,14 +13,23 @@ from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.identification.diagnosis import diagnose
 from torchrl_fe.identification.system import identify
 from torchrl_fe.interop.collection import collect
+from torchrl_fe.methods.dp.solver import solve_dp
 from torchrl_fe.methods.ferl.learner import FERL
 from torchrl_fe.methods.ferl.learning import learn_ferl
 from torchrl_fe.methods.held_out import estimate_return
 from torchrl_fe.methods.hjb.solver import solve_hjb
 from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.models.interval import Interval
+from torchrl_fe.models.shocks import Shocks
 from torchrl_fe.models.steps import Step
-from torchrl_fe.plots import plot_check, plot_coverage, plot_learning, plot_policy, plot_trajectories
+from torchrl_fe.plots import (
+    plot_check,
+    plot_coverage,
+    plot_learning,
+    plot_over_time,
+    plot_policy,
+    plot_trajectories,
+)
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.clone import ClonePolicy
 from torchrl_fe.policies.loading import load
@@ -47,6 +56,7 @@ __all__ = [
     "NotConverged",
     "Policy",
     "Score",
+    "Shocks",
     "Step",
     "System",
     "Trajectories",
@@ -67,11 +77,13 @@ __all__ = [
     "plot_check",
     "plot_coverage",
     "plot_learning",
+    "plot_over_time",
     "plot_policy",
     "plot_trajectories",
     "read_log",
     "rollout",
     "show_progress",
+    "solve_dp",
     "solve_hjb",
     "sparsity",
     "systems",

@@ -42,5 +42,6 @@ for dtype in (torch.int32, torch.int64):
     first, codes = cuda.locate(grid, torch.zeros(150, 4), dtype)
     amounts, sums = torch.zeros(6, 150).double(), torch.zeros(5, 3, 6).double()
     cuda.accumulate(first, codes, torch.zeros(8).long(), first.long(), amounts, sums)
+    cuda.curved(first, codes, torch.zeros(8).long(), torch.zeros(5, 5).double())
     codes = codes.view(5, 3, 10, 4)
     cuda.backup(rows._replace(codes=codes, moves=torch.zeros(8).long()), values, values.clone())

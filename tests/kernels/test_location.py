@@ -6,6 +6,7 @@ import torchrl_fe as fe
 from torchrl_fe.bellman.induction import solve_backwards
 from torchrl_fe.bellman.operators import Expectation
 from torchrl_fe.bellman.rows import Rows
+from torchrl_fe.geometry.curved import Curved
 
 
 def make_mesh(dimension, **options):
@@ -63,3 +64,22 @@ def test_tuned_accumulation_equals_the_reference_and_loses_nothing(tuned, dimens
         results.append(sums.cpu() - 1)
     torch.testing.assert_close(*results, rtol=1e-11, atol=1e-12)
     torch.testing.assert_close(results[0].sum(0)[1], amounts[:, 1::2].sum(1))
+
+
+@pytest.mark.parametrize("dimension", [1, 4])
+def test_the_tuned_curved_interpolant_equals_the_reference(tuned, dimension):
+    points = uniform([-2] * dimension, [3] * dimension, 300)
+    results = []
+    for mesh in (make_mesh(dimension, **tuned), make_mesh(dimension, backend="torch")):
+        values = uniform([0], [1], mesh.size)[:, 0].to(mesh.device)
+        results.append(Curved(mesh, values).at(*mesh.locate(points.to(mesh.device), torch.int32)).cpu())
+    torch.testing.assert_close(*results, rtol=0, atol=1e-13)
+
+
+def test_the_curved_interpolant_is_exact_for_a_quadratic():
+    def rising(x):
+        return x.sum(1) ** 2 + x[:, 0] * x[:, 2] + 3 * x[:, 1] ** 2
+
+    mesh = fe.KuhnMesh(fe.Box([0, 0, 0], [5, 4, 3], "wall"), [5, 8, 7], backend="torch")
+    points = uniform([1, 1, 1], [4, 3, 2], 200)
+    torch.testing.assert_close(Curved(mesh, rising(mesh.states())).at(*mesh.locate(points)), rising(points))

@@ -1,5 +1,6 @@
 """Bellman operators. The solvers see nothing else."""
 
+from collections.abc import Callable
 from typing import NamedTuple, final
 
 import torch
@@ -28,9 +29,17 @@ class Operator:
 
     def sweep(self, values: Tensor, spare: Tensor, pairs: int) -> None:
         """Move `values` towards the fixed point by `2 * pairs` sweeps of whatever kind is fastest."""
+        cheaper = self.between_backups(values, spare)
+        if cheaper is not self:
+            cheaper.sweep(values, spare, pairs)
+            return
         for _ in range(pairs):
             self.apply(values, spare)
             self.apply(spare, values)
+
+    def between_backups(self, values: Tensor, spare: Tensor) -> "Operator":
+        """What `sweep` repeats. It may be any operator that does as well from about these values."""
+        return self
 
     def signature(self) -> Tensor:
         """`[nodes, columns]`: tells this operator from others, so that a checkpoint is tied to it."""
@@ -95,6 +104,30 @@ class Expectation(Operator):
                 torch.stack([field.where(possible, 0) @ mixture for field in (rows.rewards, following)], 1)
             )
         return torch.cat(parts)
+
+
+class Followed(Operator):
+    """An operator, and then an average of its results."""
+
+    def __init__(self, first: Operator, average: Callable[[Tensor], Tensor]) -> None:
+        self.size = first.size
+        self.device = first.device
+        self._first = first
+        self._average = average
+
+    def apply(self, values: Tensor, out: Tensor) -> None:
+        self._first.apply(values, out)
+        out.copy_(self._average(out))
+
+    def between_backups(self, values: Tensor, spare: Tensor) -> Operator:
+        cheaper = self._first.between_backups(values, spare)
+        return self if cheaper is self._first else Followed(cheaper, self._average)
+
+    def contraction(self) -> float:
+        return self._first.contraction()
+
+    def signature(self) -> Tensor:
+        return torch.cat([self._first.signature(), self._average(_probe(self.size, self.device))[:, None]], 1)
 
 
 class Mixtures(NamedTuple):

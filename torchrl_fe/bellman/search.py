@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchrl_fe import kernels
 from torchrl_fe.bellman.assembly import assemble
+from torchrl_fe.bellman.best_rows import q_values_of
 from torchrl_fe.bellman.fixed_point import approach_fixed_point
 from torchrl_fe.bellman.rows import Axis, Rows
 from torchrl_fe.bellman.solution import Solution
@@ -142,7 +142,7 @@ class ActionSearch:
         """Try the actions of two neighbours. A lone vertex can be caught on a bump that it has itself made in V."""
         rows = table.rows
         own = rows.notes[_OWN]
-        everyones = table.per_node(lambda _: own)
+        everyones = table.gathered(own)
         diagonal = sum(self.mesh.strides) if isinstance(self.mesh, KuhnMesh) else 1
         tried = torch.stack([everyones.roll(way * diagonal, 0)[table.shard] for way in (1, -1)], Axis.ACTION)
         found, scores = self._followed(table, values, 0.0, tried)
@@ -165,7 +165,7 @@ class ActionSearch:
         own = table.rows.notes[_OWN]
         low, high = self.interval.limits.to(own.device)
         widths = high - low if widths is None else widths.to(own.device)
-        strides = _SMOOTHING * widths / math.sqrt(max(self.mesh.cells))
+        strides = _SMOOTHING * widths / math.sqrt(max(self.mesh.resolution))
         best = self._q_values(table.rows, values)[..., -1]
         at_centre = best
         for number in list(range(len(low))) * (1 if len(low) == 1 else _COUPLED_PASSES):
@@ -207,9 +207,7 @@ class ActionSearch:
         return table.per_node(read)
 
     def _q_values(self, rows: Rows, values: Tensor) -> Tensor:
-        q = torch.empty_like(rows.rewards)
-        kernels.select(self.mesh.backend, q.device).backup(rows.flat().one_choice_each(), values, q.view(-1))
-        return q
+        return q_values_of(rows, values, self.mesh.backend)
 
 
 def _are_alike(values: Tensor, others: Tensor, share: float) -> bool:

@@ -5,12 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from torchrl_fe import kernels
 from torchrl_fe.bellman.assembly import Nodes, assemble, count_of
-from torchrl_fe.bellman.operators import Expectation, Mixtures, Operator, WithMixtures
+from torchrl_fe.bellman.best_rows import q_values_of
+from torchrl_fe.bellman.operators import Expectation, Followed, Mixtures, Operator, WithMixtures
 from torchrl_fe.bellman.rows import Axis, Rows
 from torchrl_fe.bellman.sharding import Sharded
 from torchrl_fe.geometry.reading import Geometry
@@ -29,6 +28,7 @@ class Table:
     backend: str = "auto"
     mixtures: Mixtures | None = None
     ranks: Ranks = ALONE
+    afterwards: Callable[[Tensor], Tensor] | None = None  # an average of the values, which the rows then read
 
     @classmethod
     def build(
@@ -39,10 +39,11 @@ class Table:
         backend: str = "auto",
         mixtures: Mixtures | None = None,
         whole: bool = False,
+        t: float = 0.0,
     ) -> "Table":
         """Assemble a table. Only one that is `whole` is sure to have all its `rows` in this process."""
         ranks = ALONE if whole else current_ranks.get()
-        rows = assemble(models, geometry, nodes, ranks.shard(count_of(nodes)))
+        rows = assemble(models, geometry, nodes, ranks.shard(count_of(nodes)), t)
         return cls(rows, count_of(nodes), backend, mixtures, ranks)
 
     def operator(self, kind: Callable[[Rows, str, int], Operator] = Expectation) -> Operator:
@@ -51,6 +52,8 @@ class Table:
         operator = kind(self.rows, self.backend, size)
         if self.ranks.size > 1:
             operator = Sharded(operator, self.ranks, self.node_count)
+        if self.afterwards is not None:
+            operator = Followed(operator, self.afterwards)
         return operator if self.mixtures is None else WithMixtures(operator, self.mixtures)
 
     @property
@@ -60,7 +63,11 @@ class Table:
 
     def per_node(self, read: Callable[[Rows], Tensor]) -> Tensor:
         """Something that `read` finds for each node of some rows, for all the nodes."""
-        return self.ranks.gather(read(self.rows), self.node_count)
+        return self.gathered(read(self.rows))
+
+    def gathered(self, own: Tensor) -> Tensor:
+        """For all the nodes, from what each rank has for its own."""
+        return self.ranks.gather(own, self.node_count)
 
     def changed(self, change: Callable[[Rows, slice], Rows]) -> "Table":
         """The table of other rows, which `change` makes from some rows and the numbers of their nodes."""
@@ -68,8 +75,7 @@ class Table:
 
     def q_values(self, values: Tensor, last_use: bool = False) -> Tensor:
         """`[node, action]`, each at its best time step. The `last_use` of a table may overwrite its rewards."""
-        q = self.rows.rewards if last_use else torch.empty_like(self.rows.rewards)
-        kernels.select(self.backend, q.device).backup(self.rows.flat().one_choice_each(), values, q.view(-1))
+        q = q_values_of(self.rows, values, self.backend, self.rows.rewards if last_use else None)
         best = q.squeeze(Axis.TIME_STEP) if q.shape[Axis.TIME_STEP] == 1 else q.amax(Axis.TIME_STEP)
         return self.ranks.gather(best, self.node_count)
 

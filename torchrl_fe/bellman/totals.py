@@ -7,19 +7,21 @@ every node may give up, at a price that is raised until it deters no node that c
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.bellman.best_rows import one_row_each
 from torchrl_fe.bellman.fixed_point import RELATIVE_TOLERANCE
 from torchrl_fe.bellman.operators import Operator
-from torchrl_fe.bellman.rows import Axis, Rows
+from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.solution import NotConverged, Solution
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.monitoring import monitored
 
+_CROSSINGS = 4  # of the box, at the usual cost, as a first guess at what arriving costs
 _PAIRS = 4  # of sweeps in a round
 _FIRST_SUSPICION = 16  # rounds, after which values that still rise are examined
 _MOST_SWEEPS = 200_000
@@ -64,6 +66,28 @@ def solve_totals(
         solution = dearer
         price *= 2
     raise ValueError(NO_TOTAL.format("more and more states arrive only at an ever greater cost"))
+
+
+def first_price(table: Table, steps_across: float) -> float:
+    """A guess at the largest cost of arriving, given how many steps cross the box."""
+
+    def read(rows: Rows) -> Tensor:
+        sizes = rows.rewards[:, 0].abs().nan_to_num(posinf=0)
+        ends = rows.discounts()[:, 0] == 0
+        return torch.stack([(sizes * ~ends).mean(1), (sizes * ends).amax(1)], 1)
+
+    sizes = table.per_node(read)
+    return float(_CROSSINGS * steps_across * sizes[:, 0].mean() + 2 * sizes[:, 1].max()) or 1.0
+
+
+def totals_report(solution: Solution, giving_up: Tensor | None) -> dict[str, Any]:
+    """What a report adds where there is no discount."""
+    report: dict[str, Any] = {
+        "never_arrive": 0.0 if giving_up is None else float((giving_up >= 0.5).double().mean())
+    }
+    if solution.error_bound is None:
+        report["stopped_by"] = "the rate at which the changes shrink, which proves no bound"
+    return report
 
 
 def _solve_at_price(
@@ -156,15 +180,7 @@ def _require_a_way_out(table: Table) -> None:
 def _can_earn_for_ever(table: Table, values: Tensor) -> bool:
     """Whether the best rows keep to some set of nodes, never end there, and raise the values all over it."""
 
-    def best_rows(rows: Rows, nodes: slice) -> Rows:
-        choices = rows.q_values(values).flatten(1).argmax(1)
-        each = torch.arange(len(rows), device=choices.device)
-        plain = dataclasses.replace(rows, notes={})
-        return plain.map(
-            lambda field: field.flatten(Axis.TIME_STEP, Axis.ACTION)[each, choices][:, None, None]
-        )
-
-    greedy = table.changed(best_rows)
+    greedy = table.changed(lambda rows, _: one_row_each(rows, rows.q_values(values).flatten(1).argmax(1)))
     following = greedy.operator()
     later = values.clone()
     spare = torch.empty_like(values)

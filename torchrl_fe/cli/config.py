@@ -48,7 +48,7 @@ class Plot(_Section):
 class Config(_Section):
     """A whole file."""
 
-    algorithm: Literal["vrl", "hjb", "ferl"]
+    algorithm: Literal["vrl", "hjb", "dp", "ferl"]
     seed: int = Field(0, ge=0)
     checkpoint_seconds: float = Field(default=60, ge=0)
     source: Source

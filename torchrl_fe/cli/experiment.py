@@ -24,6 +24,7 @@ from torchrl_fe.plots import (
     plot_check,
     plot_coverage,
     plot_learning,
+    plot_over_time,
     plot_policy,
     plot_trajectories,
     save_figure,
@@ -87,6 +88,7 @@ def _check(config: Config, subject: Subject, policy: Policy, drafts: Path) -> di
         # A policy from samples knows only the step that they were taken at.
         dt=subject.system.step.dt if is_an_equation and config.algorithm == "vrl" else config.source.dt,  # type: ignore[union-attr]
         final_reward=subject.options.get("final_reward"),
+        final_clearance=subject.options.get("final_clearance"),
         seed=config.seed + 1,
     )
     save_figure(plot_check(result, policy.state_names), drafts / _CHECK)
@@ -96,7 +98,12 @@ def _check(config: Config, subject: Subject, policy: Policy, drafts: Path) -> di
 def _drawings(config: Config) -> dict[str, Drawing]:
     view = config.plot.model_dump()
     drawings: dict[str, Drawing] = {"policy.png": partial(plot_policy, **view)}
-    if config.is_scored_in_a_system:
+    if config.is_scored_in_a_system and config.algorithm == "dp":
+        drawings["policy.png"] = lambda policy, _: plot_policy(
+            policy, **view
+        )  # steps are too long to draw as paths
+        drawings["trajectories.png"] = plot_over_time
+    elif config.is_scored_in_a_system:
         drawings["trajectories.png"] = lambda policy, run: plot_trajectories(run, policy.state_names)
     if config.algorithm == "ferl":
         drawings["coverage.png"] = lambda policy, _: plot_coverage(policy, **view)
@@ -132,12 +139,16 @@ def _score(
     starts: Any = system.starts if evaluation.starts is None else evaluation.starts
     if starts is None or "episodes" in evaluation.model_fields_set:
         starts = system.domain.sample(evaluation.episodes, torch.Generator().manual_seed(seed))
-    dt = system.step.dt if isinstance(system.step, Simulator) else 1
+    step = system.simulator(seed) if config.algorithm == "dp" else system.step
+    if "control_period" in policy.report and config.source.dt is None:
+        assert isinstance(subject.stated, ControlProblem)
+        step = subject.stated.simulator(policy.report["control_period"], seed=seed)
+    dt = step.dt if isinstance(step, Simulator) else 1
     steps = evaluation.steps
     if policy.horizon is not None:
         steps = min(steps, max(1, int(policy.horizon / dt + 1e-9)))
     if evaluation.lookahead:
         assert isinstance(subject.stated, ControlProblem)
         policy = lookahead(policy, subject.stated, dt)
-    trajectories = rollout(policy, system.step, starts, steps, gamma=policy.discount, group=group)
+    trajectories = rollout(policy, step, starts, steps, gamma=policy.discount, group=group)
     return describe_returns(trajectories.returns), trajectories

@@ -10,6 +10,7 @@ from torchrl_fe.cli.config import Config, Source
 from torchrl_fe.cli.user_code import call_with, find_object, names_code, with_functions
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.interop.collection import collect
+from torchrl_fe.methods.dp.solver import solve_dp
 from torchrl_fe.methods.ferl.learning import learn_ferl
 from torchrl_fe.methods.hjb.solver import solve_hjb
 from torchrl_fe.methods.vrl.fit import fit_vrl
@@ -47,6 +48,8 @@ def open_subject(config: Config, folder: Path, device: torch.device) -> Subject:
         for name, value in config.options.items()
     }
     stated = None if source.system is None else _stated(source, folder)
+    if config.algorithm == "dp" and not isinstance(stated, System):
+        raise ValueError('algorithm "dp" needs a fe.System as source.system')
     if isinstance(stated, ControlProblem):
         return Subject(stated, _stepped(stated, source.dt, config.seed, device), options, folder, device)
     needs = {
@@ -77,6 +80,8 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
     shared["device"] = subject.device
     if config.algorithm == "hjb":
         return call_with(solve_hjb, "options", options, problem=subject.stated, **shared)
+    if config.algorithm == "dp":
+        return call_with(solve_dp, "options", options, system=subject.stated, **shared)
     if config.algorithm == "ferl":
         if "domain" in options:
             options = options | {"domain": call_with(Box, "options.domain", options["domain"])}
@@ -84,6 +89,8 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
         fixed = {"source": given, "total_steps": source.total_steps, "seed": config.seed}
         return call_with(learn_ferl, "options", options, **fixed, **shared)
     if subject.system is not None:
+        if subject.system.has_limits or getattr(subject.stated, "clearance", None):
+            raise ValueError('algorithm "vrl" cannot honour limits; use "hjb" or "dp"')
         options = {"gamma": subject.system.gamma, "allowed": subject.allowed} | options
     return call_with(fit_vrl, "options", options, data=_data(config, subject), **shared)
 

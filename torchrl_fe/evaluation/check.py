@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.evaluation.rollout import rollout
+from torchrl_fe.evaluation.violations import Inspector
 from torchrl_fe.models.scales import time_to_cross_a_cell
 from torchrl_fe.models.steps import StepFunction, take_step
 from torchrl_fe.models.time_steps import steps_in
@@ -42,6 +43,7 @@ class Check:
     earned: Tensor  # its discounted return
     ended: Tensor  # whether it reached an exit or the terminal set; with noise, whether most paths did
     unfinished: Tensor  # whether it was cut off; `earned` then includes the policy's value of the rest
+    violated: Tensor  # whether any path crossed a limit, or took an action that is ruled out
     on_a_wall: Tensor  # the share of the time in which it pushed on a wall
     standard_error: float  # of the mean of `earned`
     dt: float
@@ -65,6 +67,7 @@ class Check:
             "standard_error": self.standard_error,
             "ended": float(self.ended.double().mean()),
             "unfinished": float(self.unfinished[counted].double().mean()),
+            "violated": float(self.violated[counted].double().mean()),
             "infeasible": float((~hopeful).double().mean()),
             "on_a_wall": float(self.on_a_wall.mean()),
             "dt": self.dt,
@@ -79,6 +82,7 @@ class Check:
             cut_off = (
                 f" {means['unfinished']:.0%} were cut off unfinished, and credited with their value there."
             )
+        cut_off += f" {means['violated']:.0%} break a constraint." if means["violated"] else ""
         return (
             f"From {means['starts']} start(s) it promises {means['promised']:.5g} and earns {means['earned']:.5g}"
             f"{chance}; the mean gap is {self.gap:.3g}.{hopeless} {means['ended']:.0%} end, and "
@@ -93,6 +97,7 @@ def check(
     starts: Any = None,
     dt: float | None = None,
     final_reward: Callable[[Tensor], Tensor] | None = None,
+    final_clearance: Callable[[Tensor], Tensor] | None = None,
     seconds: float | None = None,
     seed: int = 0,
 ) -> Check:
@@ -103,7 +108,9 @@ def check(
     Args:
         starts: `[B, d]`; by default the problem's, or else 64 drawn from the box.
         dt: the control period; by default a cell at top speed, and at most a quarter of the solver's step.
+            Under limits it is the solver's step.
         final_reward: as in `rollout`.
+        final_clearance: as in the solver.
         seconds: with no horizon, trajectories are cut off after about this long, or else after 3,000 steps.
         seed: of the starts and the noise.
     """
@@ -115,22 +122,42 @@ def check(
     states = _starts(problem, starts, seed, policy.device)
     step, dt = _stepping(policy, problem, dt, states, seed)
     repeats = max(1, _RANDOM_PATHS // len(states)) if problem.is_random else 1
-    run = _Run(policy, problem, step, dt, states.repeat(repeats, 1))
+    run = _Run(
+        policy,
+        problem,
+        step,
+        dt,
+        states.repeat(repeats, 1),
+        Inspector.of(policy, problem, dt, final_clearance),
+    )
     if policy.horizon is None:
-        refuse_options("needs a policy with a horizon", final_reward=final_reward)
+        refuse_options(
+            "needs a policy with a horizon", final_reward=final_reward, final_clearance=final_clearance
+        )
         seconds = math.inf if seconds is None else as_number("seconds", seconds)
         run.for_ever(_FORESEEN_IN_NOISE if repeats > 1 else _FORESEEN, time.perf_counter() + seconds)
     else:
         refuse_options("applies only to a policy with no horizon", seconds=seconds)
         run.advance(round(policy.horizon / dt), final_reward)
-    earned, ended, unfinished, pushing = (
-        field.double().view(repeats, -1)
-        for field in (run.foreseen, ~run.running, run.unfinished, run.pushing / run.steps.clamp(min=1))
+    earned = run.foreseen.view(repeats, -1)
+
+    def mean(field: Tensor) -> Tensor:
+        return field.double().view(repeats, -1).mean(0)
+
+    return Check(
+        starts=states,
+        promised=policy.value(states),
+        earned=earned.mean(0),
+        ended=mean(~run.running) > 0.5,
+        unfinished=mean(run.unfinished) > 0.5,
+        violated=mean(run.violated | (run.foreseen == -math.inf)) > 0,
+        on_a_wall=mean(run.pushing / run.steps.clamp(min=1)),
+        standard_error=float(earned.nan_to_num(neginf=0).mean(1).std()) / math.sqrt(repeats)
+        if repeats > 1
+        else 0.0,
+        dt=dt,
+        paths=torch.cat(run.paths, 1),
     )
-    error = float(earned.mean(1).std()) / math.sqrt(repeats) if repeats > 1 else 0.0
-    paths = torch.cat(run.paths, 1)
-    flags = (field.mean(0) > 0.5 for field in (ended, unfinished))
-    return Check(states, policy.value(states), earned.mean(0), *flags, pushing.mean(0), error, dt, paths)  # type: ignore[call-arg, arg-type]
 
 
 def _starts(problem: ControlProblem | System, given: Any, seed: int, device: torch.device) -> Tensor:
@@ -150,19 +177,21 @@ def _stepping(
     """A step function, and how long its steps last."""
     if isinstance(problem, System):
         refuse_options("does not apply to a System, which has its own step", dt=dt)
-        durations = take_step(problem.step, states, policy.act(states)).durations
-        return problem.step, 1.0 if durations is None else float(durations.max())
+        # A policy from samples knows the step alone, and not what the faces of the box do.
+        has_faces = problem.shocks is not None or policy.report.get("algorithm") == "dp"
+        step = problem.simulator(seed) if has_faces else problem.step
+        durations = take_step(step, states, policy.act(states)).durations
+        return step, 1.0 if durations is None else float(durations.max())
+    dt = policy.report.get("control_period") if dt is None else dt
     if dt is None:
         cells = policy.report.get("cells", [_USUAL_CELLS] * policy.dimension)
         cell = time_to_cross_a_cell(equation_of(problem), cells, states.device)
-        step = policy.report.get("dt") or math.inf
+        own = policy.report.get("dt") or math.inf
         # A top speed that is seldom reached, or noise, must not make the run endless.
         dt = (
-            min(max(cell, step / (5 * _PERIODS_PER_STEP)), step / _PERIODS_PER_STEP)
-            if step < math.inf
-            else cell
+            min(max(cell, own / (5 * _PERIODS_PER_STEP)), own / _PERIODS_PER_STEP) if own < math.inf else cell
         )
-        dt = dt if policy.horizon is None else max(dt, min(step, policy.horizon / _USUAL_STEPS))
+        dt = dt if policy.horizon is None else max(dt, min(own, policy.horizon / _USUAL_STEPS))
     dt = as_number("dt", dt)
     dt = dt if policy.horizon is None else policy.horizon / steps_in(policy.horizon, dt)
     return problem.simulator(dt, seed=seed), dt
@@ -172,7 +201,13 @@ class _Run:
     """Trajectories that are followed a block of steps at a time."""
 
     def __init__(
-        self, policy: Policy, problem: ControlProblem | System, step: StepFunction, dt: float, starts: Tensor
+        self,
+        policy: Policy,
+        problem: ControlProblem | System,
+        step: StepFunction,
+        dt: float,
+        starts: Tensor,
+        inspector: Inspector | None,
     ) -> None:
         self._policy = policy
         self._step = step
@@ -184,6 +219,8 @@ class _Run:
         self._returns, self.foreseen, self.pushing, self.steps = starts.new_zeros(4, len(starts))
         self.running = torch.ones_like(self._returns, dtype=torch.bool)
         self.unfinished = ~self.running
+        self._inspector = inspector
+        self.violated = ~self.running
         self.paths = [starts[:_PATHS_KEPT, None]]
 
     def for_ever(self, tolerance: float, deadline: float) -> None:
@@ -228,6 +265,8 @@ class _Run:
         self._returns[rows] += self._decay * run.returns
         self._states[rows] = run.states[:, -1]
         self.running[rows] = ~run.terminated
+        if self._inspector is not None:
+            self.violated[rows] |= self._inspector.finds_a_violation(run)
         self.steps[rows] += run.lengths
         self.pushing[rows] += self._steps_on_a_wall(run)
         self.paths.append(self._states[:_PATHS_KEPT, None].repeat(1, steps, 1))

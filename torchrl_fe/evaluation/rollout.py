@@ -8,10 +8,11 @@ from torch import Tensor
 
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.models.steps import StepFunction, is_sound, take_step
-from torchrl_fe.models.user_functions import UserFunction
+from torchrl_fe.models.user_functions import UserFunction, takes_time
 from torchrl_fe.policies.base import Policy, require_policy
 from torchrl_fe.policies.trajectories import Recorder, Trajectories
-from torchrl_fe.support.checks import as_count, as_states
+from torchrl_fe.problems.system import System
+from torchrl_fe.support.checks import as_count, as_states, refuse_options
 from torchrl_fe.support.discounting import NO_DISCOUNT, Discount, step_worth
 from torchrl_fe.support.monitoring import entry_point
 from torchrl_fe.support.progress import stage
@@ -24,20 +25,22 @@ _ALMOST = 1 - 1e-3  # of a step; one that ends just at the horizon still fits
 @entry_point
 def rollout(
     policy: Policy,
-    step: StepFunction,
+    step: StepFunction | System,
     x0: Any,
     steps: int,
     gamma: float | Discount | None = None,
     *,
     final_reward: Callable[[Tensor], Tensor] | None = None,
     allowed: Allowed | None = None,
+    seed: int | None = None,
     group: Any = None,
 ) -> Trajectories:
     """Follow `policy` from each of `x0` `[..., d]` for `steps` steps, or until the system terminates.
 
     Args:
         step: `(x [B, d], u) -> (next x, reward, terminated)`, or a `fe.Step`. It always gets the whole batch;
-            what it says of a trajectory that has ended is ignored.
+            what it says of a trajectory that has ended is ignored. A parameter named `t` gets the time. A
+            `fe.System` stands for its `simulator(seed)`.
         gamma: returns are discounted only if it is given.
         final_reward: `x -> [B]`, paid to trajectories that are still running after the last step. By default
             those that reach the policy's horizon are paid the final reward that it was solved with, as its mesh
@@ -46,6 +49,10 @@ def rollout(
     """
     require_policy(policy)
     policy = policy.obeying(allowed)
+    if isinstance(step, System):
+        step = step.simulator(0 if seed is None else seed)
+    else:
+        refuse_options("applies only to a fe.System; give it to the simulator", seed=seed)
     starts, batch = as_states("x0", x0, policy.observed, policy.device)
     steps = as_count("steps", steps)
     discount = NO_DISCOUNT if gamma is None else Discount.of(gamma)
@@ -70,6 +77,7 @@ def _follow(
     times = starts.new_zeros(len(starts), dtype=torch.float64)
     broken = torch.zeros_like(recorder.running)
     late = torch.zeros_like(recorder.running)
+    is_timed = takes_time(step, 2)
     memory = policy.memory
     remembered = times.new_zeros(len(starts), 0 if memory is None else memory.size)
     with stage("Rolling out") as reached:
@@ -81,8 +89,11 @@ def _follow(
             else:
                 actions = policy.decide(memory.state(states, remembered), times, recorder.running)
                 remembered = memory.after(states, actions, remembered)
-            outcome = take_step(step, states, actions)
-            broken |= recorder.running & ~is_sound(outcome)
+            outcome = take_step(
+                step, states, actions, times.where(recorder.running, times.max()) if is_timed else 0.0
+            )
+            is_ruled_out = outcome.terminated & (outcome.rewards == -torch.inf)
+            broken |= recorder.running & ~(is_sound(outcome) | is_ruled_out)
             recorder.running &= ~broken  # which leaves it at the state where the fault arose
             arrivals, rewards, ends, durations, terminal_rewards = outcome
             paid = rewards if terminal_rewards is None else rewards + terminal_rewards.where(ends, 0)
@@ -104,7 +115,9 @@ def _follow(
     if final is not None:
         running = recorder.running
         recorder.pay_at_the_end(
-            torch.zeros_like(times).index_put_((running,), final(recorder.current[running]))
+            torch.zeros_like(times).index_put_(
+                (running,), final.at(float(times.max()))(recorder.current[running])
+            )
         )
     elif policy.horizon is not None:
         no_step_fits = policy.expired(times + _ALMOST * lasted)

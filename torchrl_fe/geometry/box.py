@@ -6,19 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_fe.support.checks import as_floats, require_choice
+from torchrl_fe.support.checks import as_count, as_floats, require_choice
 
 
 class Box:
     """The states between `low` and `high`.
 
     `boundary` is one word for all faces, or one entry for each axis, which is a word or a `(low, high)` pair:
-    "exit" ends the trajectory and pays the terminal reward, "wall" projects the state back onto the box, and
-    "periodic" joins the axis's two faces. It has no default because, with costs, an exit that nobody noticed
-    is the best move.
+    "exit" ends the trajectory and pays the terminal reward, "wall" projects the state back onto the box,
+    "limit" may not be crossed, and "periodic" joins the axis's two faces. It has no default because, with
+    costs, an exit that nobody noticed is the best move.
+
+    `integer` lists the axes that hold whole numbers, such as counts and modes. Each value gets its own vertices.
     """
 
-    def __init__(self, low: Any, high: Any, boundary: Any) -> None:
+    def __init__(self, low: Any, high: Any, boundary: Any, integer: Any = ()) -> None:
         self.low, self.high = (
             torch.atleast_1d(as_floats(name, corner, "cpu")).double().clone()
             for name, corner in (("low", low), ("high", high))
@@ -34,6 +36,7 @@ class Box:
         self.boundary = boundary
         self.faces = _faces(boundary, len(self.low))
         self._ends = list(zip(self.low.tolist(), self.high.tolist(), strict=True))
+        self.integer = _whole_axes(integer, self._ends)
 
     @classmethod
     def around(cls, states: Tensor, periods: Sequence[float] | None = None) -> "Box":
@@ -57,8 +60,34 @@ class Box:
     def has_exits(self) -> bool:
         return any("exit" in pair for pair in self.faces)
 
+    @property
+    def has_limits(self) -> bool:
+        return any("limit" in pair for pair in self.faces)
+
+    @property
+    def continuous(self) -> list[int]:
+        """The axes that are not whole numbers."""
+        return [axis for axis in range(self.dimension) if axis not in self.integer]
+
+    def round_(self, states: Tensor) -> Tensor:
+        """On the whole-number axes of `[..., d]`, in place."""
+        for axis in self.integer:
+            states[..., axis].round_()
+        return states
+
+    def room_to_limits(self, states: Tensor, units: Tensor) -> Tensor:
+        """`[B]`: how far each is from the nearest limit, in `units` `[d]`, and negative beyond one."""
+        room = torch.full_like(states[:, 0], torch.inf, dtype=torch.float64)
+        for column, (low, high), faces, unit in zip(states.T, self._ends, self.faces, units, strict=True):
+            if faces[0] == "limit":
+                room = room.minimum((column - low) / unit)
+            if faces[1] == "limit":
+                room = room.minimum((high - column) / unit)
+        return room
+
     def confine_(self, states: Tensor) -> Tensor:
-        """Wrap periodic axes of `[..., d]` and project the others onto the box, in place."""
+        """Round, wrap periodic axes of `[..., d]` and project the others onto the box, in place."""
+        self.round_(states)
         for column, (low, high), (face, _) in zip(states.unbind(-1), self._ends, self.faces, strict=True):
             if face == "periodic":
                 column.sub_((column - low).div_(high - low).floor_(), alpha=high - low)
@@ -118,16 +147,32 @@ class Box:
         """`[count, d]` uniform states, on the generator's device."""
         device = generator.device
         shares = torch.rand(count, self.dimension, generator=generator, dtype=torch.float64, device=device)
-        return torch.lerp(self.low.to(device), self.high.to(device), shares)
+        states = torch.lerp(self.low.to(device), self.high.to(device), shares)
+        for axis in self.integer:
+            low, high = self._ends[axis]
+            states[:, axis] = low + (shares[:, axis] * (high - low + (not self.periodic[axis]))).floor()
+        return states
 
     def __repr__(self) -> str:
-        return f"Box({self.low.tolist()}, {self.high.tolist()}, boundary={self.boundary!r})"
+        integer = f", integer={self.integer}" if self.integer else ""
+        return f"Box({self.low.tolist()}, {self.high.tolist()}, boundary={self.boundary!r}{integer})"
 
 
 def require_box(domain: Any) -> None:
     """Raise unless `domain` is a `Box`."""
     if not isinstance(domain, Box):
         raise ValueError(f"domain must be a fe.Box(low, high, boundary), got {domain!r:.80}")
+
+
+def _whole_axes(integer: Any, ends: list[tuple[float, float]]) -> list[int]:
+    given = integer if hasattr(integer, "__len__") else [integer]
+    axes = sorted({as_count("each axis in integer", axis, least=0) for axis in given})
+    for axis in axes:
+        if axis >= len(ends) or not all(end.is_integer() for end in ends[axis]):
+            raise ValueError(
+                f"integer names axis {axis}; it must be one of 0 to {len(ends) - 1}, with whole numbers as low and high"
+            )
+    return axes
 
 
 def _faces(boundary: Any, dimension: int) -> list[tuple[str, str]]:
@@ -141,7 +186,7 @@ def _faces(boundary: Any, dimension: int) -> list[tuple[str, str]]:
     for axis, entry in enumerate(entries):
         pair = entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, entry)
         for face in pair:
-            require_choice(f"boundary on axis {axis}", face, ("exit", "wall", "periodic"))
+            require_choice(f"boundary on axis {axis}", face, ("exit", "wall", "limit", "periodic"))
         if list(pair).count("periodic") == 1:
             raise ValueError(f"boundary on axis {axis} is {entry!r}; both faces must be periodic, or neither")
         faces.append((pair[0], pair[1]))

@@ -21,17 +21,21 @@ _MOVE_MASK = (1 << MOVE_BITS) - 1
 
 
 def as_cells(cells: Any, domain: Box) -> list[int]:
-    """One count for all axes, or one for each."""
-    counts = (
-        list(cells)
-        if hasattr(cells, "__len__") and getattr(cells, "shape", None) != ()
-        else [cells] * domain.dimension
-    )
-    if len(counts) != domain.dimension:
+    """One count for all axes, or one for each. Whole-number axes have their own, and may be left out."""
+    is_list = hasattr(cells, "__len__") and getattr(cells, "shape", None) != ()
+    given = list(cells) if is_list else [cells] * domain.dimension
+    if len(given) not in (domain.dimension, len(domain.continuous)):
         raise ValueError(
-            f"cells must be one number, or one for each of the {domain.dimension} axes; got {cells}"
+            f"cells must be one number, or one for each of the {len(domain.continuous)} axes; got {cells}"
         )
-    return [as_count("cells", count) for count in counts]
+    by_axis = dict(
+        zip(range(len(given)) if len(given) == domain.dimension else domain.continuous, given, strict=True)
+    )
+    widths = (domain.high - domain.low).tolist()
+    return [
+        round(width) if axis in domain.integer else as_count("cells", by_axis[axis])
+        for axis, width in enumerate(widths)
+    ]
 
 
 def vertex_shape(domain: Box, cells: list[int]) -> list[int]:
@@ -113,7 +117,8 @@ class KuhnMesh(Mesh):
         self._ticks = [
             torch.linspace(low, high, n + 1, dtype=torch.float64, device=device) for low, high, n in ends
         ]
-
+        for axis in domain.integer:
+            self._ticks[axis].round_()
         self.bend = None if anchor is None else _bend(domain, self.cells, anchor, self.device)
         if self.bend is not None:
             self._ticks = [self.bend.bent(ticks, axis) for axis, ticks in enumerate(self._ticks)]
@@ -125,7 +130,7 @@ class KuhnMesh(Mesh):
 
     def _straightened(self, points: Tensor) -> Tensor:
         if self.bend is None:
-            return points
+            return self.domain.round_(points.clone()) if self.domain.integer else points
         return self.bend.straightened(self.domain.confine_(points.to(torch.float64, copy=True)))
 
     def in_cells(self, points: Tensor) -> Tensor:

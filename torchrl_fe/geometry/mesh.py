@@ -6,6 +6,8 @@ from torch import Tensor
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.reading import Reading
 
+_USUAL_CELLS = 256
+
 
 class Mesh:
     """Simplices that fill a box. `cells` and `widths` give its resolution, which time steps are chosen by."""
@@ -18,6 +20,12 @@ class Mesh:
     device: torch.device
     backend: str
     time_step_scale = 1.0
+
+    @property
+    def resolution(self) -> list[int]:
+        """`cells`, with a count on each whole-number axis that changes neither their least nor their most."""
+        usual = min((self.cells[axis] for axis in self.domain.continuous), default=_USUAL_CELLS)
+        return [usual if axis in self.domain.integer else count for axis, count in enumerate(self.cells)]
 
     def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
         """Where vertices `[...]` are: `[..., d]`."""

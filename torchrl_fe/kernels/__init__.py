@@ -1,6 +1,6 @@
 """The hot loops, each in three forms: a torch reference, numba for the CPU and Triton for CUDA.
 
-A backend is a module with `Index`, `spatial_order`, `weigh`, `displace`, `locate`, `corners`,
+A backend is a module with `Index`, `spatial_order`, `weigh`, `displace`, `locate`, `corners`, `curved`,
 `accumulate` and `backup`. It may add `relax`, which sweeps in place.
 """
 

@@ -89,6 +89,21 @@ def corners(first: Tensor, codes: Tensor, moves: Tensor) -> tuple[Tensor, Tensor
     return vertices, fractions.diff().double().div_(-unit)
 
 
+def curved(first: Tensor, codes: Tensor, moves: Tensor, field: Tensor) -> Tensor:
+    """The sum of w_j (V_j + G_j . (p - x_j) / 2) over the corners of each located point p, kept within their range.
+
+    `field` `[vertices, 1 + d]` holds V, and its slopes G for each cell.
+    """
+    vertices, weights = corners(first, codes, moves)
+    dimension = codes.shape[1]
+    axes = (codes & (1 << MOVE_BITS) - 1).long() % dimension
+    fractions = (codes >> MOVE_BITS).double() / code_unit(codes.dtype)
+    offsets = fractions[:, None] - fractions.new_ones(dimension + 1, dimension).tril(-1)
+    values = field[vertices, 0]
+    rises = (field[vertices[..., None], 1 + axes[:, None]] * offsets).sum(2)
+    return (weights * (values + rises / 2)).sum(1).clamp(values.amin(1), values.amax(1))
+
+
 def accumulate(
     first: Tensor, codes: Tensor, moves: Tensor, columns: Tensor, amounts: Tensor, sums: Tensor
 ) -> None:

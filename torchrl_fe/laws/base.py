@@ -59,10 +59,10 @@ class ConstrainedLaw(Law):
     action_count: int
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
-        return self.law.q_values_among(states, t, permitted(self.allowed, states, self.action_count))
+        return self.law.q_values_among(states, t, permitted(self.allowed, states, self.action_count, t))
 
     def values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
-        mask = permitted(self.allowed, states, self.action_count)
+        mask = permitted(self.allowed, states, self.action_count, t)
         mask = mask if among is None else mask & among
         return self.law.values(states, t, mask).where(mask.any(1), -math.inf)
 

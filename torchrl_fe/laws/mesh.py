@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.laws.base import Law, Time
 from torchrl_fe.models.interval import Interval
+from torchrl_fe.models.limits import TOUCHING
 
 _REACH = 0.3  # of the interval
 NO_SAY = 1e-9  # the weight of a corner that counts only if no other does
@@ -108,7 +109,7 @@ class MeshLaw(Law):
     def is_feasible(self, states: Tensor, t: Time) -> Tensor:
         if self.clearance is None:
             return torch.ones_like(states[:, 0], dtype=torch.bool)
-        return self.corners(states, t).interpolate(self.clearance) >= 0
+        return self.corners(states, t).interpolate(self.clearance) >= TOUCHING
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
         return self.corners(states, t).interpolate(self.q)

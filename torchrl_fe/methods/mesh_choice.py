@@ -14,12 +14,13 @@ from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.evaluation.check import Check
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.policies.mesh import MeshPolicy
+from torchrl_fe.support.checks import as_number
 from torchrl_fe.support.memory import TooLarge
 from torchrl_fe.support.monitoring import on_one_rank
 from torchrl_fe.support.progress import stage
 
-ACCURACY = 0.01
-SECONDS = 8.0
+_ACCURACY = 0.01
+_SECONDS = 8.0
 _FIRST_VERTICES = 1500
 _FIRST_CELLS = (4, 64)  # on an axis, at least and at most
 _FINER = 2.0  # each axis, on average
@@ -47,10 +48,12 @@ def choose_cells(
     solve: Callable[[list[int]], MeshPolicy],
     check: Callable[..., Check],
     domain: Box,
-    accuracy: float,
-    seconds: float,
+    asked: float | None,
+    budget: float | None,
 ) -> MeshPolicy:
-    """The time to compile the kernels is not counted."""
+    """To the accuracy `asked`, in a `budget` of seconds. The time to compile the kernels is not counted."""
+    accuracy = _ACCURACY if asked is None else as_number("accuracy", asked, high=1)
+    seconds = _SECONDS if budget is None else as_number("seconds", budget, ends="(]")
 
     def attempt(cells: list[int]) -> _Trial:
         started = time.perf_counter()
@@ -85,15 +88,14 @@ def choose_cells(
 
 
 def _first_that_sees(attempt: Callable[[list[int]], _Trial], domain: Box) -> _Trial:
-    count = min(
-        max(2 * round(_FIRST_VERTICES ** (1 / domain.dimension) / 2), _FIRST_CELLS[0]), _FIRST_CELLS[1]
-    )
+    dimension = len(domain.continuous)
+    count = min(max(2 * round(_FIRST_VERTICES ** (1 / dimension) / 2), _FIRST_CELLS[0]), _FIRST_CELLS[1])
     while True:
         try:
             return attempt([count] * domain.dimension)
         except Unseen:
             count *= 2
-            if count > _MOST_CELLS or count**domain.dimension > _FIRST_VERTICES**2:
+            if count > _MOST_CELLS or count**dimension > _FIRST_VERTICES**2:
                 raise
 
 
@@ -101,8 +103,9 @@ def _errors(trials: list[_Trial]) -> dict[str, float]:
     """As shares of the size of the returns. An offset in the rewards must not make that large."""
     policy, result, *_ = trials[-1]
     hopeful = result.promised.isfinite()
-    values = policy.values[-1].amax(1)
-    size = float(result.earned[hopeful].abs().mean()) if hopeful.any() else 0.0
+    values = policy.free_law.values(policy.mesh.states(), 0.0)
+    values = values[values.isfinite()] if values.isfinite().any() else torch.zeros_like(values)
+    size = float(result.earned[hopeful].nan_to_num(neginf=0).abs().mean()) if hopeful.any() else 0.0
     spread = float(values.max() - values.min())
     size = (min(max(size, _LEAST_SIZE * spread), spread) if spread > 1e-6 * size else size) or 1.0
     change = math.inf
@@ -119,7 +122,8 @@ def _errors(trials: list[_Trial]) -> dict[str, float]:
 def _finer(trial: _Trial, seconds: float) -> list[int] | None:
     """The next mesh, if one that is worth the work fits in the time left."""
     policy, result, solving, checking = trial
-    cells = torch.tensor(policy.report["cells"], dtype=torch.float64)
+    axes = policy.mesh.domain.continuous
+    cells = torch.tensor(policy.report["cells"], dtype=torch.float64)[axes]
     dimension = len(cells)
     finer = min(_FINER, 16 ** (1 / dimension))
     # Vertices grow with the power d, and sweeps and substeps each with about the root.
@@ -128,7 +132,7 @@ def _finer(trial: _Trial, seconds: float) -> list[int] | None:
     if finer < _LEAST_FINER ** min(1, 3 / dimension) or cells.max() >= _MOST_CELLS:
         return None
     # The error is the sum over the axes of curvature times width squared, which is least where those are equal.
-    shares = _bends(policy, result).sqrt()
+    shares = _bends(policy, result)[axes].sqrt()
     shares = shares.clamp(min=float(shares.max()) / _UNEVEN**2 or 1.0)
     factors = (finer * shares / shares.log().mean().exp()).clamp(min=1)
     factors = factors ** (dimension * math.log(finer) / factors.log().sum())

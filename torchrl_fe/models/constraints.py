@@ -9,10 +9,10 @@ from torch import Tensor
 
 from torchrl_fe.models.actions import places_in
 from torchrl_fe.models.base import Barrier, Model, Outcomes
-from torchrl_fe.models.user_functions import call_on_batch, require_function
+from torchrl_fe.models.user_functions import call_on_batch, require_function, with_time
 from torchrl_fe.support.checks import as_tensor
 
-Allowed = Callable[[Tensor], Tensor]
+Allowed = Callable[..., Tensor]
 
 # Notes of a constrained model.
 PERMITTED = "permitted"
@@ -42,7 +42,7 @@ class Constrained(Model):
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
         outcomes = self.model.outcomes(states, actions, t, self._forbids if self.on_the_way else barrier)
-        mask = permitted(self.allowed, states, len(self.actions))[:, self._columns(actions, states.device)]
+        mask = permitted(self.allowed, states, len(self.actions), t)[:, self._columns(actions, states.device)]
         relaxed = self.model.relaxed
         fallback = (
             None if relaxed is None else lambda rows: relaxed.outcomes(states[rows], actions, t).rewards
@@ -58,10 +58,10 @@ class Constrained(Model):
         return ~mask.gather(1, self._columns(held, states.device)[:, None])[:, 0]
 
 
-def permitted(allowed: Allowed, states: Tensor, action_count: int) -> Tensor:
+def permitted(allowed: Allowed, states: Tensor, action_count: int, t: float | Tensor = 0.0) -> Tensor:
     """The user's mask at these states, checked."""
     require_function("allowed", allowed)
-    answer = call_on_batch("allowed", allowed, states.contiguous().clone())
+    answer = call_on_batch("allowed", with_time(allowed, 1, t), states.contiguous().clone())
     mask = as_tensor("the result of allowed", answer, states.device)
     if mask.dtype != torch.bool or mask.shape != (len(states), action_count):
         raise ValueError(

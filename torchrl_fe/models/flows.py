@@ -1,6 +1,8 @@
 """Flows: what an integrator needs to know of a system in continuous time."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,6 +22,11 @@ class Flow:
 
     domain: Box
     is_partial = False  # whether it is unknown in places, where its velocities are NaN
+    is_timed = False
+
+    def at(self, t: float) -> Self:
+        """The flow as it is at that time, held so."""
+        return self
 
     @property
     def has_terminal_set(self) -> bool:
@@ -55,7 +62,52 @@ class Equation(Flow):
     terminal_reward: UserFunction
     is_terminal: UserFunction
     noise: UserFunction
+    clearance: UserFunction
+    switch: UserFunction  # [B, d + 1]: the state at once after an action, and what that pays
+    jumps: UserFunction  # [B, J, d + 1]: where each kind of jump lands, and its rate
     interval: Interval | None = None  # of which `actions` are then only the levels
+    is_timed: bool = False
+
+    @property
+    def _functions(self) -> dict[str, UserFunction]:
+        return {name: field for name, field in vars(self).items() if isinstance(field, UserFunction)}
+
+    @property
+    def timed_functions(self) -> list[str]:
+        return [name for name, function in self._functions.items() if function.takes_time]
+
+    def at(self, t: float) -> Self:
+        if not self.timed_functions:
+            return self
+        functions: dict[str, Any] = {name: function.at(t) for name, function in self._functions.items()}
+        return dataclasses.replace(self, is_timed=False, **functions)
+
+    @property
+    def has_limits(self) -> bool:
+        return self.domain.has_limits or self.clearance.function is not None
+
+    @property
+    def has_modes(self) -> bool:
+        return bool(self.domain.integer or self.switch.function or self.jumps.function)
+
+    def switched(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The states from which the actions then act, and what the switch pays. Nothing switches after an end."""
+        if self.switch.function is None:
+            return states, states.new_zeros(len(states))
+        found = self.switch(states, actions)
+        ended = self.in_terminal_set(states)
+        return states.where(ended[:, None], self.domain.confine_(found[:, :-1].clone())), found[
+            :, -1
+        ] * ~ended
+
+    def jumps_from(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The rates `[B, J]` and the landings `[B, J, d]`."""
+        found = self.jumps(states, actions)
+        if (found[..., -1] < 0).any():
+            raise ValueError("jumps returned a negative rate; give only the rates of leaving each state")
+        return found[..., -1] * ~self.in_terminal_set(states)[:, None], self.domain.confine_(
+            found[..., :-1].clone()
+        )
 
     @property
     def has_terminal_set(self) -> bool:
@@ -105,6 +157,12 @@ class Equation(Flow):
     def require_no_noise(self, method: str, remedy: str) -> None:
         if self.has_noise:
             raise ValueError(f"{method} cannot honour the problem's noise; {remedy}")
+
+    def require_plain(self, method: str, remedy: str) -> None:
+        """With no time, no hard limits and no modes."""
+        found = {"dependence on t": self.timed_functions, "limits": self.has_limits, "modes": self.has_modes}
+        for feature in (feature for feature, is_there in found.items() if is_there):
+            raise ValueError(f"{method} cannot honour the problem's {feature}; {remedy}")
 
 
 class StraightLines(Flow):

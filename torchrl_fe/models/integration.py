@@ -1,5 +1,6 @@
 """Follows held actions through a flow, stopping at the moment that a trajectory ends."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +38,18 @@ class Arrival(NamedTuple):
     ended: Tensor
     terminal_rewards: Tensor  # 0 where it has not ended
 
+    def unless(self, mask: Tensor, other: "Arrival") -> "Arrival":
+        """`other` in the rows of the mask."""
+        pairs = zip(other, self, strict=True)
+        return Arrival(*(torch.where(mask.view(-1, *[1] * (one.ndim - 1)), one, own) for one, own in pairs))
+
+    def then(self, later: "Arrival", discount: Discount = NO_DISCOUNT) -> "Arrival":
+        """Both in turn, where the first has not ended."""
+        rewards = torch.addcmul(self.rewards, discount.after(self.durations), later.rewards)
+        return later._replace(rewards=rewards, durations=self.durations + later.durations).unless(
+            self.ended, self
+        )
+
 
 @dataclass(frozen=True)
 class Integrator:
@@ -50,9 +63,12 @@ class Integrator:
     rule: RungeKutta = MIDPOINT
     discount: Discount = NO_DISCOUNT
     barrier: Barrier | None = None
+    t: float = 0.0  # at the start
 
     def advance(self, states: Tensor, actions: Tensor, durations: float | Tensor, substeps: int) -> Arrival:
         """Hold each action for its duration."""
+        if self.flow.is_timed:
+            return self._advance_in_time(states, actions, durations, substeps)
         # Column-major, because most of the work is on one axis at a time.
         states = states.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True).T
         step = torch.as_tensor(durations, dtype=torch.float64, device=states.device) / substeps
@@ -61,6 +77,19 @@ class Integrator:
         states, rewards, taken = self._follow(self.flow.domain.confine_(states), actions, step, substeps)
         nothing = torch.zeros_like(rewards)
         return Arrival(states, rewards, taken * step, nothing.bool(), nothing)
+
+    def _advance_in_time(
+        self, states: Tensor, actions: Tensor, durations: float | Tensor, substeps: int
+    ) -> Arrival:
+        """Each substep sees the flow as it is halfway through, which is exact for a schedule that it lies within."""
+        longest = durations if isinstance(durations, float | int) else float(durations.max())
+        total = None
+        for number in range(substeps):
+            held = dataclasses.replace(self, flow=self.flow.at(self.t + (number + 0.5) * longest / substeps))
+            piece = held.advance(states if total is None else total.states, actions, durations / substeps, 1)
+            total = piece if total is None else total.then(piece, self.discount)
+        assert total is not None
+        return total
 
     def _advance_among_ends(self, states: Tensor, actions: Tensor, step: Tensor, substeps: int) -> Arrival:
         ended = self._stops(states)

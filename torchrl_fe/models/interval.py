@@ -1,5 +1,6 @@
 """Continuous actions."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torchrl_fe.models.actions import as_action_set
 from torchrl_fe.support.checks import as_floats
 
 _LEVELS = {1: 5, 2: 3, 3: 3, 4: 3}  # for each number of an action, by how many it has
+_FINER_LEVELS = {1: 9, 2: 5}
 _MOST_NUMBERS = 8
 
 
@@ -28,7 +30,16 @@ class Interval:
             raise ValueError(
                 f"low must be below high, in each of at most {_MOST_NUMBERS} numbers; got {low} and {high}"
             )
-        self.count = _LEVELS.get(self.low.numel(), 2)
+        self._space_levels(_LEVELS.get(self.low.numel(), 2))
+
+    def finer(self) -> "Interval":
+        """With more levels, for steps so long that the best action may lie on any of several peaks."""
+        finer = copy.copy(self)
+        finer._space_levels(_FINER_LEVELS.get(self.low.numel(), self.count))
+        return finer
+
+    def _space_levels(self, count: int) -> None:
+        self.count = count
         ticks = [
             torch.linspace(low, high, self.count, dtype=torch.float64) for low, high in self.limits.T.tolist()
         ]

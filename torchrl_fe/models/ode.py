@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.integration import MIDPOINT, Arrival, Integrator
+from torchrl_fe.models.integration import MIDPOINT, Arrival, Integrator, RungeKutta
 from torchrl_fe.models.time_steps import TimeStep
 from torchrl_fe.support.discounting import Discount
 
@@ -33,11 +33,13 @@ class EquationModel(Model):
 class OdeModel(EquationModel):
     """The semi-Lagrangian step: through the real flow by the midpoint rule, with the reward on the way."""
 
+    rule: RungeKutta = MIDPOINT
+
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
         discount = self.equation.discount
-        integrator = Integrator(self.equation, MIDPOINT, discount, barrier)
+        integrator = Integrator(self.equation, self.rule, discount, barrier, t)
         arrival = integrator.advance(*every_pair(states, actions), *self.time_step)
         return as_outcomes([(1.0, arrival)], len(actions), discount)
 

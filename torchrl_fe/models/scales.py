@@ -25,6 +25,8 @@ class Scales(NamedTuple):
     diffusion: float = 0.0  # q times the top variance of the noise for each unit of time
     noise_sources: int = 1  # q
     noisy: Tensor = torch.tensor(False)  # [d]: the axes that noise acts on
+    jump_rate: float = 0.0  # the highest, of all kinds together
+    jump_kinds: int = 0
 
 
 def measure_scales(equation: Equation, cells: list[int], device: torch.device) -> Scales:
@@ -42,6 +44,12 @@ def measure_scales(equation: Equation, cells: list[int], device: torch.device) -
     velocities, reward_rates = equation.rates(x, u)
     speeds = velocities / widths
     top = speeds.abs().amax(0)
+    if top[equation.domain.integer].any():
+        raise ValueError(
+            f"dynamics moves the whole-number axes {equation.domain.integer}; return 0 there, and change them "
+            "with switch= or jumps="
+        )
+    rates = equation.jumps_from(x, u)[0] if equation.jumps.function else x[:, :0]
     diffusion = 0.0
     sources = 1
     noisy = torch.zeros(dimension, dtype=torch.bool)
@@ -55,8 +63,10 @@ def measure_scales(equation: Equation, cells: list[int], device: torch.device) -
     fields[..., free] = torch.cat([speeds.T, reward_rates[None]]).view(dimension + 1, len(actions), -1)
     sizes = torch.cat([top.max().expand(dimension), (reward_rates.max() - reward_rates.min())[None]])
     variation = roughness = 0.0
-    for count, field in zip(cells, fields.split([len(line) for line in lines], 2), strict=True):
-        slopes = field.unflatten(2, (-1, count + 1)).diff()
+    along_axes = fields.split([len(line) for line in lines], 2)
+    for axis in equation.domain.continuous:
+        count = cells[axis]
+        slopes = along_axes[axis].unflatten(2, (-1, count + 1)).diff()
         # A mean, so that one jump in the dynamics does not shorten every step.
         variation = max(variation, count * float(slopes[:-1].abs().nanmean((1, 2, 3)).nan_to_num().max()))
         if count > 1:
@@ -64,7 +74,8 @@ def measure_scales(equation: Equation, cells: list[int], device: torch.device) -
             roughness = max(roughness, count * float(bends.nan_to_num(posinf=0).max()))
     # The midpoint rule over c cells is off by c^2 / 24 of a second difference. Allow size / (4 cells).
     smooth_cells = math.sqrt(6 / roughness) if roughness else math.inf
-    return Scales(top.cpu(), is_steady(speeds.abs(), top), variation, smooth_cells, diffusion, sources, noisy)
+    of_chance = diffusion, sources, noisy, float(rates.sum(1).max()), rates.shape[1]
+    return Scales(top.cpu(), is_steady(speeds.abs(), top), variation, smooth_cells, *of_chance)
 
 
 def _lines_along_each_axis(domain: Box, cells: list[int]) -> list[Tensor]:
@@ -86,6 +97,6 @@ def is_steady(speeds: Tensor, top: Tensor) -> Tensor:
 
 
 def time_to_cross_a_cell(equation: Equation, cells: list[int], device: torch.device) -> float:
-    """At top speed; 1 where nothing moves."""
-    speeds = measure_scales(equation, cells, device).speeds
-    return 1 / (float((speeds * torch.tensor(cells)).max()) or 1.0)
+    """At top speed; where nothing flows, a tenth of the time to a jump, or else 1."""
+    scales = measure_scales(equation, cells, device)
+    return 1 / (float((scales.speeds * torch.tensor(cells)).max()) or 10 * scales.jump_rate or 1.0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.models.base import Barrier, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation, StraightLines
-from torchrl_fe.models.integration import MIDPOINT, RUNGE_KUTTA_4, Arrival, Integrator
+from torchrl_fe.models.integration import MIDPOINT, Arrival, Integrator
 from torchrl_fe.models.ode import EquationModel, as_outcomes
 
 _NEWTON_STEPS = 3
@@ -56,11 +56,11 @@ class SdeModel(EquationModel):
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
-        equation = self.equation
+        equation = self.equation.at(t + self.time_step.dt / 2)
         starts, held = every_pair(states, actions)
         noise = _noise_outside_the_terminal_set(equation, starts, held)
         dt = self._durations(starts, held, noise)
-        integrator = Integrator(equation, MIDPOINT, equation.discount, barrier)
+        integrator = Integrator(self.equation, MIDPOINT, equation.discount, barrier, t)
         calm = integrator.advance(starts, held, dt, self.time_step.substeps)
         jumps = (noise.shape[2] * dt[:, None]).sqrt() * noise.permute(2, 0, 1)
         jumps = jumps * self._shortening(calm.states, jumps)[:, None]
@@ -82,7 +82,9 @@ class SdeModel(EquationModel):
                 halved = (flowed.rewards + calm.rewards) / 2
                 flowed = flowed._replace(rewards=halved.where(is_whole & ~flowed.ended, flowed.rewards))
                 if side.ended.any():
-                    flowed = _either(side.ended, self._ended_by_noise(starts, held, side, time), flowed)
+                    flowed = flowed.unless(
+                        side.ended, self._ended_by_noise(equation, starts, held, side, time)
+                    )
                 branches.append((chance, flowed))
         return as_outcomes(branches, len(actions), equation.discount)
 
@@ -109,50 +111,37 @@ class SdeModel(EquationModel):
             share = (share - excess / slope.clamp(min=1e-300)).clamp(0, 1)
         return share
 
-    def _ended_by_noise(self, starts: Tensor, held: Tensor, jump: Arrival, time: Tensor) -> Arrival:
+    def _ended_by_noise(
+        self, equation: Equation, starts: Tensor, held: Tensor, jump: Arrival, time: Tensor
+    ) -> Arrival:
         """It earns the rate of its start for as long as the pair lasts."""
         moved = jump.ended & (jump.durations > 0)
-        rates = self.equation.running_reward(starts[moved], held[moved])
+        rates = equation.running_reward(starts[moved], held[moved])
         earned = torch.zeros_like(time).index_put_(
             (moved,), rates * self.equation.discount.during(time[moved])
         )
         return jump._replace(rewards=earned, durations=time)
 
 
-def sample_paths(
-    equation: Equation,
-    states: Tensor,
-    actions: Tensor,
-    durations: float | Tensor,
-    substeps: int,
-    generator: torch.Generator,
+def diffuse(
+    equation: Equation, starts: Tensor, actions: Tensor, flowed: Arrival, generator: torch.Generator
 ) -> Arrival:
-    """One random path from each state: in each substep the flow, and then a Gaussian jump."""
-    step = (
-        torch.as_tensor(durations, dtype=torch.float64, device=states.device).expand(len(states)) / substeps
+    """Add a Gaussian jump to one substep of the flow."""
+    step = flowed.durations
+    inside = equation.domain.confine_(starts.clone())
+    noise = _noise_outside_the_terminal_set(equation, inside, actions) * step.sqrt()[:, None, None]
+    draws = torch.randn(
+        len(starts), 1, noise.shape[2], generator=generator, device=step.device, dtype=step.dtype
     )
-    zeros = step.new_zeros(len(states))
-    total = Arrival(states.double(), zeros, zeros, zeros.bool(), zeros)
-    integrator = Integrator(equation, RUNGE_KUTTA_4)
-    for _ in range(substeps):
-        flowed = integrator.advance(total.states, actions, step, 1)
-        inside = equation.domain.confine_(total.states.clone())
-        noise = _noise_outside_the_terminal_set(equation, inside, actions) * step.sqrt()[:, None, None]
-        shape = (len(states), 1, noise.shape[2])
-        draws = torch.randn(shape, generator=generator, device=step.device, dtype=step.dtype)
-        jumped = _jump(equation, flowed.states, (noise * draws).sum(2), 1)
-        if equation.domain.has_exits:
-            jumped = _leave_between(equation, total.states, jumped, noise.square().sum(2), generator)
-        if equation.has_terminal_set:
-            jumped = _touch_between(equation, jumped, noise)
-        share = 1 - 0.5 * jumped.ended  # an end by noise comes halfway through the substep, on average
-        jumped = jumped._replace(rewards=flowed.rewards * share, durations=step * share)
-        moved = _either(flowed.ended, flowed, jumped)
-        moved = moved._replace(
-            rewards=total.rewards + moved.rewards, durations=total.durations + moved.durations
-        )
-        total = _either(total.ended, total, moved)
-    return total
+    jumped = _jump(equation, flowed.states, (noise * draws).sum(2), 1)
+    if equation.domain.has_exits:
+        jumped = _leave_between(equation, starts, jumped, noise.square().sum(2), generator)
+    if equation.has_terminal_set:
+        jumped = _touch_between(equation, jumped, noise)
+    share = 1 - 0.5 * jumped.ended  # an end by noise comes halfway through the substep, on average
+    return jumped._replace(rewards=flowed.rewards * share, durations=step * share).unless(
+        flowed.ended, flowed
+    )
 
 
 def _jump(equation: Equation, states: Tensor, jumps: Tensor, checks: int) -> Arrival:
@@ -168,11 +157,6 @@ def _noise_outside_the_terminal_set(equation: Equation, states: Tensor, actions:
     asked = free if free.any() else ~free  # only the function knows q
     found = equation.noise(states[asked], actions[asked])
     return found.new_zeros(len(states), *found.shape[1:]).index_put_((asked,), found) * free[:, None, None]
-
-
-def _either(mask: Tensor, chosen: Arrival, otherwise: Arrival) -> Arrival:
-    pairs = zip(chosen, otherwise, strict=True)
-    return Arrival(*(torch.where(mask.view(-1, *[1] * (one.ndim - 1)), one, other) for one, other in pairs))
 
 
 def _leave_between(

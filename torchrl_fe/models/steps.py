@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.user_functions import call_on_batch
+from torchrl_fe.models.user_functions import call_on_batch, with_time
 from torchrl_fe.support.checks import as_tensor
 from torchrl_fe.support.ranks import current_ranks
 
@@ -22,12 +22,15 @@ class Step(NamedTuple):
     terminal_rewards: Tensor | None = None  # [B]: paid on arrival where terminated
 
 
-StepFunction = Callable[[Tensor, Tensor], Any]
+StepFunction = Callable[..., Any]
 
 
-def take_step(step: StepFunction, states: Tensor, actions: Tensor) -> Step:
+def take_step(
+    step: StepFunction, states: Tensor, actions: Tensor, t: float | Tensor = 0.0, shocks: Tensor | None = None
+) -> Step:
     """Call a user's step function, on a copy that it may change, and check the shapes of its answer."""
-    answer = call_on_batch("step", step, states.clone(), actions)
+    batches = [states.clone(), actions] + ([] if shocks is None else [shocks])
+    answer = call_on_batch("step", with_time(step, len(batches), t), *batches)
     if not isinstance(answer, tuple | list) or not (len(answer) == 3 or isinstance(answer, Step)):
         raise ValueError("step must return (next states, rewards, terminated) or a fe.Step")
     fields: list[Any] = []

@@ -1,5 +1,7 @@
 """Calls the user's batched functions, and says what is wrong with them."""
 
+import copy
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +19,45 @@ def require_function(name: str, function: Any) -> None:
     """Raise unless it can be called."""
     if not callable(function):
         raise ValueError(f"{name} must be a function of a batch of states, got {function!r:.80}")
+
+
+def takes_time(function: Any, count: int) -> bool:
+    """Whether it has a parameter named t, besides the `count` that it is always called with."""
+    if hasattr(function, "takes_time"):
+        return bool(function.takes_time)
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):  # None, or a built-in
+        return False
+    return "t" in parameters and len(parameters) > count
+
+
+def with_time(function: Callable[..., Any], count: int, t: float | Tensor) -> Callable[..., Any]:
+    """A function of only those `count` batches. If it takes the time, it gets that as `[B]`."""
+    if not takes_time(function, count):
+        return function
+    place = list(inspect.signature(function).parameters).index("t")
+
+    def timed(*batches: Tensor) -> Any:
+        states = batches[0]
+        dtype = states.dtype if states.is_floating_point() else torch.float64
+        times = torch.as_tensor(t, dtype=dtype, device=states.device).expand(len(states)).clone()
+        return (
+            function(*batches, t=times)
+            if place >= count
+            else function(*batches[:place], times, *batches[place:])
+        )
+
+    return timed
+
+
+def require_horizon(timed_functions: list[str], horizon: float | None) -> None:
+    """Time is the layer of a backward induction, so there must be one."""
+    if timed_functions and horizon is None:
+        raise ValueError(
+            f"{timed_functions[0]} takes the time t, which needs a horizon; give horizon=, or for a cycle that "
+            "never ends, make the time a periodic axis of the state"
+        )
 
 
 def call_on_batch(
@@ -44,6 +85,8 @@ class UserFunction:
         function: None stands for zero, or false.
         shape: of one state's answer. A size of None is the function's to choose.
         dtype: what its arguments come as.
+        takes_actions: whether `u` follows `x`.
+        packed: makes one tensor of what the function returns, given the states.
     """
 
     def __init__(
@@ -53,6 +96,8 @@ class UserFunction:
         shape: tuple[int | None, ...],
         dtype: torch.dtype,
         gives_flags: bool = False,
+        takes_actions: bool = False,
+        packed: Callable[[Any, Tensor], Tensor] | None = None,
     ) -> None:
         if function is not None:
             require_function(name, function)
@@ -61,7 +106,19 @@ class UserFunction:
         self._shape = shape
         self._dtype = dtype
         self._answer_type = torch.bool if gives_flags else torch.float64
+        self._packed = packed
+        self.takes_time = takes_time(function, 1 + takes_actions)
+        self._time = 0.0
+        self._original = self
         self._tried = False
+
+    def at(self, t: float) -> "UserFunction":
+        """The function at that time. Without this it is the one at time 0."""
+        if not self.takes_time:
+            return self
+        later = copy.copy(self)
+        later._time = t
+        return later
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         states = arguments[0]
@@ -69,17 +126,19 @@ class UserFunction:
             sizes = [size or 1 for size in self._shape]
             return states.new_zeros(len(states), *sizes, dtype=self._answer_type)
         answer = self._answer(arguments)
-        if not self._tried and len(states) > states.shape[1] + _SPARE_ROWS:
+        if not self._original._tried and len(states) > states.shape[1] + _SPARE_ROWS:
             self._try_again(arguments, answer)
-            self._tried = True
+            self._original._tried = True
         return answer
 
     def _answer(self, arguments: tuple[Tensor, ...]) -> Tensor:
         assert self.function is not None
         given = [_own_copy(argument).to(self._dtype) for argument in arguments]
         # Once it has worked on a batch, its errors are its own.
-        suspects = () if self._tried else (Exception,)
-        returned = call_on_batch(self.name, self.function, *given, suspects=suspects)
+        suspects = () if self._original._tried else (Exception,)
+        function = with_time(self.function, len(given), self._time) if self.takes_time else self.function
+        returned = call_on_batch(self.name, function, *given, suspects=suspects)
+        returned = returned if self._packed is None else self._packed(returned, arguments[0])
         answer = self._shaped(as_tensor(f"the result of {self.name}", returned, given[0].device), arguments)
         if self._answer_type == torch.float64:
             return self._finite(answer.double(), arguments)
@@ -136,6 +195,21 @@ class UserFunction:
                 f"{self.name} gives a state another answer when other states come with it; "
                 + _batching(arguments)
             )
+
+
+def clearance_function(name: str, function: Any, dtype: torch.dtype = torch.float64) -> UserFunction:
+    """`x -> [B]`, at least 0 where the state may be."""
+
+    def as_numbers(returned: Any, states: Tensor) -> Tensor:
+        answer = as_tensor(f"the result of {name}", returned, states.device)
+        if answer.dtype == torch.bool:
+            raise ValueError(
+                f"{name} returned booleans, which do not say where between two vertices the edge lies; "
+                "return a signed distance, such as 1 - x[:, 0] for x[:, 0] <= 1"
+            )
+        return answer
+
+    return UserFunction(name, function, (), dtype, packed=as_numbers)
 
 
 def _own_copy(batch: Tensor) -> Tensor:

@@ -3,7 +3,16 @@
 from torchrl_fe.plots.check import plot_check
 from torchrl_fe.plots.figures import save_figure
 from torchrl_fe.plots.learning import plot_coverage, plot_learning
+from torchrl_fe.plots.over_time import plot_over_time
 from torchrl_fe.plots.policy import plot_policy
 from torchrl_fe.plots.trajectories import plot_trajectories
 
-__all__ = ["plot_check", "plot_coverage", "plot_learning", "plot_policy", "plot_trajectories", "save_figure"]
+__all__ = [
+    "plot_check",
+    "plot_coverage",
+    "plot_learning",
+    "plot_over_time",
+    "plot_policy",
+    "plot_trajectories",
+    "save_figure",
+]

@@ -77,6 +77,7 @@ def action_labels(policy: Policy) -> list[str]:
 
 def _draw_paths(panel: Any, paths: np.ndarray, view: Slice, colour: str) -> None:
     widths = np.array([ticks[-1] - ticks[0] for ticks in view.ticks])
+    panel.autoscale_view()
     panel.autoscale(False)
     if len(view.axes) == 1:  # the line has no room for paths, so each gets a row of dots below it
         heights = np.linspace(0.02, 0.2, len(paths))

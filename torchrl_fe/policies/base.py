@@ -23,7 +23,7 @@ from torchrl_fe.support.outputs import FilePath
 
 _CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
 # A reader of version 1 would overlook these, and act wrongly.
-_SINCE_VERSION_2 = {"anchor", "clearance", "clone", "commands", "memory"}
+_SINCE_VERSION_2 = {"anchor", "clearance", "clone", "commands", "integer", "memory", "stepwise"}
 _PAIRS_PER_PART = 1 << 16
 _PAIRS_PER_DEVICE_PART = 1 << 21
 

@@ -34,7 +34,7 @@ class _LookaheadLaw(Law):
         times = torch.as_tensor(t, dtype=torch.float64, device=states.device).expand(len(states))
         times = times.repeat_interleave(len(actions))
         durations = None if self.horizon is None else (self.horizon - times).clamp(0, dt)
-        step = self.simulator(*every_pair(states, actions), durations)
+        step = self.simulator(*every_pair(states, actions), durations, times)
         worth, discounts = step_worth(*step[1:], self.discount)
         values = self.following.finite_values(step.next_states, times + dt)
         if self.horizon is not None:

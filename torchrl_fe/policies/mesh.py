@@ -11,6 +11,7 @@ from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.laws.base import Time
 from torchrl_fe.laws.mesh import MeshLaw, Steering
+from torchrl_fe.laws.stepwise import Guard, StepwiseLaw
 from torchrl_fe.policies.base import Policy
 
 _STEERING_NAMES = (
@@ -20,6 +21,7 @@ _STEERING_NAMES = (
     "command_periods",
     "command_ended",
 )  # in a file
+_GUARD_NAMES = ("action_clearance", "guarded_values", "retreat")
 
 
 class MeshPolicy(Policy):
@@ -62,6 +64,13 @@ class MeshPolicy(Policy):
         settings = {**settings, "cells": roots.cells, "boundary": [list(faces) for faces in domain.faces]}
         if isinstance(roots, KuhnMesh) and roots.anchor is not None:
             settings["anchor"] = roots.anchor
+        if domain.integer:
+            settings["integer"] = domain.integer
+        if isinstance(law, StepwiseLaw):
+            settings["stepwise"] = True
+            if law.guard is not None:
+                tensors |= zip(_GUARD_NAMES, law.guard[:3], strict=True)  # type: ignore[arg-type]
+                settings["margin"] = law.guard.margin
         policy = cls(
             {name: tensor for name, tensor in tensors.items() if tensor is not None}, settings, report
         )
@@ -70,7 +79,9 @@ class MeshPolicy(Policy):
         return policy
 
     def _derive(self) -> MeshLaw:
-        domain = Box(self.bounds[0], self.bounds[2], self.settings["boundary"])
+        domain = Box(
+            self.bounds[0], self.bounds[2], self.settings["boundary"], self.settings.get("integer", ())
+        )
         roots = KuhnMesh(
             domain, self.settings["cells"], self.device, self.backend, self.settings.get("anchor")
         )
@@ -80,8 +91,14 @@ class MeshPolicy(Policy):
         steering = None
         if "commands" in stored:
             steering = Steering(*(self.get_buffer(name) for name in _STEERING_NAMES if name in stored))
-        return MeshLaw(
-            mesh, self.values, self.horizon, stored.get("permitted"), steering, stored.get("clearance")
+        fields = mesh, self.values, self.horizon, stored.get("permitted"), steering, stored.get("clearance")
+        if "stepwise" not in self.settings:
+            return MeshLaw(*fields)
+        guard = None
+        if "margin" in self.settings:
+            guard = Guard(*map(stored.get, _GUARD_NAMES), self.settings["margin"])  # type: ignore[arg-type, call-arg]
+        return StepwiseLaw(
+            *fields, guard, None if steering is None else self.actions.view(len(self.actions), -1)
         )
 
     @property
@@ -98,7 +115,10 @@ class MeshPolicy(Policy):
         return self._answer(self._derived().is_feasible, x, t)
 
     def gradient(self, x: Any, t: Any = 0) -> Tensor:
-        """`[..., d]`: of the value, by differences over a cell on either side, or on one side at a face."""
+        """`[..., d]`: of the value, by differences over a cell on either side, or on one side at a face.
+
+        On a whole-number axis that is the difference to the next values.
+        """
         return self._answer(self._gradient, x, t)
 
     def _gradient(self, states: Tensor, t: Time) -> Tensor:

@@ -1,5 +1,6 @@
 """The problem of Munos (1996), section 2."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -10,17 +11,30 @@ from torchrl_fe.geometry.box import Box, require_box
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.interval import Interval, as_actions, levels_and_interval
+from torchrl_fe.models.modes import packed_jumps, packed_switch
 from torchrl_fe.models.simulator import Simulator
-from torchrl_fe.models.user_functions import UserFunction, require_function
+from torchrl_fe.models.user_functions import UserFunction, clearance_function, require_function
 from torchrl_fe.support.checks import as_names, as_states, require_choice
 from torchrl_fe.support.copying import rebuilt
 from torchrl_fe.support.discounting import Discount
+
+_OPTIONAL_FUNCTIONS = (
+    "running_reward",
+    "terminal_reward",
+    "is_terminal",
+    "noise",
+    "allowed",
+    "clearance",
+    "switch",
+    "jumps",
+)
 
 
 class ControlProblem:
     """Maximise the integral of gamma**t r(x, u), plus gamma**t R(x) if the trajectory ends.
 
     The functions take batches, `x` `[B, d]` and `u` `[B]` or `[B, c]`, always with `x` inside the box.
+    One that has a parameter named `t` also gets the time, `[B]`.
 
     Args:
         dynamics: `(x, u) -> dx/dt [B, d]`.
@@ -33,6 +47,9 @@ class ControlProblem:
         discount_rate: in place of `gamma`, which is then exp(-discount_rate).
         noise: sigma, `(x, u) -> [B, d, q]`, for dx = f dt + sigma dW.
         allowed: `x -> bool [B, m]`, the actions that may be taken. Acting then needs it too.
+        clearance: `x -> [B]`, at least 0 wherever the state may be.
+        switch: `(x, u) -> (states [B, d], rewards [B])`, what an action changes at once, such as a mode.
+        jumps: `(x, u) -> (states [B, J, d], rates [B, J])`, where the state jumps at random, and how often.
         dtype: the float type that the functions get.
         starts: `[B, d]` initial states to score a policy from.
     """
@@ -50,6 +67,9 @@ class ControlProblem:
         discount_rate: float | None = None,
         noise: Callable[[Tensor, Tensor], Tensor] | None = None,
         allowed: Allowed | None = None,
+        clearance: Callable[..., Tensor] | None = None,
+        switch: Callable[..., tuple[Tensor, Any]] | None = None,
+        jumps: Callable[..., tuple[Tensor, Any]] | None = None,
         dtype: torch.dtype = torch.float64,
         starts: Any = None,
         state_names: Sequence[str] | None = None,
@@ -63,7 +83,10 @@ class ControlProblem:
         self.is_terminal = is_terminal
         self.noise = noise
         self.allowed = allowed
-        for name in ("running_reward", "terminal_reward", "is_terminal", "noise", "allowed"):
+        self.clearance = clearance
+        self.switch = switch
+        self.jumps = jumps
+        for name in _OPTIONAL_FUNCTIONS:
             if getattr(self, name) is not None:
                 require_function(name, getattr(self, name))
         self.actions = as_actions(actions)
@@ -78,7 +101,7 @@ class ControlProblem:
 
     @property
     def is_random(self) -> bool:
-        return self.noise is not None
+        return self.noise is not None or self.jumps is not None
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some constructor arguments changed."""
@@ -96,18 +119,22 @@ def equation_of(problem: ControlProblem) -> Equation:
     """The problem as the models take it."""
     dimension = problem.domain.dimension
 
-    def checked(name: str, *shape: int | None) -> UserFunction:
-        return UserFunction(name, getattr(problem, name), shape, problem.dtype, name == "is_terminal")
+    def checked(name: str, *shape: int | None, **options: Any) -> UserFunction:
+        return UserFunction(name, getattr(problem, name), shape, problem.dtype, **options)
 
     levels, interval = levels_and_interval(problem.actions)
-    return Equation(
+    equation = Equation(
         problem.domain,
         levels,
         problem.discount if problem.gamma == problem.discount.gamma else Discount.of(problem.gamma),
         interval=interval,
-        dynamics=checked("dynamics", dimension),
-        running_reward=checked("running_reward"),
+        dynamics=checked("dynamics", dimension, takes_actions=True),
+        running_reward=checked("running_reward", takes_actions=True),
         terminal_reward=checked("terminal_reward"),
-        is_terminal=checked("is_terminal"),
-        noise=checked("noise", dimension, None),
+        is_terminal=checked("is_terminal", gives_flags=True),
+        noise=checked("noise", dimension, None, takes_actions=True),
+        clearance=clearance_function("clearance", problem.clearance, problem.dtype),
+        switch=checked("switch", dimension + 1, takes_actions=True, packed=packed_switch),
+        jumps=checked("jumps", None, dimension + 1, takes_actions=True, packed=packed_jumps),
     )
+    return dataclasses.replace(equation, is_timed=bool(equation.timed_functions))

@@ -1,14 +1,18 @@
 """A system known only through a batched step function."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchrl_fe.geometry.box import Box, require_box
 from torchrl_fe.models.interval import Interval, as_actions
+from torchrl_fe.models.shocks import Shocks
+from torchrl_fe.models.stepper import Stepper
 from torchrl_fe.models.steps import StepFunction, take_step
-from torchrl_fe.models.user_functions import require_function
+from torchrl_fe.models.user_functions import require_function, takes_time
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.support.checks import Device, as_count, as_device, as_names, as_states
 from torchrl_fe.support.discounting import Discount
@@ -19,15 +23,16 @@ class System:
     """A step function, with what is needed to sample it and to score a policy on it.
 
     Args:
-        step: `(x [B, d], u) -> (next x, reward, terminated)`, or a `fe.Step`.
+        step: `(x [B, d], u) -> (next x, reward, terminated)`, or a `fe.Step`. With `shocks` it takes `(x, u, w)`.
+            A parameter named `t` gets the time. A reward of -inf rules the action out.
         actions: `[m]` or `[m, c]`, or a `fe.Interval`.
-        domain: where to draw states.
+        domain: where to draw states. `solve_dp` and `simulator` also apply its faces.
         gamma: the discount per unit of time.
         discount_rate: in place of `gamma`, which is then exp(-discount_rate).
+        shocks: what is random in a step. The attribute `step` then draws them, as `simulator()` does.
+        clearance: `x -> [B]`, at least 0 wherever the state may be.
         starts: `[B, d]` initial states to score a policy from.
     """
-
-    is_random = False
 
     def __init__(
         self,
@@ -37,21 +42,62 @@ class System:
         gamma: float | None = None,
         *,
         discount_rate: float | None = None,
+        shocks: Shocks | None = None,
+        clearance: Callable[..., Tensor] | None = None,
         starts: Any = None,
         state_names: Sequence[str] | None = None,
     ) -> None:
         require_function("step", step)
         require_box(domain)
-        self.step = step
+        if not isinstance(shocks, Shocks | None):
+            raise ValueError(f"shocks must be a fe.Shocks(values, probabilities), got {shocks!r:.80}")
+        if clearance is not None:
+            require_function("clearance", clearance)
+        self.transition = step
         self.domain = domain
+        self.shocks = shocks
+        self.clearance = clearance
+        self.is_random = shocks is not None
+        self.step = step if shocks is None else self.simulator()
         self.state_names = as_names("state_names", state_names, domain.dimension)
         self.actions = as_actions(actions)
         self.discount = Discount.stated(gamma, discount_rate)
         self.gamma = self.discount.gamma
         self.starts = None if starts is None else as_states("starts", starts, domain.dimension, "cpu")[0]
 
+    @property
+    def timed_functions(self) -> list[str]:
+        """The names of those that take `t`."""
+        counts = {
+            "step": (self.transition, 2 + (self.shocks is not None)),
+            "probabilities": (self.shocks and self.shocks.probabilities, 2),
+            "clearance": (self.clearance, 1),
+        }
+        return [name for name, (function, count) in counts.items() if takes_time(function, count)]
+
+    @property
+    def has_limits(self) -> bool:
+        return self.domain.has_limits or self.clearance is not None
+
+    def simulator(self, seed: int = 0) -> Stepper:
+        """A step function for `fe.rollout`, which draws the shocks and applies the faces of the box."""
+        return Stepper(self.transition, self.domain, self.shocks, bool(self.timed_functions), seed)
+
+    def require_plain(self, method: str, remedy: str) -> None:
+        """Raise if it has what a log of its steps cannot show: time or hard limits."""
+        if self.timed_functions or self.has_limits:
+            feature = "limits" if self.has_limits else "dependence on t"
+            raise ValueError(f"{method} cannot honour the system's {feature}; {remedy}")
+
     def sample(self, count: int, seed: int = 0, device: Device = None) -> Transitions:
-        """One step from each of `count` uniform states, taking the actions in turn, or drawn from an interval."""
+        """One step from each of `count` uniform states, taking the actions in turn, or drawn from an interval.
+
+        Steps whose action is ruled out are left out.
+        """
+        if self.timed_functions:
+            raise ValueError(
+                f"{self.timed_functions[0]} takes the time, which a sample has none of; use fe.rollout"
+            )
         count = as_count("count", count)
         device = as_device(device or "cpu")
         require_memory(count * 80 * self.domain.dimension, device, f"sampling {count:,} steps", "take fewer")
@@ -61,5 +107,11 @@ class System:
             actions = self.actions.sample(count, generator).to(device)
         else:
             actions = self.actions[torch.arange(count) % len(self.actions)].to(device)
-        step = take_step(self.step, states, actions)
-        return Transitions(states, actions, **step._asdict(), state_names=self.state_names)
+        step = take_step(self.step if self.shocks is None else self.simulator(seed + 1), states, actions)
+        possible = step.rewards != -math.inf
+        fields: Any = [
+            field if field is None or possible.all() else field[possible]
+            for field in (states, actions, *step)
+        ]
+        named = dict(zip(step._fields, fields[2:], strict=True))
+        return Transitions(*fields[:2], **named, state_names=self.state_names)

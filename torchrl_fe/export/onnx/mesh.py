@@ -9,7 +9,8 @@ from torchrl_fe.export.onnx.graph import Graph, Value
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.tree import TreeMesh
-from torchrl_fe.laws.mesh import NO_SAY, MeshLaw
+from torchrl_fe.laws.mesh import NO_SAY, MeshLaw, Steering
+from torchrl_fe.models.limits import TOUCHING
 
 
 class Corners(NamedTuple):
@@ -47,16 +48,19 @@ def mesh_values(
             (found if counted is None else found.where(counted, -np.inf)).amax(2, keepdim=True)
         )
     if law.clearance is not None:
-        value = value.where(~(corners.interpolate(law.clearance) < 0), -np.inf)
+        value = value.where(~(corners.interpolate(law.clearance) < TOUCHING), -np.inf)
     return q if allowed is None else q.where(allowed, -np.inf), value.reshape(-1)
 
 
 def mesh_commands(law: MeshLaw, states: Value, times: Value | None) -> Value:
     """`MeshLaw.commands`."""
-    steering = law.steering
-    assert steering is not None
-    graph = states.graph
-    corners = _in_time(law, states, times)
+    assert law.steering is not None
+    return mean_command(law.steering, _in_time(law, states, times))
+
+
+def mean_command(steering: Steering, corners: Corners) -> Value:
+    """`[B, c]`."""
+    graph = corners.weights.graph
     weights = corners.weights
     if steering.ended is not None:
         weights = weights.where(~graph.constant(steering.ended).take(corners.vertices), weights * NO_SAY)
@@ -79,7 +83,7 @@ def mesh_commands(law: MeshLaw, states: Value, times: Value | None) -> Value:
 def _in_time(law: MeshLaw, states: Value, times: Value | None) -> Corners:
     """`MeshLaw.corners`."""
     graph = states.graph
-    vertices, weights = _corners(graph, law.mesh, states)
+    vertices, weights = simplex_of(graph, law.mesh, states)
     if times is None or law.horizon is None:
         return Corners(vertices, vertices, weights)
     to_go = ((1 - times / law.horizon) * law.steps).unsqueeze(1)
@@ -90,10 +94,14 @@ def _in_time(law: MeshLaw, states: Value, times: Value | None) -> Corners:
     return Corners(*(graph.op("Concat", *pair, axis=1) for pair in pairs))
 
 
-def _corners(graph: Graph, geometry: Mesh, states: Value) -> tuple[Value, Value]:
+def simplex_of(graph: Graph, geometry: Mesh, states: Value) -> tuple[Value, Value]:
+    """`Mesh.corners`."""
     mesh = geometry.roots if isinstance(geometry, TreeMesh) else geometry
     assert isinstance(mesh, KuhnMesh)
     (low, density), (cells, counts, strides) = (part.cpu().numpy() for part in mesh.grid)
+    if mesh.domain.integer:
+        is_whole = graph.constant([axis in mesh.domain.integer for axis in range(mesh.dimension)])
+        states = graph.op("Round", states).where(is_whole, states)
     widths = mesh.domain.high.numpy() - low
     states = states - ((states - low) / widths).floor() * (widths * mesh.domain.periodic)
     if mesh.bend is not None:

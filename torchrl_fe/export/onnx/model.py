@@ -10,14 +10,21 @@ from torchrl_fe.export.onnx.clone import clone_values, commands
 from torchrl_fe.export.onnx.graph import Graph, Value
 from torchrl_fe.export.onnx.memory import memory_after, past_steps, state_with
 from torchrl_fe.export.onnx.mesh import mesh_commands, mesh_values
+from torchrl_fe.export.onnx.stepwise import stepwise_commands, stepwise_values
 from torchrl_fe.export.onnx.voronoi import voronoi_values
 from torchrl_fe.export.precision import require_float32_suffices
 from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.mesh import MeshLaw
+from torchrl_fe.laws.stepwise import StepwiseLaw
 from torchrl_fe.laws.voronoi import VoronoiLaw
 
-_WRITERS: dict[type, Any] = {MeshLaw: mesh_values, VoronoiLaw: voronoi_values, CloneLaw: clone_values}
+_WRITERS: dict[type, Any] = {
+    MeshLaw: mesh_values,
+    VoronoiLaw: voronoi_values,
+    CloneLaw: clone_values,
+    StepwiseLaw: stepwise_values,
+}
 
 
 def onnx_model(controller: Controller, precision: str) -> ModelProto:
@@ -85,7 +92,8 @@ def _best_actions(
     if isinstance(law, CloneLaw) and law.imitation.is_continuous:
         numbers = commands(law.imitation, states.double())
     elif isinstance(law, MeshLaw) and law.steering is not None:
-        numbers = mesh_commands(law, states.double(), times)
+        steer: Any = stepwise_commands if isinstance(law, StepwiseLaw) else mesh_commands
+        numbers = steer(law, states.double(), times)
     if numbers is not None:
         numbers = numbers if actions.dtype.kind == "f" else (numbers + 0.5).floor()
         numbers = numbers.where(valid.unsqueeze(1), blank.reshape(1, -1))

@@ -2,6 +2,7 @@
 
 from torchrl_fe.kernels.cpu.accumulation import accumulate
 from torchrl_fe.kernels.cpu.backups import backup, relax
+from torchrl_fe.kernels.cpu.curving import curved
 from torchrl_fe.kernels.cpu.location import corners, locate
 from torchrl_fe.kernels.cpu.neighbours import Index
 from torchrl_fe.kernels.cpu.ordering import spatial_order
@@ -15,6 +16,7 @@ __all__ = [
     "accumulate",
     "backup",
     "corners",
+    "curved",
     "displace",
     "locate",
     "relax",

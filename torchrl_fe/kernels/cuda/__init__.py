@@ -4,6 +4,7 @@ import os
 
 from torchrl_fe.kernels.cuda.accumulation import accumulate
 from torchrl_fe.kernels.cuda.backups import backup
+from torchrl_fe.kernels.cuda.curving import curved
 from torchrl_fe.kernels.cuda.location import locate
 from torchrl_fe.kernels.cuda.neighbours import Index
 from torchrl_fe.kernels.cuda.tree import spatial_order
@@ -17,6 +18,7 @@ __all__ = [
     "accumulate",
     "backup",
     "corners",
+    "curved",
     "displace",
     "locate",
     "spatial_order",

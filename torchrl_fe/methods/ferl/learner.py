@@ -89,6 +89,10 @@ class FERL:
         backend: str = "auto",
     ) -> None:
         require_box(domain)
+        if domain.has_limits or domain.integer:
+            raise ValueError(
+                "FERL cannot honour a domain with limits or whole-number axes; use solve_hjb or solve_dp"
+            )
         require_choice("method", method, _RULE_OPTIONS)
         rule = {"step_size": step_size, "least_coordinate": least_coordinate, "batch_size": batch_size}
         foreign = {name: value for name, value in rule.items() if name not in _RULE_OPTIONS[method]}

@@ -51,10 +51,15 @@ def require_usable(source: Any, exploration: Exploration, learner: FERL | None) 
             "learn_ferl, which learns the mean flow,", "use solve_hjb, or fit_vrl on a log"
         )
         equation.require_payable_terminal_reward()
+        equation.require_plain("learn_ferl", "use solve_hjb")
     else:
         refuse_options(
             "only applies to a ControlProblem; any other source has its own time step", dt=exploration.dt
         )
+    if isinstance(source, System):
+        source.require_plain("learn_ferl", "use solve_dp")
+        if source.shocks is not None:
+            raise ValueError("learn_ferl, which learns the mean flow, cannot honour shocks; use solve_dp")
     if isinstance(source, Transitions):
         options = {name: getattr(exploration, name) for name in ("starts", "trajectories", "episode_steps")}
         refuse_options("does not apply to a log, whose trajectories are already made", **options)

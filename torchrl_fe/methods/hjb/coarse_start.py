@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.fixed_point import solve_fixed_point
-from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.tables import Scheme, Task, build_table
 from torchrl_fe.support.progress import chunks
@@ -20,7 +20,7 @@ _VERTICES_PER_CHUNK = 1 << 18
 def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]) -> Tensor | None:
     """Values on `mesh`, or None where a guess does not pay."""
     coarsening = _COARSENING ** (1 / max(1, mesh.dimension // 2))
-    cells = [math.ceil(count / coarsening) for count in mesh.cells]
+    cells = as_cells([math.ceil(count / coarsening) for count in mesh.cells], mesh.domain)
     if mesh.size < _WORTH_A_COARSE_START or task.allowed is not None or cells == mesh.cells:
         return None
     coarse = KuhnMesh(mesh.domain, cells, mesh.device, mesh.backend, task.rest and task.rest.state)

@@ -5,19 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.fixed_point import solve_fixed_point
-from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.search import ActionSearch
 from torchrl_fe.bellman.solution import Solution
 from torchrl_fe.bellman.table import Table
-from torchrl_fe.bellman.totals import solve_totals
+from torchrl_fe.bellman.totals import first_price, solve_totals, totals_report
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, build_checked_table, search_for, stationary
-
-_CROSSINGS = 4  # of the box, at the usual cost, as a first guess at what arriving costs
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,9 @@ class ForEver:
         table = build_checked_table(task, scheme)
         search = search_for(task, scheme)
         table = table if search is None else search.widened(table)
-        price = None if task.equation.discount.rate else _first_price(scheme, table)
+        price = (
+            None if task.equation.discount.rate else first_price(table, max(scheme.mesh.resolution) ** 0.5)
+        )
 
         limits = (settings.tol, settings.max_sweeps)
         if price is None:
@@ -63,20 +61,7 @@ class ForEver:
         if self.price is None:
             return Solved(law, report)
         giving_up = self.giving_up
-        report["never_arrive"] = 0.0 if giving_up is None else float((giving_up >= 0.5).double().mean())
-        if report["error_bound"] is None:
-            report["stopped_by"] = "the rate at which the changes shrink, which proves no bound"
+        report |= totals_report(self.solution, giving_up)
         return Solved(
             law if giving_up is None else dataclasses.replace(law, clearance=0.5 - giving_up[None]), report
         )
-
-
-def _first_price(scheme: Scheme, table: Table) -> float:
-    def read(rows: Rows) -> Tensor:
-        sizes = rows.rewards[:, 0].abs().nan_to_num(posinf=0)
-        ends = rows.discounts()[:, 0] == 0
-        return torch.stack([(sizes * ~ends).mean(1), (sizes * ends).amax(1)], 1)
-
-    sizes = table.per_node(read)
-    steps_across = max(scheme.mesh.cells) ** 0.5
-    return float(_CROSSINGS * steps_across * sizes[:, 0].mean() + 2 * sizes[:, 1].max()) or 1.0

@@ -96,7 +96,7 @@ def find_goals(equation: Equation, mesh: Mesh) -> Goals:
         paid[part][ends] = equation.terminal_rewards(states[ends])
     span = _span(rates)
     targets = None if paid is None else (paid >= _span(paid).mean()).view(grid.shape)
-    jumps = _jumps(rates.view(grid.shape), _JUMP * float(span[1] - span[0]))
+    jumps = _jumps(rates.view(grid.shape), grid.domain.continuous, _JUMP * float(span[1] - span[0]))
     peaks = None if jumps is None else jumps & (rates.view(grid.shape) > span.mean())
     is_thin = peaks is not None and 0 < int(peaks.sum()) == int((rates > span.mean()).sum())
     return Goals(
@@ -115,9 +115,10 @@ def _span(field: Tensor) -> Tensor:
     return torch.stack([field.nan_to_num(nan=math.inf).min(), field.nan_to_num(nan=-math.inf).max()])
 
 
-def _jumps(rates: Tensor, least: float) -> Tensor | None:
+def _jumps(rates: Tensor, axes: list[int], least: float) -> Tensor | None:
     marks = None
-    for axis, count in enumerate(rates.shape):
+    for axis in axes:
+        count = rates.shape[axis]
         bends = rates.diff(2, axis).abs_() > least
         if count > 2 and least > 0 and bends.any():
             marks = torch.zeros_like(rates, dtype=torch.bool) if marks is None else marks

@@ -57,6 +57,7 @@ def _crash_risks(model: EquationModel, mesh: Mesh, vertices: Tensor, crash: Tens
         list(itertools.product((-1.0, 1.0), repeat=mesh.dimension)) if mesh.dimension in (2, 3) else []
     )
     offsets = torch.cat([axes, -axes, axes.new_tensor(diagonals).view(-1, mesh.dimension)]).to(mesh.device)
+    offsets[:, mesh.domain.integer] = 0
     risks = offsets.new_empty(len(vertices), m)
     for part in chunks(
         "Looking around obstacles", len(vertices), _TRIALS_PER_CHUNK // (len(offsets) * m) + 1

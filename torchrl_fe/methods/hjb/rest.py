@@ -44,7 +44,7 @@ class Rest(NamedTuple):
 
 def find_rest(equation: Equation, device: torch.device) -> Rest | None:
     """By random searches, which ask nothing of the functions but their values."""
-    if equation.running_reward.function is None:
+    if equation.running_reward.function is None or equation.has_modes:
         return None
     search = _Search(equation, device)
     first = _first_rest(search, device) if search.rate_range else None

@@ -8,6 +8,7 @@ import torch
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
 from torchrl_fe.methods.hjb.tables import Scheme, Task
+from torchrl_fe.models.modes import JumpChain, Jumping, Switching
 from torchrl_fe.models.ode import EquationModel, OdeModel
 from torchrl_fe.models.scales import Scales, measure_scales
 from torchrl_fe.models.sde import RowClock, SdeModel
@@ -33,9 +34,9 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
     usual = (
         equation if task.usual_actions is None else dataclasses.replace(equation, actions=task.usual_actions)
     )
-    scales = measure_scales(usual, mesh.cells, mesh.device)
+    scales = measure_scales(usual, mesh.resolution, mesh.device)
     goals = find_goals(equation, mesh)
-    cells_per_time = max(float((scales.speeds * torch.tensor(mesh.cells)).max()), 1e-300)
+    cells_per_time = max(float((scales.speeds * torch.tensor(mesh.resolution)).max()), 1e-300)
     durations = _choose_durations(task, mesh, scales, horizon) if dt is None else [dt]
     if horizon is not None and dt is None and goals.jumps is not None:
         durations = [min(durations[0], 1 / cells_per_time)]
@@ -44,7 +45,7 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
         steps = steps_in(horizon, durations[0])
         durations = [horizon / steps]
     looks_on_the_way = equation.has_terminal_set or (task.allowed is not None and dt is None)
-    per_time = substeps_per_time(scales, mesh.cells, looks_on_the_way)
+    per_time = substeps_per_time(scales, mesh.resolution, looks_on_the_way)
     per_time = max(per_time, _SUBSTEPS_PER_VARIATION * scales.variation)
     has_own_clocks = scales.diffusion > 0 and dt is None and horizon is None and task.allowed is None
     clock = _row_clock(task, mesh, scales, durations[0]) if has_own_clocks else None
@@ -54,7 +55,7 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
         if not equation.has_noise:
             return OdeModel(equation, step)
         # A jump looks for the terminal set every half a cell.
-        checks = math.ceil(2 * max(mesh.cells) * math.sqrt(scales.diffusion * durations[0])) or 1
+        checks = math.ceil(2 * max(mesh.resolution) * math.sqrt(scales.diffusion * durations[0])) or 1
         return SdeModel(equation, step, checks, scales.noise_sources, mesh, clock)
 
     models = [model(each, per_time) for each in durations]
@@ -68,7 +69,24 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
     if marks and len(models) > 1 and durations[-1] > 1.01 / cells_per_time:
         one_cell = model(1 / cells_per_time, per_time)
         models[-1] = _near(goals, torch.stack(marks).any(0), scales, models[-1], one_cell)
-    return Scheme(mesh, models, steps, goals, one_cell)
+    if not equation.domain.continuous and horizon is None and dt is None and scales.jump_kinds:
+        models = [JumpChain(equation, time_step(1 / (scales.jump_rate or 1.0), 0), scales.jump_kinds)]
+        return Scheme(mesh, [with_modes(models[0], scales._replace(jump_kinds=0))])
+    models = [with_modes(each, scales) for each in models]
+    return Scheme(mesh, models, steps, goals, one_cell and with_modes(one_cell, scales))
+
+
+def with_modes(model: EquationModel, scales: Scales) -> EquationModel:
+    """With the equation's jumps and its switch, if it has any."""
+    equation = model.equation
+    if scales.jump_kinds:
+        model = Jumping(equation, model.time_step, model, scales.jump_kinds)
+    return model if equation.switch.function is None else Switching(equation, model.time_step, model)
+
+
+def step_length(task: Task, mesh: Mesh, scales: Scales, horizon: float | None) -> float:
+    """The one time step of a scheme that has no other."""
+    return _choose_durations(task, mesh, scales, horizon)[-1]
 
 
 def _near(
@@ -81,26 +99,26 @@ def _near(
 
 def _pace(task: Task, scales: Scales, horizon: float | None = None) -> float:
     """How fast anything but the state changes."""
-    return max(scales.variation / 4, task.equation.discount.rate, 1 / (horizon or math.inf))
+    return max(scales.variation / 4, task.equation.discount.rate, scales.jump_rate, 1 / (horizon or math.inf))
 
 
 def _choose_durations(task: Task, mesh: Mesh, scales: Scales, horizon: float | None) -> list[float]:
     shares = _SHARE_WITH_A_HORIZON if horizon else LONG_AND_SHORT
     pace = _pace(task, scales, horizon)
-    durations = [mesh.time_step_scale * each for each in longer_steps(scales, mesh.cells, pace, shares)]
+    durations = [mesh.time_step_scale * each for each in longer_steps(scales, mesh.resolution, pace, shares)]
     if scales.diffusion > 0:  # noise smooths the values, so that one time step is enough
-        durations = [min(durations[0], _NOISE_STRIDE**2 / (scales.diffusion * max(mesh.cells)))]
+        durations = [min(durations[0], _NOISE_STRIDE**2 / (scales.diffusion * max(mesh.resolution)))]
     if task.allowed is None:
         return durations
     # A step that passes a constraint is ruled out, so one of a single cell must always be there.
-    cells_per_time = float((scales.speeds * torch.tensor(mesh.cells)).max())
+    cells_per_time = float((scales.speeds * torch.tensor(mesh.resolution)).max())
     one_cell = min(durations[-1], 1 / max(cells_per_time, 1e-300))
     return [one_cell] if horizon else [durations[0], one_cell]
 
 
 def _row_clock(task: Task, mesh: Mesh, scales: Scales, shared: float) -> RowClock:
     """An axis that moves without noise still needs the long step, or it would be smeared."""
-    roots = torch.tensor(mesh.cells, dtype=torch.float64).sqrt()
+    roots = torch.tensor(mesh.resolution, dtype=torch.float64).sqrt()
     has_quiet_axes = bool(((scales.speeds > 0) & ~scales.noisy).any())
     pace = max(_pace(task, scales), 1e-3 * scales.diffusion)
     return RowClock(

@@ -14,19 +14,20 @@ from torchrl_fe.bellman.table import bytes_held_here
 from torchrl_fe.bellman.totals import NO_TOTAL
 from torchrl_fe.evaluation.check import check
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
-from torchrl_fe.methods.hjb import default, paper
+from torchrl_fe.methods.caution import with_enough_caution
+from torchrl_fe.methods.hjb import default, in_steps, paper
 from torchrl_fe.methods.hjb.rest import find_rest
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.tables import Solved, Task, require_room
 from torchrl_fe.methods.hjb.usual_actions import narrowed
-from torchrl_fe.methods.mesh_choice import ACCURACY, SECONDS, choose_cells
+from torchrl_fe.methods.mesh_choice import choose_cells
 from torchrl_fe.models.constraints import Allowed, permitted
 from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.user_functions import UserFunction
+from torchrl_fe.models.user_functions import UserFunction, clearance_function, require_horizon, takes_time
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem, equation_of
-from torchrl_fe.support.checks import Device, as_count, as_device, as_number, refuse_options
+from torchrl_fe.support.checks import Device, as_count, as_device, refuse_options
 from torchrl_fe.support.monitoring import entry_point
 
 
@@ -42,6 +43,7 @@ def solve_hjb(
     dt: float | None = None,
     horizon: float | None = None,
     final_reward: Callable[[Tensor], Tensor] | None = None,
+    final_clearance: Callable[[Tensor], Tensor] | None = None,
     allowed: Allowed | None = None,
     tol: float | None = None,
     max_sweeps: int | None = None,
@@ -64,6 +66,7 @@ def solve_hjb(
             are then checked only where an action is chosen. For "paper" it caps that time.
         horizon: how long the task lasts. The policy then depends on time.
         final_reward: `x -> [B]`, paid if the trajectory is still running at the horizon.
+        final_clearance: `x -> [B]`, which must be at least 0 at the horizon.
         allowed: in place of the problem's own constraints.
         tol: a bound on the distance to the scheme's fixed point; by default 1e-6 of the largest |value|.
             It says nothing of the mesh's own error, which `fe.check` shows.
@@ -85,32 +88,39 @@ def solve_hjb(
         tol=tol,
         max_sweeps=max_sweeps,
     )
-    if horizon is None and final_reward is not None:
-        raise ValueError("final_reward needs a horizon; give horizon=")
+    for name, function in {"final_reward": final_reward, "final_clearance": final_clearance}.items():
+        if horizon is None and function is not None:
+            raise ValueError(f"{name} needs a horizon; give horizon=")
     device = as_device(device or "cpu")
     equation = equation_of(problem)
     equation.require_payable_terminal_reward()
     final = UserFunction("final_reward", final_reward, (), problem.dtype)
-    task = Task(equation, final, _outside_the_terminal_set(problem, equation), problem.starts)
+    at_the_end = clearance_function("final_clearance", final_clearance, problem.dtype)
+    mask = _outside_the_terminal_set(problem, equation)
+    task = Task(equation, final, at_the_end, mask, takes_time(problem.allowed, 1), problem.starts)
+    cells = 1 if cells is None and not problem.domain.continuous else cells
     _require_suitable(task, settings, cells)
     if cells is not None:
         refuse_options("applies only without cells", accuracy=accuracy, seconds=seconds)
         cells = as_cells(cells, problem.domain)
         settings = _require_room(task, cells, settings, device)
-    if method == "default":
+    if method == "default" and not task.is_stepwise:
         task = narrowed(task, device, backend, default.pilot(settings))
         task = _with_rest(task, settings, device)
     anchor = None if task.rest is None or max_vertices is not None else task.rest.state
 
     def solve_on(counts: list[int]) -> MeshPolicy:
         _require_room(task, counts, settings, device)
-        solved = _solve(task, KuhnMesh(problem.domain, counts, device, backend, anchor), settings)
-        return _as_policy(problem, task, settings, solved)
+        mesh = KuhnMesh(problem.domain, counts, device, backend, anchor)
+        as_policy = partial(_as_policy, problem, task, settings)
+        if not task.is_stepwise:
+            return as_policy(_solve(task, mesh, settings))
+        return with_enough_caution(
+            lambda caution: as_policy(in_steps.solve(task, mesh, settings, caution)), problem, final_clearance
+        )
 
     if cells is None:
-        accuracy = ACCURACY if accuracy is None else as_number("accuracy", accuracy, high=1)
-        seconds = SECONDS if seconds is None else as_number("seconds", seconds, ends="(]")
-        checked = partial(check, problem=problem, final_reward=final_reward)
+        checked = partial(check, problem=problem, final_reward=final_reward, final_clearance=final_clearance)
         policy = choose_cells(solve_on, checked, problem.domain, accuracy, seconds)
     else:
         policy = solve_on(cells)
@@ -119,6 +129,14 @@ def solve_hjb(
 
 
 def _require_suitable(task: Task, settings: HjbSettings, cells: Any) -> None:
+    require_horizon(task.timed_functions, settings.horizon)
+    if settings.method == "paper" or settings.max_vertices is not None:
+        option = "method 'paper'" if settings.method == "paper" else "max_vertices"
+        task.equation.require_plain(option, "leave it out")
+        if task.is_stepwise:
+            raise ValueError(
+                f"{option} cannot honour final_clearance, or an allowed that takes t; leave it out"
+            )
     is_total = settings.horizon is None and not task.equation.discount.rate
     wants = {
         "cells": cells is None,
@@ -178,9 +196,9 @@ def _outside_the_terminal_set(problem: ControlProblem, equation: Equation) -> Al
     if allowed is None:
         return None
 
-    def mask(states: Tensor) -> Tensor:
-        own = permitted(allowed, states.to(problem.dtype), len(equation.actions))
-        return own | equation.in_terminal_set(states)[:, None]
+    def mask(states: Tensor, t: Tensor | float = 0.0) -> Tensor:
+        own = permitted(allowed, states.to(problem.dtype), len(equation.actions), t)
+        return own if equation.is_terminal.takes_time else own | equation.in_terminal_set(states)[:, None]
 
     return mask
 

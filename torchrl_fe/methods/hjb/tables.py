@@ -34,10 +34,30 @@ class Task(NamedTuple):
 
     equation: Equation
     final_reward: UserFunction
+    final_clearance: UserFunction
     allowed: Allowed | None
+    is_mask_timed: bool
     starts: Tensor | None
     rest: Rest | None = None
     usual_actions: Tensor | None = None  # of an interval that is far wider than what is used of it
+
+    @property
+    def timed_functions(self) -> list[str]:
+        return self.equation.timed_functions + ["allowed"] * self.is_mask_timed
+
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether it depends on the time or has hard limits."""
+        return bool(self.timed_functions or self.equation.has_limits or self.final_clearance.function)
+
+    def final_values(self, mesh: Mesh, horizon: float) -> Tensor:
+        """At each vertex."""
+        equation = self.equation.at(horizon)
+        states = mesh.states()
+        final = self.final_reward.at(horizon)(states).clone()
+        ended = equation.in_terminal_set(states)
+        final[ended] = equation.terminal_rewards(states[ended])
+        return final
 
 
 class Scheme(NamedTuple):
@@ -143,17 +163,15 @@ def solve_over_time(task: Task, scheme: Scheme, settings: HjbSettings) -> Solved
     """Backward induction from the final reward."""
     equation = task.equation
     table = build_checked_table(task, scheme)
-    states = scheme.mesh.states()
-    final = task.final_reward(states).clone()
-    ended = equation.in_terminal_set(states)
-    final[ended] = equation.terminal_rewards(states[ended])
+    assert settings.horizon is not None
+    final = task.final_values(scheme.mesh, settings.horizon)
     search = search_for(task, scheme)
     if search is not None:
         return _searched_over_time(task, scheme, search, search.widened(table), final, settings)
     solution = solve_backwards(table.operator(), scheme.steps + 1, final, settings.max_sweeps)
 
     def layers(free: Table) -> Tensor:
-        q = final.new_empty(scheme.steps + 1, len(states), len(equation.actions))
+        q = final.new_empty(scheme.steps + 1, len(final), len(equation.actions))
         q[0] = final[:, None]
         for layer in range(scheme.steps):
             q[layer + 1] = free.q_values(solution.values[layer])

@@ -41,12 +41,12 @@ class Sighted(Model):
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
         outcomes = self.model.outcomes(states, actions, t, barrier)
-        weights = self._visible_weights(outcomes.arrivals.flatten(0, 2))
-        notes = {**outcomes.notes, _MET: self._rewards_met(outcomes)}
+        equation = self.model.equation.at(t + self.model.time_step.dt)
+        weights = self._visible_weights(equation, outcomes.arrivals.flatten(0, 2))
+        notes = {**outcomes.notes, _MET: self._rewards_met(equation, outcomes)}
         return outcomes._replace(corner_weights=weights.unflatten(0, outcomes.weights.shape), notes=notes)
 
-    def _visible_weights(self, points: Tensor) -> Tensor:
-        equation = self.model.equation
+    def _visible_weights(self, equation: Equation, points: Tensor) -> Tensor:
         vertices, weights = self.mesh.corners(points)
         ends = self.mesh.states(vertices)
         ways = equation.domain.displacement(points[:, None], ends)
@@ -60,8 +60,7 @@ class Sighted(Model):
         total = visible.sum(1, keepdim=True)
         return (visible / total).where(total > 0, weights)
 
-    def _rewards_met(self, outcomes: Outcomes) -> Tensor:
-        equation = self.model.equation
+    def _rewards_met(self, equation: Equation, outcomes: Outcomes) -> Tensor:
         assert outcomes.ended is not None
         ends = outcomes.ended.nonzero()
         arrivals = outcomes.arrivals[ends.unbind(1)]

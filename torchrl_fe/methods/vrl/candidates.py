@@ -48,7 +48,8 @@ def clone(task: Task, settings: VoronoiSettings, imitation: Imitation) -> CloneP
 def smooth_planner(task: Task, settings: VoronoiSettings) -> VoronoiPolicy:
     """Wide, even averages, for systems in which chance moves the state further than the log's spacing."""
     wide = {"neighbours": _SMOOTH_NEIGHBOURS, "weighting": "uniform", "penalty": 0.0, "displacement": False}
-    return plan(task, settings.replace(**wide, support=math.inf))
+    # Merged, the many rows at a wall would count as one, and those beside it would speak for them.
+    return plan(task, settings.replace(**wide, support=math.inf, merge_repeats=False))
 
 
 def planner_in_the_model(

@@ -1,0 +1,1 @@
+"""Dynamic programming for systems that move in steps."""

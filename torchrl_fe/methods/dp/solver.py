@@ -1,0 +1,162 @@
+"""`solve_dp`: its options, and the order of the work."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.bellman.choosing import Chooser
+from torchrl_fe.evaluation.check import check
+from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells
+from torchrl_fe.methods.caution import with_enough_caution
+from torchrl_fe.methods.dp.chains import find_chain
+from torchrl_fe.methods.mesh_choice import choose_cells
+from torchrl_fe.methods.stepwise import Stepwise
+from torchrl_fe.models.base import every_pair
+from torchrl_fe.models.discrete import StepModel
+from torchrl_fe.models.interval import Interval
+from torchrl_fe.models.limits import TOUCHING, Limits
+from torchrl_fe.models.user_functions import UserFunction, clearance_function, require_horizon
+from torchrl_fe.policies.base import common_settings
+from torchrl_fe.policies.mesh import MeshPolicy
+from torchrl_fe.problems.system import System
+from torchrl_fe.support.checks import Device, as_count, as_device, as_number, refuse_options
+from torchrl_fe.support.monitoring import entry_point
+
+_MARGIN = 1e-6  # cells, against rounding, where an action can be as near a limit as it likes
+_TRIED_STATES = 64
+
+
+@entry_point
+def solve_dp(
+    system: System,
+    cells: Any = None,
+    *,
+    horizon: int | None = None,
+    final_reward: Callable[..., Tensor] | None = None,
+    final_clearance: Callable[..., Tensor] | None = None,
+    accuracy: float | None = None,
+    seconds: float | None = None,
+    tol: float | None = None,
+    max_sweeps: int | None = None,
+    device: Device = None,
+    backend: str = "auto",
+    group: Any = None,
+    checkpoint: Any = None,
+) -> MeshPolicy:
+    """The value function and the best actions of a system whose step is known.
+
+    Args:
+        cells: along each axis that is not whole numbers; one number, or one for each. If not given, it chooses them
+            as `solve_hjb` does, by `accuracy` and `seconds`. Whole-number axes alone are solved exactly.
+        horizon: the number of steps. The policy then depends on the time `t` = 0, 1, ...
+        final_reward: `x -> [B]`, paid at the horizon.
+        final_clearance: `x -> [B]`, which must be at least 0 at the horizon.
+        tol, max_sweeps, device, backend, group, checkpoint: as in `solve_hjb`.
+    """
+    started = time.perf_counter()
+    if not isinstance(system, System):
+        raise ValueError(
+            f"system must be a fe.System, got {type(system).__name__}; solve_hjb takes an equation"
+        )
+    if horizon is None:
+        refuse_options("needs a horizon", final_reward=final_reward, final_clearance=final_clearance)
+    steps = 0 if horizon is None else as_count("horizon", horizon)
+    require_horizon(system.timed_functions, steps or None)
+    tol = None if tol is None else as_number("tol", tol)
+    max_sweeps = None if max_sweeps is None else as_count("max_sweeps", max_sweeps)
+    device = as_device(device or "cpu")
+    domain = system.domain
+    interval = system.actions.finer() if isinstance(system.actions, Interval) else None
+    levels: Any = system.actions if interval is None else interval.levels
+    plain = StepModel(system.transition, levels, domain, system.discount, system.shocks)
+    _require_a_plain_step(plain, device, steps)
+    final = UserFunction("final_reward", final_reward, (), torch.float64).at(steps)
+    clearances = (
+        clearance_function("clearance", system.clearance),
+        clearance_function("final_clearance", final_clearance),
+    )
+    is_timed = bool(steps and system.timed_functions)
+
+    def solve_once(counts: Any, caution: float) -> MeshPolicy:
+        anchor = None if steps else _resting_origin(plain, device)
+        mesh = KuhnMesh(domain, counts, device, backend, anchor)
+        margin = TOUCHING if interval is None else _MARGIN
+        Stepwise(Chooser(plain, mesh, interval, margin), None, 1).require_room(steps)
+        limits = Limits.on(mesh, *clearances, steps)
+        is_simple = not is_timed and system.clearance is None and bool(steps or system.discount.rate)
+        model = dataclasses.replace(
+            plain, limits=limits, chain=find_chain(plain, mesh) if is_simple else None
+        )
+        problem = Stepwise(
+            Chooser(model, mesh, interval, margin, caution),
+            limits,
+            model.outcome_count,
+            is_timed,
+            model.chain,
+        )
+        problem.require_room(steps)
+        if steps:
+            law, solved = problem.over_time(final(mesh.states()), steps, steps, max_sweeps)
+        else:
+            law, solved = problem.for_ever(bool(system.discount.rate), tol, max_sweeps)
+        is_exact = len(domain.integer) == domain.dimension and interval is None
+        report = {
+            "algorithm": "dp",
+            "cells": mesh.cells,
+            "vertices": mesh.size,
+            "accuracy": "exact, to tol" if is_exact else "not measured; fe.check shows what the policy earns",
+            "coverage": 1.0,
+            **solved,
+            "backend": mesh.backend,
+            "device": str(device),
+        }
+        settings = common_settings(system.discount, steps or None, system.state_names)
+        return MeshPolicy.from_law(law, levels, settings, report)
+
+    def solve_on(counts: Any) -> MeshPolicy:
+        return with_enough_caution(partial(solve_once, counts), system, final_clearance)
+
+    if cells is None and len(domain.integer) < domain.dimension:
+        checked = partial(check, problem=system, final_reward=final_reward, final_clearance=final_clearance)
+        policy = choose_cells(solve_on, checked, domain, accuracy, seconds)
+    else:
+        refuse_options("applies only where cells are to be chosen", accuracy=accuracy, seconds=seconds)
+        policy = solve_on(as_cells(1 if cells is None else cells, domain))
+    policy.report["seconds"] = time.perf_counter() - started
+    return policy
+
+
+def _require_a_plain_step(model: StepModel, device: torch.device, steps: int) -> None:
+    """The same pairs must give the same steps, each time and whatever else is in the batch."""
+    states = model.domain.sample(_TRIED_STATES, torch.Generator().manual_seed(0)).to(device)
+    x, u = every_pair(states, model.actions[:: len(model.actions) // _TRIED_STATES + 1])
+    first, again = (model.stepped(x, u, 0.0, 1) for _ in range(2))
+    fewer = model.stepped(x[1::3], u[1::3], 0.0, 1)
+    for one, other, part in zip(first[:3], again[:3], fewer[:3], strict=True):
+        one, other, part = (field.double().nan_to_num() for field in (one, other, part))
+        if not torch.equal(one, other):
+            raise ValueError(
+                "step is random: it gave two answers for the same states; make it step(x, u, w), and list the "
+                "values of w and their chances with shocks=fe.Shocks(...)"
+            )
+        if (~torch.isclose(one[1::3], part, rtol=1e-4, atol=1e-6)).double().mean() > 0.05:
+            raise ValueError(
+                "step gives a state another answer when other states come with it; reduce with dim=1"
+            )
+    if steps and first.durations is not None and (first.durations[~first.terminated] != 1).any():
+        raise ValueError("with a horizon every step must last 1; leave the durations out, or use solve_hjb")
+
+
+def _resting_origin(model: StepModel, device: torch.device) -> Tensor | None:
+    """The origin, if the system can stay there for nothing. A mesh without a vertex on it would keep paying."""
+    domain = model.domain
+    origin = torch.zeros(1, domain.dimension, dtype=torch.float64, device=device)
+    if model.shocks is not None or not ((domain.low < 0) & (domain.high > 0)).all():
+        return None
+    taken = model.stepped(*every_pair(origin, model.actions), 0.0, 1)
+    return origin[0] if (~taken.next_states.any(1) & (taken.rewards == 0)).any() else None

@@ -1,0 +1,100 @@
+"""An equation that depends on time, or has hard limits: one step length, at which it must also be acted on."""
+
+import math
+
+import torch
+
+from torchrl_fe.bellman.choosing import Chooser
+from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.methods.hjb.schemes import step_length, with_modes
+from torchrl_fe.methods.hjb.settings import HjbSettings
+from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, wrapped_models
+from torchrl_fe.methods.stepwise import Stepwise
+from torchrl_fe.models.base import every_pair
+from torchrl_fe.models.integration import MIDPOINT, RUNGE_KUTTA_4
+from torchrl_fe.models.limits import TOUCHING, Limits
+from torchrl_fe.models.ode import EquationModel, OdeModel
+from torchrl_fe.models.scales import Scales, measure_scales
+from torchrl_fe.models.sde import SdeModel
+from torchrl_fe.models.time_steps import steps_in, substeps_per_time, time_step
+from torchrl_fe.models.watching import Watched
+
+_MARGIN = 1e-3  # cells, for the error of integration
+_MEASURED_TIMES = (0.0, 0.13, 0.37, 0.62, 0.88)  # shares of the horizon
+_PROBED_TIMES = 400
+_PROBED_STATES = 8
+_STEPS_PER_SWING = 6  # of a function, from its lowest to its highest
+
+
+def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: float) -> Solved:
+    """By `Stepwise`, on the same flow as the default."""
+    equation = task.equation
+    horizon = settings.horizon
+    limits = Limits.on(mesh, equation.clearance, task.final_clearance, horizon)
+    if limits is not None:
+        equation.require_no_noise(
+            "a hard limit", "noise can cross any limit, so end the trajectory there at a cost"
+        )
+    is_timed = bool(task.timed_functions)
+    times = [share * (horizon or 0) for share in _MEASURED_TIMES] if is_timed else [0.0]
+    scales = _widest([measure_scales(equation.at(t), mesh.resolution, mesh.device) for t in times])
+    dt = settings.dt or step_length(task, mesh, scales, horizon)
+    steps = 0
+    if horizon is not None:
+        steps = (
+            steps_in(horizon, dt) if settings.dt or not is_timed else _steps_in_time(task, mesh, horizon, dt)
+        )
+        dt = horizon / steps
+    looks_on_the_way = equation.has_terminal_set or equation.clearance.function is not None
+    step = time_step(
+        dt,
+        max(
+            substeps_per_time(scales, mesh.resolution, looks_on_the_way),
+            4 * scales.variation,
+            1.5 * is_timed / dt,
+        ),
+    )
+    model: EquationModel = OdeModel(equation, step, MIDPOINT if limits is None else RUNGE_KUTTA_4)
+    if equation.has_noise:
+        checks = math.ceil(2 * max(mesh.resolution) * math.sqrt(scales.diffusion * dt)) or 1
+        model = SdeModel(equation, step, checks, scales.noise_sources, mesh)
+    model = with_modes(model if limits is None else Watched(equation, step, model, limits), scales)
+    interval = equation.interval
+    is_curved = equation.clearance.function is not None or task.final_clearance.function is not None
+    margin = _MARGIN if interval is not None or is_curved else TOUCHING
+    chooser = Chooser(wrapped_models(task, Scheme(mesh, [model]))[0], mesh, interval, margin, caution)
+    problem = Stepwise(chooser, limits, model.outcome_count, is_timed)
+    problem.require_room(steps)
+    if horizon is None:
+        law, report = problem.for_ever(bool(equation.discount.rate), settings.tol, settings.max_sweeps)
+    else:
+        law, report = problem.over_time(task.final_values(mesh, horizon), steps, horizon, settings.max_sweeps)
+    period = {} if limits is None else {"control_period": dt}
+    return Solved(
+        law, {"dt": dt, **period, "time_steps": 1, "substeps": step.substeps, "coverage": 1.0, **report}
+    )
+
+
+def _widest(each: list[Scales]) -> Scales:
+    return each[0]._replace(
+        speeds=torch.stack([scales.speeds for scales in each]).amax(0),
+        variation=max(scales.variation for scales in each),
+        smooth_cells=min(scales.smooth_cells for scales in each),
+        diffusion=max(scales.diffusion for scales in each),
+        jump_rate=max(scales.jump_rate for scales in each),
+    )
+
+
+def _steps_in_time(task: Task, mesh: KuhnMesh, horizon: float, dt: float) -> int:
+    """Enough to follow how the functions change. Schedules change on the hour, so steps fit into a whole unit."""
+    equation = task.equation
+    states = mesh.domain.sample(_PROBED_STATES, torch.Generator().manual_seed(0)).to(mesh.device)
+    x, u = every_pair(states[~equation.in_terminal_set(states)], equation.actions[[0, -1]])
+    times = ((number + 0.5) * horizon / _PROBED_TIMES for number in range(_PROBED_TIMES))
+    signals = torch.stack([torch.column_stack(equation.at(t).rates(x, u)).flatten() for t in times])
+    swings = (signals.diff(dim=0).abs().sum(0) / (signals.amax(0) - signals.amin(0))).nan_to_num()
+    steps = max(
+        steps_in(horizon, dt), math.ceil(_STEPS_PER_SWING * float(swings.max()) if len(swings) else 0)
+    )
+    is_on_the_hour = horizon.is_integer() and horizon <= 4 * steps
+    return int(horizon) * math.ceil(steps / horizon) if is_on_the_hour else steps

@@ -1,0 +1,91 @@
+"""What is random in a step: a few values, each with its chance."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_fe.models.user_functions import call_on_batch, with_time
+from torchrl_fe.support.checks import as_count, as_floats
+
+_ROUNDING = 1e-6  # of a sum of chances
+
+
+class Shocks:
+    """The values `w` that a `System`'s step may get.
+
+    Args:
+        values: `[K]` or `[K, q]`, which give `w` `[B]` or `[B, q]`.
+        probabilities: `[K]`, or a function `(x, u) -> [B, K]`. By default all are equal.
+    """
+
+    def __init__(self, values: Any, probabilities: Any = None) -> None:
+        self.values = as_floats("values", values, "cpu").double().clone()
+        count = len(self.values) if self.values.ndim else 0
+        if self.values.ndim > 2 or not count:
+            raise ValueError(f"values must have shape [K] or [K, q], got {list(self.values.shape)}")
+        self.probabilities: Tensor | Callable[..., Any] = probabilities
+        if not callable(probabilities):
+            given = [1 / count] * count if probabilities is None else probabilities
+            self.probabilities = _checked("probabilities", as_floats("probabilities", given, "cpu"), (count,))
+
+    @classmethod
+    def gaussian(cls, mean: Any = 0.0, std: Any = 1.0, count: int = 7) -> Self:
+        """Gauss-Hermite points, which get the moments right up to the power 2 count - 1.
+
+        Lists give independent shocks `[B, q]`, with `count` points for each.
+        """
+        nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(as_count("count", count)))
+        mean, std = torch.broadcast_tensors(as_floats("mean", mean, "cpu"), as_floats("std", std, "cpu"))
+        if mean.ndim > 1 or (std < 0).any():
+            raise ValueError("mean and std must be numbers or lists, and std cannot be negative")
+        places = torch.tensor(list(itertools.product(range(len(nodes)), repeat=mean.numel())))
+        values = mean + std * nodes[places].view(-1, *mean.shape)
+        return cls(values, (weights / weights.sum())[places].prod(1))
+
+    @classmethod
+    def markov(cls, matrix: Any, axis: int) -> Self:
+        """`w` is the next mode, 0, 1, ..., of a chain whose present mode is the state variable `axis`.
+
+        Args:
+            matrix: `[K, K]`; row i holds the chances of each next mode after mode i.
+        """
+        matrix = as_floats("matrix", matrix, "cpu")
+        matrix = _checked("matrix", matrix, (len(matrix) if matrix.ndim else 1,) * 2)
+        axis = as_count("axis", axis, least=0)
+        return cls(range(len(matrix)), lambda x, u: matrix.to(x.device)[x[:, axis].round().long()])
+
+    def chances(self, states: Tensor, actions: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """`[B, K]`."""
+        shape = (len(states), len(self.values))
+        if isinstance(self.probabilities, Tensor):
+            return self.probabilities.to(states.device).expand(shape)
+        function = with_time(self.probabilities, 2, t)
+        answer = call_on_batch("probabilities", function, states.clone(), actions.clone())
+        return _checked(
+            "the result of probabilities",
+            as_floats("the result of probabilities", answer, states.device),
+            shape,
+        )
+
+    def draw(self, states: Tensor, actions: Tensor, t: float | Tensor, generator: torch.Generator) -> Tensor:
+        """One value for each state. The generator is the CPU's, so that a seed means the same on any device."""
+        draws = torch.rand(len(states), 1, generator=generator, dtype=torch.float64).to(states.device)
+        places = (self.chances(states, actions, t).cumsum(1)[:, :-1] <= draws).sum(1)
+        return self.values.to(states.device)[places]
+
+
+def _checked(name: str, chances: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if chances.shape != shape:
+        raise ValueError(f"{name} has shape {list(chances.shape)}; it must be {list(shape)}")
+    sums = chances.double().sum(-1, keepdim=True)
+    if (chances < 0).any() or ((sums - 1).abs() > _ROUNDING * shape[-1]).any():
+        worst = float(sums.flatten()[(sums - 1).abs().argmax()])
+        raise ValueError(
+            f"{name} must be chances that add up to 1, but some are negative or add up to {worst:.9g}; "
+            "divide by their sum"
+        )
+    return chances / sums
