@@ -25,6 +25,8 @@ def run_all(group):
         "horizon": fe.solve_hjb(fe.systems.line(), 21, horizon=1, **options),
         "constraints": fe.solve_hjb(fe.systems.line(), 40, allowed=one_way, tol=1e-9, **options),
         "tree": fe.solve_hjb(fe.systems.pendulum(), 4, max_vertices=200, tol=1e-9, **options),
+        "steps": fe.solve_dp(fe.systems.inventory(), tol=1e-9, **options),
+        "limits": fe.solve_dp(fe.systems.battery(), 20, horizon=4, **options),
         "replay": fe.learn_ferl(fe.systems.double_integrator(), 10, 1003, **options),
         "online": fe.learn_ferl(fe.systems.line(), 10, 503, method="online", **options),
     }

@@ -234,3 +234,31 @@ def test_the_picture_of_a_line_shows_its_values():
     policy = fe.solve_dp(system)
     panel = fe.plot_policy(policy, fe.rollout(policy, system, [[0]], 5)).axes[0]
     assert panel.get_ylim()[0] < policy.value([0]) < panel.get_ylim()[1]
+
+
+def test_with_no_discount_a_free_wait_does_not_go_on_for_ever():
+    def step(x, u):
+        return x + u[:, None], (x[:, 0] + u == 5).double(), x[:, 0] + u == 5
+
+    system = fe.System(step, [0, 1], fe.Box([0], [4], "wall", integer=[0]), 1)
+    assert fe.solve_dp(system).act(numbers(5)).tolist() == [1] * 5
+
+
+def test_a_periodic_whole_number_axis_keeps_both_its_ends():
+    week = fe.Box([1], [7], "periodic", integer=[0])
+    system = fe.System(lambda x, u: (x + 1, (x[:, 0] == 7).double(), False), [0], week, 0.5)
+    assert fe.solve_dp(system).value([[7], [1], [8]]).tolist() == pytest.approx(
+        [128 / 127, 2 / 127, 2 / 127], abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("integer", [[0, 1], [1]])
+def test_a_shock_that_matters_at_one_pair_is_not_taken_for_a_chain(integer):
+    def step(x, u, w):
+        return torch.stack([x[:, 0], w], 1), -u - 9 * w * (x[:, 0] == 0) * (u == 0), False
+
+    box = fe.Box([0, 0], [999, 3], "wall", integer=integer)
+    policy = fe.solve_dp(
+        fe.System(step, range(20), box, 0.5, shocks=fe.Shocks(range(4))), *[999] * (len(integer) == 1)
+    )
+    assert policy.value([[0, 1], [1, 1]]).tolist() == pytest.approx([-2, 0], abs=1e-4)

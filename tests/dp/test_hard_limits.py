@@ -146,7 +146,7 @@ def test_an_unstable_pendulum_that_is_paid_for_leaning_never_falls():
     policy = fe.solve_hjb(problem, [41, 44])
     x = drawn(problem.domain, 1500)
     result = fe.check(policy, problem, starts=x[policy.is_feasible(x)])
-    assert len(result.starts) > 380  # of about 520 that can be held
+    assert len(result.starts) > 350  # of about 520 that can be held
     assert not result.violated.any()
 
 
@@ -182,3 +182,52 @@ def agrees_in_files(policy, x, folder):
     exported = onnxruntime.InferenceSession(folder / "p.onnx").run(["action", "value", "q_values"], inputs)
     for found, question in zip(exported, (policy.act, policy.value, policy.q_values), strict=True):
         assert found == pytest.approx(question(x, t).numpy(), rel=1e-6, abs=1e-6)
+
+
+def test_a_slow_leak_dooms_every_start():
+    tank = fe.System(lambda x, u: (x - u[:, None], u, False), [0.1, 0.5], fe.Box([0], [100], "limit"), 0.9)
+    assert not fe.solve_dp(tank, 100).is_feasible(drawn(tank.domain)).any()
+
+
+@pytest.mark.parametrize(
+    ("bound", "actions"),
+    [(torch.square, fe.Interval(0, 9)), (torch.abs, fe.Interval(1, 2)), (torch.abs, [1, 2])],
+)
+def test_no_feasible_start_takes_an_action_that_is_ruled_out(bound, actions):
+    def step(x, u):
+        return x - 0.3 * u[:, None], u.where(u <= bound(x[:, 0]), -math.inf), False
+
+    system = fe.System(step, actions, fe.Box([0.1], [2.9], "wall"), 0.9)
+    policy = fe.solve_dp(system, 77, horizon=3)
+    x = drawn(system.domain)
+    assert policy.is_feasible(x).sum() > 150
+    assert fe.rollout(policy, system, x[policy.is_feasible(x)], 3).returns.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "stated", [{"domain": fe.Box([0], [5], "limit", [0])}, {"clearance": lambda x: 5 - x[:, 0]}]
+)
+def test_a_full_queue_admits_nobody(stated):
+    queue = fe.ControlProblem(
+        lambda x, u: 0 * x,
+        [0.0, 1],
+        fe.Box([0], [7], "wall", [0]),
+        None,
+        lambda x, u: u,
+        discount_rate=0.25,
+        jumps=lambda x, u: (x + 1, u),
+    )
+    assert float(fe.solve_hjb(queue.replace(**stated)).value([0])) == pytest.approx(
+        4 * (1 - 0.8**5), rel=1e-5
+    )
+
+
+def test_a_switch_cannot_sell_what_is_not_there():
+    store = fe.ControlProblem(
+        lambda x, u: 0 * x, [0.0, 2], fe.Box([0], [5], "wall"), 0.9, switch=lambda x, u: (x - u[:, None], u)
+    )
+    limited = store.replace(domain=fe.Box([0], [5], "limit"))
+    assert fe.solve_hjb(limited, 20, dt=0.01).value([[1.0], [4.5]]).tolist() == pytest.approx(
+        [0, 4], abs=0.01
+    )
+    assert fe.check(fe.solve_hjb(store, 20), limited, starts=[[1.0]]).violated

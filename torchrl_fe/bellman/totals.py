@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.best_rows import one_row_each
-from torchrl_fe.bellman.fixed_point import RELATIVE_TOLERANCE
+from torchrl_fe.bellman.fixed_point import RELATIVE_TOLERANCE, solve_fixed_point
 from torchrl_fe.bellman.operators import Operator
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.solution import NotConverged, Solution
@@ -28,6 +28,8 @@ _MOST_SWEEPS = 200_000
 _WHOLE = 1 - 1e-9  # weights that add up to this much lose nothing to an end
 _MOST_DOUBLINGS = 12
 _STALLED = 4  # a last backup that changes this many times more than its whole round
+_TIE = 2e-6  # of the largest value
+_PATIENCE = 0.999  # a discount that keeps the count of steps finite
 _ROUNDING = 1e-13
 _STILL_GROWING = 1.005  # of the nodes that arrive, from one price to the next
 NO_TOTAL = "the total reward has no finite value, because {}; use a gamma below 1, or give a horizon"
@@ -78,6 +80,25 @@ def first_price(table: Table, steps_across: float) -> float:
 
     sizes = table.per_node(read)
     return float(_CROSSINGS * steps_across * sizes[:, 0].mean() + 2 * sizes[:, 1].max()) or 1.0
+
+
+def favouring_progress(table: Table, values: Tensor, q: Tensor) -> Tensor:
+    """Q, with ties broken for the action that collects the value soonest. A free wait ties, but never ends."""
+    best = q.amax(1, keepdim=True)
+    slack = _TIE * float(best.abs().max())
+    ties = q >= best - slack
+    is_owed = best[:, 0] > slack
+    if not (is_owed & (ties.sum(1) > 1)).any():
+        return q
+
+    def counting_steps(rows: Rows, nodes: slice) -> Rows:
+        counted = -is_owed[nodes, None].double().expand_as(ties[nodes]).where(ties[nodes], math.inf)
+        weights = _PATIENCE * rows.weights * is_owed[nodes, None, None, None]
+        return dataclasses.replace(rows, rewards=counted[:, None], weights=weights)
+
+    steps = table.changed(counting_steps)
+    soonest = steps.q_values(solve_fixed_point(steps.operator()).values[0]).argmax(1, keepdim=True)
+    return q.minimum(best - slack).scatter_(1, soonest, best).where(is_owed[:, None], q)
 
 
 def totals_report(solution: Solution, giving_up: Tensor | None) -> dict[str, Any]:

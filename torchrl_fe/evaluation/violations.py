@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.limits import Limits
+from torchrl_fe.models.limits import FAR, Limits
 from torchrl_fe.models.time_steps import TimeStep
 from torchrl_fe.models.user_functions import clearance_function
 from torchrl_fe.models.watching import least_clearance
@@ -63,7 +63,7 @@ class Inspector:
         if self.horizon is not None:
             last = self.problem.domain.confine_(states[:, -1].clone())
             least = least.where(run.terminated, least.minimum(self.limits.at_the_end(last, self.horizon)))
-        return least < -_ROUNDING
+        return (least < -_ROUNDING) | (run.returns == -torch.inf)
 
     def _rooms(
         self, equation: Equation | None, t: float, starts: Tensor, actions: Tensor, ends: Tensor
@@ -72,6 +72,13 @@ class Inspector:
         if equation is None:
             return rooms
         starts = equation.at(t).switched(equation.domain.confine_(starts), actions)[0]
+        if (
+            equation.jumps.function is not None
+        ):  # any that could have come, since the simulator holds them back
+            rates, landings = equation.at(t).jumps_from(equation.domain.confine_(starts.clone()), actions)
+            rooms = rooms.minimum(
+                self.limits.at(landings.flatten(0, 1), t).view_as(rates).where(rates > 0, FAR).amin(1)
+            )
         return rooms.minimum(
             least_clearance(equation, self.limits, starts, actions, t, TimeStep(self.dt, _LOOKS))[0]
         )

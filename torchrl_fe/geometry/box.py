@@ -37,6 +37,7 @@ class Box:
         self.faces = _faces(boundary, len(self.low))
         self._ends = list(zip(self.low.tolist(), self.high.tolist(), strict=True))
         self.integer = _whole_axes(integer, self._ends)
+        self._wraps = self.periodic
 
     @classmethod
     def around(cls, states: Tensor, periods: Sequence[float] | None = None) -> "Box":
@@ -54,7 +55,8 @@ class Box:
 
     @property
     def periodic(self) -> list[bool]:
-        return [low == "periodic" for low, _ in self.faces]
+        """The continuous axes that wrap."""
+        return [low == "periodic" and axis not in self.integer for axis, (low, _) in enumerate(self.faces)]
 
     @property
     def has_exits(self) -> bool:
@@ -70,9 +72,12 @@ class Box:
         return [axis for axis in range(self.dimension) if axis not in self.integer]
 
     def round_(self, states: Tensor) -> Tensor:
-        """On the whole-number axes of `[..., d]`, in place."""
+        """On the whole-number axes of `[..., d]`, in place. On a periodic one, `low` comes after `high`."""
         for axis in self.integer:
-            states[..., axis].round_()
+            column = states[..., axis].round_()
+            low, high = self._ends[axis]
+            if self.faces[axis][0] == "periodic":
+                column.sub_(low).remainder_(high - low + 1).add_(low)
         return states
 
     def room_to_limits(self, states: Tensor, units: Tensor) -> Tensor:
@@ -88,12 +93,17 @@ class Box:
     def confine_(self, states: Tensor) -> Tensor:
         """Round, wrap periodic axes of `[..., d]` and project the others onto the box, in place."""
         self.round_(states)
-        for column, (low, high), (face, _) in zip(states.unbind(-1), self._ends, self.faces, strict=True):
-            if face == "periodic":
+        for column, (low, high), wraps in zip(states.unbind(-1), self._ends, self._wraps, strict=True):
+            if wraps:
                 column.sub_((column - low).div_(high - low).floor_(), alpha=high - low)
             else:
                 column.clamp_(low, high)
         return states
+
+    def held(self, states: Tensor) -> Tensor:
+        """`[B, d]` confined, but for those beyond a limit, which nothing holds back."""
+        confined = self.confine_(states.clone())
+        return states.where(self.pushes_on("limit", confined, states - confined), confined)
 
     def reflect_(self, states: Tensor) -> Tensor:
         """Mirror, in place, the states that are past a wall."""
@@ -150,7 +160,7 @@ class Box:
         states = torch.lerp(self.low.to(device), self.high.to(device), shares)
         for axis in self.integer:
             low, high = self._ends[axis]
-            states[:, axis] = low + (shares[:, axis] * (high - low + (not self.periodic[axis]))).floor()
+            states[:, axis] = low + (shares[:, axis] * (high - low + 1)).floor()
         return states
 
     def __repr__(self) -> str:

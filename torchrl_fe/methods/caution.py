@@ -21,6 +21,7 @@ _DRAWN = 1 << 14
 _NEAREST = 1024  # to the edge, of those drawn
 _OTHERS = 3072
 _CROSSINGS = 3  # of the box, at a cell a step, where there is no horizon
+_MOST_STEPS = 300
 _log = logging.getLogger("torchrl_fe")
 
 
@@ -28,16 +29,21 @@ def with_enough_caution(
     solve: Callable[[float], MeshPolicy], problem: ControlProblem | System, final_clearance: Any
 ) -> MeshPolicy:
     """`solve` takes a factor on the margins."""
+    best = None
     for caution in _CAUTIONS:
         policy = solve(caution)
-        if policy.report.get("margin", 0) < _NO_DOUBT:
+        is_linear = policy.report.get("margin", 0) < _NO_DOUBT and problem.clearance is None
+        if is_linear or not problem.domain.continuous:
             return policy
         share = on_one_rank(partial(_share_that_violates, policy, problem, final_clearance))
         policy.report["violated_in_trials"] = share
         if not share:
             return policy
+        best = best if best is not None and best[0] <= share else (share, policy)
+    assert best is not None
+    share, policy = best
     _log.warning(
-        "%.1f%% of the trials still broke a constraint at the widest margin; use more cells", 100 * share
+        "%.1f%% of the trials still broke a constraint at the best margin; use more cells", 100 * share
     )
     return policy
 
@@ -49,11 +55,13 @@ def _share_that_violates(policy: MeshPolicy, problem: ControlProblem | System, f
     inspector = Inspector.of(policy, problem, dt, final_clearance)
     states = problem.domain.sample(_DRAWN, torch.Generator().manual_seed(1)).to(policy.device)
     states = states[law.is_feasible(states, 0.0)]
-    if inspector is None or law.clearance is None or not len(states):
+    if law.clearance is None or not len(states):
         return 0.0
     nearest = law.corners(states, 0.0).interpolate(law.clearance).argsort()[:_NEAREST]
     starts = torch.cat([states[nearest], states[:_OTHERS]])
-    steps = policy.steps or _CROSSINGS * max(policy.mesh.resolution)
+    steps = policy.steps or min(_CROSSINGS * max(policy.mesh.resolution), _MOST_STEPS)
     step = problem.simulator() if isinstance(problem, System) else problem.simulator(dt)
     run = rollout(policy, step, starts, steps, allowed=getattr(problem, "allowed", None))
-    return float(inspector.finds_a_violation(run).double().mean())
+    return float(
+        (run.returns.isinf() if inspector is None else inspector.finds_a_violation(run)).double().mean()
+    )

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.assembly import assemble
 from torchrl_fe.bellman.best_rows import MANY_CHOICES, BestRows
-from torchrl_fe.bellman.choosing import RULED_OUT, Choice, Chooser, Outlook
+from torchrl_fe.bellman.choosing import Choice, Chooser, Outlook
+from torchrl_fe.bellman.clearances import room_to
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS, approach_fixed_point, solve_fixed_point
 from torchrl_fe.bellman.induction import require_sweeps
 from torchrl_fe.bellman.operators import Expectation
 from torchrl_fe.bellman.rows import Axis, Rows
-from torchrl_fe.bellman.solution import Solution
+from torchrl_fe.bellman.solution import NotConverged, Solution
 from torchrl_fe.bellman.table import Table, bytes_held_here
-from torchrl_fe.bellman.totals import first_price, solve_totals, totals_report
+from torchrl_fe.bellman.totals import favouring_progress, first_price, solve_totals, totals_report
 from torchrl_fe.laws.mesh import MeshLaw, Steering
 from torchrl_fe.laws.stepwise import IMPOSSIBLE, Guard, StepwiseLaw
 from torchrl_fe.methods.layers import LASTING, Layers, extended
@@ -34,8 +34,8 @@ _LAST_PRECISION = 2e-4
 _SETTLED = (
     1e-5  # the mean gain of a search over all the steps to come, as a share of the spread of the values
 )
-_SETTLED_CLEARANCE = 0.01  # cells, in a round
-_MOST_CLEARANCE_ROUNDS = 24
+_SETTLED_CLEARANCE = 2e-3  # cells, in a round
+_MOST_CLEARANCE_ROUNDS = 2000
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Stepwise:
                 values = layers.fields["values"][layer - 1]
                 values = values if self.chain is None else self.chain.mean(values)
                 choice = self.chooser.choose(table, values, outlook, t, layers.at("commands", layer - 1))
-                fields = self._fields(choice, outlook, states, t)
+                fields = self._fields(table, choice, outlook, t)
                 if outlook is not None:
                     fields["values"] = extended(mesh, fields["values"], outlook.most >= TOUCHING)
                 layers.record(layer, fields)
@@ -119,8 +119,8 @@ class Stepwise:
                 usable, first_price(usable, sum(mesh.cells)), tol, max_sweeps
             )
             report = totals_report(solution, giving_up)
-        choice = self._valued(table, usable, choice, solution)
-        fields = {name: field[None] for name, field in self._fields(choice, outlook, states, 0.0).items()}
+        choice = self._valued(table, usable, choice, solution, is_discounted)
+        fields = {name: field[None] for name, field in self._fields(table, choice, outlook, 0.0).items()}
         if giving_up is not None:
             fields["clearance"] = (0.5 - giving_up[None]).minimum(fields.get("clearance", zeros + FAR))
         report |= {
@@ -154,6 +154,7 @@ class Stepwise:
                 return None
         lasting = zeros + FAR
         window = max(self.chooser.mesh.cells) // 4 + 1
+        least_total = math.inf
         for _ in range(_MOST_CLEARANCE_ROUNDS):
             before = lasting
             for _ in range(window):
@@ -162,17 +163,20 @@ class Stepwise:
                 if torch.equal(outlook.lasting, lasting):
                     return outlook
                 lasting = outlook.lasting
-            if (before - lasting).where((before > -1) & (lasting < 1), 0).abs().max() <= _SETTLED_CLEARANCE:
-                break
-        return outlook
+            # The edge has stopped, or only wavers.
+            total = float(lasting.clamp(-1, 1).sum())
+            moved = (before.clamp(-1, 1) - lasting.clamp(-1, 1)).max()
+            if self.chooser.mesh.domain.continuous and (moved <= _SETTLED_CLEARANCE or total >= least_total):
+                return outlook
+            least_total = total
+        raise NotConverged(
+            "the feasible set is still shrinking, so perhaps no state can last for ever; give a horizon"
+        )
 
     def _own_rows(self, table: Table, choice: Choice) -> Table:
         """The rows of the commands."""
-        chooser = self.chooser
         assert choice.commands is not None
-        assert chooser.interval is not None
-        own = choice.commands[table.shard].reshape(-1, 1, 1, *chooser.interval.low.shape)
-        rows = assemble([chooser.model], chooser.mesh, chooser.states, table.shard, 0.0, own)
+        rows = self.chooser.rows_of(table, choice.commands[table.shard, None], 0.0)
         return dataclasses.replace(table, rows=dataclasses.replace(rows, notes={}))
 
     def _improved(
@@ -222,10 +226,13 @@ class Stepwise:
 
         return _with_dead_ends_closed(table.changed(change))
 
-    def _valued(self, table: Table, usable: Table, choice: Choice, solution: Solution) -> Choice:
+    def _valued(
+        self, table: Table, usable: Table, choice: Choice, solution: Solution, is_discounted: bool
+    ) -> Choice:
         """The same choice, with the Q of the solution."""
         values = solution.values[0]
         q = usable.q_values(values)
+        q = q if is_discounted else favouring_progress(usable, values, q)
         best, column = q.max(1, keepdim=True)
         if choice.commands is None and choice.least is None:
             return choice._replace(levels=choice.levels._replace(q=q), best=choice.best._replace(q=best))
@@ -237,11 +244,11 @@ class Stepwise:
             column = column.masked_fill(q[:, -1:] >= best, len(levels))
             commands = commands.where(column == len(levels), levels[column[:, 0] % len(levels)])
             chosen = choice.levels.beside(chosen).at(column)
-        return Choice(
-            choice.levels._replace(q=table.q_values(values)), chosen._replace(q=best), choice.least, commands
-        )
+        of_levels = table.q_values(values)
+        of_levels = of_levels.where(q[:, : of_levels.shape[1]].isinf(), q[:, : of_levels.shape[1]])
+        return Choice(choice.levels._replace(q=of_levels), chosen._replace(q=best), choice.least, commands)
 
-    def _fields(self, choice: Choice, outlook: Outlook | None, states: Tensor, t: float) -> dict[str, Tensor]:
+    def _fields(self, table: Table, choice: Choice, outlook: Outlook | None, t: float) -> dict[str, Tensor]:
         """One layer of a law."""
         values = choice.best.q[:, 0]
         is_dead = values == -math.inf
@@ -250,15 +257,17 @@ class Stepwise:
             fields["values"] = values.where(
                 ~is_dead, values.where(~is_dead, math.inf).min().nan_to_num(posinf=0)
             )
-            fields["clearance"] = fields[LASTING] = torch.where(is_dead, RULED_OUT, FAR).double()
+            fields["clearance"] = fields[LASTING] = room_to(self.chooser.mesh, is_dead)
         if choice.commands is not None:
-            fields["commands"] = choice.commands
+            fields["commands"] = self.chooser.backed_off(table, choice.commands, t)
         if outlook is None:
             return fields
         fields |= {LASTING: outlook.lasting, "clearance": outlook.most, "action_clearance": outlook.levels}
-        fields[_MARGIN] = outlook.doubts.where(outlook.most[:, None].abs() < 1, 0).amax(0)
+        fields[_MARGIN] = (
+            outlook.doubts.where((outlook.levels.abs() < 1).any(1, keepdim=True), 0).amax().view(1)
+        )
         if self.limits is not None:
-            own = self.limits.at(states, t)
+            own = self.limits.at(self.chooser.states, t)
             fields["clearance"] = outlook.most.minimum(own - self.chooser.doubt(own[:, None])[:, 0])
         if outlook.safest is not None and choice.best.clearance is not None:
             kept = choice.best.clearance

@@ -96,18 +96,15 @@ class Equation(Flow):
             return states, states.new_zeros(len(states))
         found = self.switch(states, actions)
         ended = self.in_terminal_set(states)
-        return states.where(ended[:, None], self.domain.confine_(found[:, :-1].clone())), found[
-            :, -1
-        ] * ~ended
+        return states.where(ended[:, None], self.domain.held(found[:, :-1])), found[:, -1] * ~ended
 
     def jumps_from(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The rates `[B, J]` and the landings `[B, J, d]`."""
         found = self.jumps(states, actions)
         if (found[..., -1] < 0).any():
             raise ValueError("jumps returned a negative rate; give only the rates of leaving each state")
-        return found[..., -1] * ~self.in_terminal_set(states)[:, None], self.domain.confine_(
-            found[..., :-1].clone()
-        )
+        landings = self.domain.held(found[..., :-1].flatten(0, 1)).view(*found.shape[:2], states.shape[1])
+        return found[..., -1] * ~self.in_terminal_set(states)[:, None], landings
 
     @property
     def has_terminal_set(self) -> bool:

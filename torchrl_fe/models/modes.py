@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl_fe.models.base import Actions, Barrier, Outcomes, OwnActions, every_pair
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.integration import Arrival
-from torchrl_fe.models.limits import FAR
+from torchrl_fe.models.limits import FAR, LEAST_CLEARANCE, OVERSHOOT, Limits
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.support.checks import as_tensor
 
@@ -58,6 +58,7 @@ class Jumping(Wrapping):
     """A jump comes at the start of the step or at its end, with half its chance each, which is right on average."""
 
     kinds: int
+    limits: Limits | None = None
 
     @property
     def outcome_count(self) -> int:
@@ -69,17 +70,25 @@ class Jumping(Wrapping):
         dt = self.time_step.dt
         equation = self.equation.at(t + dt / 2)
         x, u = every_pair(states, actions)
-        rates, landings = equation.jumps_from(x, u)
+        rates, landings = equation.jumps_from(equation.domain.confine_(x.clone()), u)
         total = rates.sum(1, keepdim=True)
         halves = -torch.expm1(-total * dt) * rates / total.clamp(min=1e-300) / 2
         calm = self.of_pairs(x, u, t, barrier)
         count = calm.arrivals.shape[2]
-        later = equation.jumps_from(calm.arrivals.flatten(0, 2), u.repeat_interleave(count, 0))[1]
+        rates_later, later = equation.jumps_from(calm.arrivals.flatten(0, 2), u.repeat_interleave(count, 0))
         later = later.view(len(x), 1, count, self.kinds, -1)
         branches = [(1 - 2 * halves.sum(1), calm)]
         for kind in range(self.kinds):
             branches.append((halves[:, kind], self.of_pairs(landings[:, kind], u, t, barrier)))
-            branches.append((halves[:, kind], calm._replace(arrivals=later[:, :, :, kind])))
+            notes = dict(calm.notes)
+            if self.limits is not None:
+                room = (
+                    self.limits.at(later[:, :, :, kind].flatten(0, 2), t + dt).view(len(x), 1, count).amin(2)
+                )
+                notes[LEAST_CLEARANCE] = notes[LEAST_CLEARANCE].minimum(
+                    room.where(rates_later[:, None, kind] > 0, FAR)
+                )
+            branches.append((halves[:, kind], calm._replace(arrivals=later[:, :, :, kind], notes=notes)))
         mixed = Outcomes(
             torch.stack(
                 [(chance[:, None] * each.rewards).where(chance[:, None] > 0, 0) for chance, each in branches]
@@ -103,6 +112,7 @@ class JumpChain(EquationModel):
     also jumps to itself once in the time step."""
 
     kinds: int
+    limits: Limits | None = None
 
     @property
     def outcome_count(self) -> int:
@@ -112,7 +122,8 @@ class JumpChain(EquationModel):
         self, states: Tensor, actions: Actions, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
         equation = self.equation
-        x, u = every_pair(states, actions)
+        start, u = every_pair(states, actions)
+        x = equation.domain.confine_(start.clone())
         rates, landings = equation.jumps_from(x, u)
         rates = torch.nn.functional.pad(rates, (0, 1), value=1 / self.time_step.dt)
         total = rates.sum(1) + equation.discount.rate
@@ -120,8 +131,15 @@ class JumpChain(EquationModel):
         rewards = equation.running_reward(x, u) / total
         rewards[ended] = equation.terminal_rewards(x[ended])
         weights = rates / total[:, None] * ~ended[:, None]
-        fields = rewards, weights, torch.cat([landings, x[:, None]], 1), ended[:, None].expand_as(weights)
-        return Outcomes(*(field.unflatten(0, (len(states), -1)) for field in fields))  # type: ignore[arg-type]
+        arrivals = torch.cat([landings, start[:, None]], 1)
+        notes = {}
+        if self.limits is not None:
+            rooms = self.limits.at(arrivals.flatten(0, 1), t).view_as(weights).where(weights > 0, FAR)
+            notes = {LEAST_CLEARANCE: rooms.amin(1, keepdim=True), OVERSHOOT: 0 * rooms[:, :1]}
+        ends = ended[:, None, None].expand_as(weights[:, None])
+        return _by_state(
+            Outcomes(rewards[:, None], weights[:, None], arrivals[:, None], ends, notes=notes), len(actions)
+        )
 
 
 def draw_jumps(equation: Equation, actions: Tensor, moved: Arrival, generator: torch.Generator) -> Arrival:

@@ -56,7 +56,16 @@ class Shocks:
         matrix = as_floats("matrix", matrix, "cpu")
         matrix = _checked("matrix", matrix, (len(matrix) if matrix.ndim else 1,) * 2)
         axis = as_count("axis", axis, least=0)
-        return cls(range(len(matrix)), lambda x, u: matrix.to(x.device)[x[:, axis].round().long()])
+
+        def rows(x: Tensor, u: Tensor) -> Tensor:
+            modes = x[:, axis].round().long()
+            if ((modes < 0) | (modes >= len(matrix))).any():
+                raise ValueError(
+                    f"the modes on axis {axis} must run from 0 to {len(matrix) - 1}; make that the box"
+                )
+            return matrix.to(x.device)[modes]
+
+        return cls(range(len(matrix)), rows)
 
     def chances(self, states: Tensor, actions: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """`[B, K]`."""

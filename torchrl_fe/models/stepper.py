@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.models.shocks import Shocks
@@ -40,9 +39,4 @@ class Stepper:
         ruled_out = step.rewards == -math.inf
         arrivals = states.where(ruled_out[:, None], step.next_states)
         ended = step.terminated | ruled_out | self._domain.has_left(arrivals)
-        return step._replace(next_states=self._within_walls(arrivals), terminated=ended)
-
-    def _within_walls(self, states: Tensor) -> Tensor:
-        confined = self._domain.confine_(states.clone())
-        outwards = states - confined
-        return states.where(self._domain.pushes_on("limit", confined, outwards), confined)
+        return step._replace(next_states=self._domain.held(arrivals), terminated=ended)

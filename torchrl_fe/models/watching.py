@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchrl_fe.models.base import Actions, Barrier, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.limits import FAR, LEAST_CLEARANCE, OVERSHOOT, Limits
+from torchrl_fe.models.limits import FAR, LEAST_CLEARANCE, OVERSHOOT, TOUCHING, Limits
 from torchrl_fe.models.modes import Wrapping
 from torchrl_fe.models.time_steps import TimeStep
 
@@ -35,7 +35,11 @@ def least_clearance(
     dt, substeps = time_step
     step = dt / substeps
     least = torch.full_like(x[:, 0], FAR)
-    beyond = torch.zeros_like(least)
+    beyond = limits.of_faces(x).clamp_(max=0)  # where a switch or a jump has put it
+    if flow.has_modes:
+        at_the_start = limits.at(x, t)
+        least = at_the_start.where(at_the_start < TOUCHING, FAR)
+    x = domain.confine_(x.clone())
     running = ~flow.at(t).in_terminal_set(x)
     for number in range(substeps):
         equation = flow.at(t + (number + 0.5) * step)

@@ -69,7 +69,7 @@ def _draw_map(panel: Any, policy: Policy, view: Slice) -> None:
     states = view.states.expand(count, -1, -1)
     times = (torch.arange(count, dtype=torch.float64) * policy.horizon / count)[:, None].expand(-1, _HEIGHTS)
     actions = policy.act(states, times).reshape(count, _HEIGHTS, -1)[..., 0].double()
-    shown = actions.where(policy.value(states, times).isfinite(), np.nan).T.cpu()
+    shown = actions.where(policy.value(states, times).isfinite(), np.nan).T.cpu().numpy()
     extent = (0, policy.horizon, *view.ticks[0][[0, -1]])
     image = panel.imshow(
         shown, origin="lower", extent=extent, aspect="auto", interpolation="none", cmap="coolwarm"

@@ -101,7 +101,9 @@ def simplex_of(graph: Graph, geometry: Mesh, states: Value) -> tuple[Value, Valu
     (low, density), (cells, counts, strides) = (part.cpu().numpy() for part in mesh.grid)
     if mesh.domain.integer:
         is_whole = graph.constant([axis in mesh.domain.integer for axis in range(mesh.dimension)])
-        states = graph.op("Round", states).where(is_whole, states)
+        counts_round = mesh.shape * np.array([faces[0] == "periodic" for faces in mesh.domain.faces])
+        whole = graph.op("Round", states)
+        states = (whole - ((whole - low) / mesh.shape).floor() * counts_round).where(is_whole, states)
     widths = mesh.domain.high.numpy() - low
     states = states - ((states - low) / widths).floor() * (widths * mesh.domain.periodic)
     if mesh.bend is not None:

@@ -10,48 +10,53 @@ from torchrl_fe.models.base import every_pair
 from torchrl_fe.models.discrete import Chain, StepModel
 
 _WORTH_IT = 1 << 18  # outcomes in the whole table
-_MOST_VERTICES = 1 << 16  # that are each tried under one action
-_VERTICES_WITH_EVERY_ACTION = 16
+_OUTCOMES_PER_CHUNK = 1 << 19
+_SAMPLED_VERTICES = 256
 
 
-def find_chain(model: StepModel, mesh: KuhnMesh) -> Chain | None:
-    """Tries every shock at each vertex under some action, and with each action at some vertices."""
+def find_chain(model: StepModel, mesh: KuhnMesh, tries_all: bool) -> Chain | None:
+    """Tries every shock under every action, at every vertex or at a sample of them."""
     shocks = model.shocks
-    if (
-        shocks is None
-        or not mesh.domain.integer
-        or mesh.size * len(model.actions) * len(shocks.values) < _WORTH_IT
-    ):
+    per_vertex = len(model.actions) * (0 if shocks is None else len(shocks.values))
+    if not mesh.domain.integer or mesh.size * per_vertex < _WORTH_IT:
         return None
-    generator = torch.Generator().manual_seed(0)
-    actions = model.actions.to(mesh.device)
-    states = mesh.states(torch.randperm(mesh.size, generator=generator)[:_MOST_VERTICES].to(mesh.device))
-    drawn = actions[torch.randint(len(actions), (len(states),), generator=generator).to(mesh.device)]
-    few = every_pair(states[:_VERTICES_WITH_EVERY_ACTION], actions)
-    x, u = (torch.cat(pair) for pair in zip((states, drawn), few, strict=True))
-    count = len(shocks.values)
+    vertices = torch.randperm(mesh.size, generator=torch.Generator().manual_seed(0)).to(mesh.device)
+    states = mesh.states(vertices if tries_all else vertices[:_SAMPLED_VERTICES])
+    for axis in mesh.domain.integer:
+        modes = states[:1].repeat(mesh.shape[axis], 1)
+        modes[:, axis] = mesh.domain.low[axis] + torch.arange(len(modes), device=mesh.device)
+        matrix = _chances_of_modes(model, mesh, axis, *every_pair(modes, model.actions[:1]))
+        if matrix is not None:
+            chain = Chain(axis, matrix, mesh.shape)
+            parts = states.split(_OUTCOMES_PER_CHUNK // per_vertex + 1)
+            if all(holds(chain, model, mesh, *every_pair(part, model.actions)) for part in parts):
+                return chain
+    return None
+
+
+def holds(chain: Chain, model: StepModel, mesh: KuhnMesh, x: Tensor, u: Tensor) -> bool:
+    """Whether the chain tells all that the shocks do to these pairs."""
+    chances = _chances_of_modes(model, mesh, chain.axis, x, u)
+    expected = chain.matrix[(x[:, chain.axis] - mesh.domain.low[chain.axis]).long()]
+    return chances is not None and torch.allclose(chances, expected, rtol=0, atol=1e-12)
+
+
+def _chances_of_modes(model: StepModel, mesh: KuhnMesh, axis: int, x: Tensor, u: Tensor) -> Tensor | None:
+    """`[B, modes]`, or None if the shocks change anything but that axis."""
+    assert model.shocks is not None
+    count = len(model.shocks.values)
     taken = model.stepped(x, u, 0.0, count)
-    arrivals = taken.next_states.view(len(x), count, -1)
-    moved = [axis for axis in range(mesh.dimension) if not _is_the_same(arrivals[..., axis])]
-    others = (field.view(len(x), count) for field in taken[1:] if field is not None)
-    if len(moved) != 1 or moved[0] not in mesh.domain.integer or not all(map(_is_the_same, others)):
-        return None
-    axis = moved[0]
-    low = float(mesh.domain.low[axis])
-    size = mesh.shape[axis]
-    modes = (x[:, axis] - low).long()
-    next_modes = arrivals[..., axis] - low
-    if not torch.equal(next_modes, next_modes.round().clamp(0, size - 1)) or len(modes.unique()) < size:
-        return None
-    chances = x.new_zeros(len(x), size).scatter_add_(1, next_modes.long(), shocks.chances(x, u))
-    matrix = x.new_zeros(size, size).index_copy_(0, modes, chances)
-    return (
-        Chain(axis, matrix, mesh.shape)
-        if torch.allclose(chances, matrix[modes], rtol=0, atol=1e-12)
-        else None
+    columns = list(taken.next_states.unbind(1))
+    modes = (columns.pop(axis) - mesh.domain.low[axis]).view(len(x), count)
+    others = (
+        field.double().nan_to_num(nan=math.pi).view(len(x), count)
+        for field in (*columns, *taken[1:])
+        if field is not None
     )
-
-
-def _is_the_same(by_shock: Tensor) -> bool:
-    numbers = by_shock.double().nan_to_num(nan=math.pi)
-    return bool((numbers == numbers[:, :1]).all())
+    if not all((field == field[:, :1]).all() for field in others):
+        return None
+    if not torch.equal(modes, modes.round().clamp(0, mesh.shape[axis] - 1)):
+        return None
+    return x.new_zeros(len(x), mesh.shape[axis]).scatter_add_(
+        1, modes.long(), model.shocks.chances(x.contiguous(), u)
+    )

@@ -13,11 +13,11 @@ from torchrl_fe.bellman.choosing import Chooser
 from torchrl_fe.evaluation.check import check
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells
 from torchrl_fe.methods.caution import with_enough_caution
-from torchrl_fe.methods.dp.chains import find_chain
+from torchrl_fe.methods.dp.chains import find_chain, holds
 from torchrl_fe.methods.mesh_choice import choose_cells
 from torchrl_fe.methods.stepwise import Stepwise
 from torchrl_fe.models.base import every_pair
-from torchrl_fe.models.discrete import StepModel
+from torchrl_fe.models.discrete import Chain, StepModel
 from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.limits import TOUCHING, Limits
 from torchrl_fe.models.user_functions import UserFunction, clearance_function, require_horizon
@@ -29,6 +29,7 @@ from torchrl_fe.support.monitoring import entry_point
 
 _MARGIN = 1e-6  # cells, against rounding, where an action can be as near a limit as it likes
 _TRIED_STATES = 64
+_STATES_PER_CHUNK = 1 << 15
 
 
 @entry_point
@@ -82,29 +83,21 @@ def solve_dp(
     )
     is_timed = bool(steps and system.timed_functions)
 
-    def solve_once(counts: Any, caution: float) -> MeshPolicy:
-        anchor = None if steps else _resting_origin(plain, device)
-        mesh = KuhnMesh(domain, counts, device, backend, anchor)
-        margin = TOUCHING if interval is None else _MARGIN
-        Stepwise(Chooser(plain, mesh, interval, margin), None, 1).require_room(steps)
+    margin = TOUCHING if interval is None else _MARGIN
+    is_exact = not domain.continuous and interval is None
+    may_have_a_chain = not is_timed and system.clearance is None and bool(steps or system.discount.rate)
+
+    def solve_once(mesh: KuhnMesh, chain: Chain | None, caution: float) -> MeshPolicy:
         limits = Limits.on(mesh, *clearances, steps)
-        is_simple = not is_timed and system.clearance is None and bool(steps or system.discount.rate)
-        model = dataclasses.replace(
-            plain, limits=limits, chain=find_chain(plain, mesh) if is_simple else None
-        )
+        model = dataclasses.replace(plain, limits=limits, chain=chain)
         problem = Stepwise(
-            Chooser(model, mesh, interval, margin, caution),
-            limits,
-            model.outcome_count,
-            is_timed,
-            model.chain,
+            Chooser(model, mesh, interval, margin, caution), limits, model.outcome_count, is_timed, chain
         )
         problem.require_room(steps)
         if steps:
             law, solved = problem.over_time(final(mesh.states()), steps, steps, max_sweeps)
         else:
             law, solved = problem.for_ever(bool(system.discount.rate), tol, max_sweeps)
-        is_exact = len(domain.integer) == domain.dimension and interval is None
         report = {
             "algorithm": "dp",
             "cells": mesh.cells,
@@ -115,11 +108,21 @@ def solve_dp(
             "backend": mesh.backend,
             "device": str(device),
         }
-        settings = common_settings(system.discount, steps or None, system.state_names)
-        return MeshPolicy.from_law(law, levels, settings, report)
+        return MeshPolicy.from_law(
+            law, levels, common_settings(system.discount, steps or None, system.state_names), report
+        )
 
     def solve_on(counts: Any) -> MeshPolicy:
-        return with_enough_caution(partial(solve_once, counts), system, final_clearance)
+        mesh = KuhnMesh(domain, counts, device, backend, None if steps else _resting_origin(plain, device))
+        Stepwise(Chooser(plain, mesh, interval, margin), None, 1).require_room(steps)
+        chain = find_chain(plain, mesh, tries_all=is_exact or bool(steps)) if may_have_a_chain else None
+        policy = with_enough_caution(partial(solve_once, mesh, chain), system, final_clearance)
+        if chain is None or is_exact or steps:
+            return policy
+        # A sample showed the chain, so it must also hold for all that the policy does.
+        if all(holds(chain, plain, mesh, x, policy.act(x)) for x in mesh.states().split(_STATES_PER_CHUNK)):
+            return policy
+        return with_enough_caution(partial(solve_once, mesh, None), system, final_clearance)
 
     if cells is None and len(domain.integer) < domain.dimension:
         checked = partial(check, problem=system, final_reward=final_reward, final_clearance=final_clearance)

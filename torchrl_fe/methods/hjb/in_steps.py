@@ -6,7 +6,7 @@ import torch
 
 from torchrl_fe.bellman.choosing import Chooser
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.methods.hjb.schemes import step_length, with_modes
+from torchrl_fe.methods.hjb.schemes import jump_chain, step_length, with_modes
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, wrapped_models
 from torchrl_fe.methods.stepwise import Stepwise
@@ -58,10 +58,10 @@ def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: float) -> 
     if equation.has_noise:
         checks = math.ceil(2 * max(mesh.resolution) * math.sqrt(scales.diffusion * dt)) or 1
         model = SdeModel(equation, step, checks, scales.noise_sources, mesh)
-    model = with_modes(model if limits is None else Watched(equation, step, model, limits), scales)
+    model = with_modes(model if limits is None else Watched(equation, step, model, limits), scales, limits)
+    model = jump_chain(equation, scales, settings.dt or horizon, limits) or model
     interval = equation.interval
-    is_curved = equation.clearance.function is not None or task.final_clearance.function is not None
-    margin = _MARGIN if interval is not None or is_curved else TOUCHING
+    margin = TOUCHING if interval is None else _MARGIN
     chooser = Chooser(wrapped_models(task, Scheme(mesh, [model]))[0], mesh, interval, margin, caution)
     problem = Stepwise(chooser, limits, model.outcome_count, is_timed)
     problem.require_room(steps)
@@ -69,7 +69,7 @@ def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: float) -> 
         law, report = problem.for_ever(bool(equation.discount.rate), settings.tol, settings.max_sweeps)
     else:
         law, report = problem.over_time(task.final_values(mesh, horizon), steps, horizon, settings.max_sweeps)
-    period = {} if limits is None else {"control_period": dt}
+    period = {} if limits is None or not equation.domain.continuous else {"control_period": dt}
     return Solved(
         law, {"dt": dt, **period, "time_steps": 1, "substeps": step.substeps, "coverage": 1.0, **report}
     )

@@ -8,6 +8,8 @@ import torch
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
 from torchrl_fe.methods.hjb.tables import Scheme, Task
+from torchrl_fe.models.flows import Equation
+from torchrl_fe.models.limits import Limits
 from torchrl_fe.models.modes import JumpChain, Jumping, Switching
 from torchrl_fe.models.ode import EquationModel, OdeModel
 from torchrl_fe.models.scales import Scales, measure_scales
@@ -25,6 +27,7 @@ _NOISE_STRIDE = 0.7  # the longest jump by noise, in sqrt(cells) cells, where al
 _OWN_NOISE_STRIDE = 0.2  # and where each has its own
 _SHARE_WITH_A_HORIZON = (1 / 3,)  # of the longer step; layers in time allow only one length
 _SUBSTEPS_PER_VARIATION = 4
+_CARE_OF_JUMPS = 4  # a step holds at most one, so two must be rare
 _SUBSTEPS_PER_CELL_AT_A_JUMP = 4
 
 
@@ -69,24 +72,36 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
     if marks and len(models) > 1 and durations[-1] > 1.01 / cells_per_time:
         one_cell = model(1 / cells_per_time, per_time)
         models[-1] = _near(goals, torch.stack(marks).any(0), scales, models[-1], one_cell)
-    if not equation.domain.continuous and horizon is None and dt is None and scales.jump_kinds:
-        models = [JumpChain(equation, time_step(1 / (scales.jump_rate or 1.0), 0), scales.jump_kinds)]
-        return Scheme(mesh, [with_modes(models[0], scales._replace(jump_kinds=0))])
+    chain = jump_chain(equation, scales, dt or horizon)
+    if chain is not None:
+        return Scheme(mesh, [chain])
     models = [with_modes(each, scales) for each in models]
     return Scheme(mesh, models, steps, goals, one_cell and with_modes(one_cell, scales))
 
 
-def with_modes(model: EquationModel, scales: Scales) -> EquationModel:
+def with_modes(model: EquationModel, scales: Scales, limits: Limits | None = None) -> EquationModel:
     """With the equation's jumps and its switch, if it has any."""
     equation = model.equation
     if scales.jump_kinds:
-        model = Jumping(equation, model.time_step, model, scales.jump_kinds)
+        model = Jumping(equation, model.time_step, model, scales.jump_kinds, limits)
     return model if equation.switch.function is None else Switching(equation, model.time_step, model)
 
 
+def jump_chain(
+    equation: Equation, scales: Scales, clock: float | None, limits: Limits | None = None
+) -> EquationModel | None:
+    """The exact model of a problem that only jumps, unless a `clock` of fixed steps is asked for."""
+    if equation.domain.continuous or clock is not None or not scales.jump_kinds:
+        return None
+    chain = JumpChain(equation, time_step(1 / (scales.jump_rate or 1.0), 0), scales.jump_kinds, limits)
+    return with_modes(chain, scales._replace(jump_kinds=0))
+
+
 def step_length(task: Task, mesh: Mesh, scales: Scales, horizon: float | None) -> float:
-    """The one time step of a scheme that has no other."""
-    return _choose_durations(task, mesh, scales, horizon)[-1]
+    """The one time step of a scheme that has no other. A switch should be timed to a cell."""
+    dt = _choose_durations(task, mesh, scales, horizon)[-1]
+    cells_per_time = float((scales.speeds * torch.tensor(mesh.resolution)).max())
+    return dt if task.equation.switch.function is None else min(dt, 1 / max(cells_per_time, 1e-300))
 
 
 def _near(
@@ -99,7 +114,12 @@ def _near(
 
 def _pace(task: Task, scales: Scales, horizon: float | None = None) -> float:
     """How fast anything but the state changes."""
-    return max(scales.variation / 4, task.equation.discount.rate, scales.jump_rate, 1 / (horizon or math.inf))
+    return max(
+        scales.variation / 4,
+        task.equation.discount.rate,
+        _CARE_OF_JUMPS * scales.jump_rate,
+        1 / (horizon or math.inf),
+    )
 
 
 def _choose_durations(task: Task, mesh: Mesh, scales: Scales, horizon: float | None) -> list[float]:

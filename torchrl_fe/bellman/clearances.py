@@ -1,0 +1,57 @@
+"""Clearances on a mesh, in cells: those of rows, and what makes them fit to interpolate."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.bellman.rows import Rows
+from torchrl_fe.geometry.curved import Curved
+from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.models.limits import FAR, LEAST_CLEARANCE, OVERSHOOT
+
+RULED_OUT = -FAR - 1  # the clearance of an action whose reward is -inf
+_STEEPEST = 1.5  # for each cell
+
+
+def bends_of(mesh: KuhnMesh, columns: Tensor, counts: Callable[[Tensor, Tensor], Any]) -> Tensor:
+    """`[node, k]`: the sizes of second differences, added over the axes, where their range `counts`."""
+    field = columns.reshape(*mesh.shape, -1)
+    total = torch.zeros_like(field)
+    for axis in mesh.domain.continuous:
+        line = field.movedim(axis, 0)
+        if len(line) > 2:
+            bends = line.diff(2, 0).abs_().mul_(counts(*line.unfold(0, 3, 1).aminmax(dim=-1)))
+            total.movedim(axis, 0).add_(torch.cat([bends[:1], bends, bends[-1:]]))
+    return total.view(columns.shape)
+
+
+def room_to(mesh: KuhnMesh, is_dead: Tensor) -> Tensor:
+    """A clearance that is 0 at the last vertices before the dead ones, since the edge may lie anywhere between."""
+    room = torch.where(is_dead, -1.0, FAR).double().view(mesh.shape)
+    for _ in range(int(FAR) * bool(mesh.domain.continuous)):
+        least = room
+        for axis in mesh.domain.continuous:
+            line = least.movedim(axis, 0)
+            padded = torch.cat(
+                [line[-1:], line, line[:1]] if mesh.domain.periodic[axis] else [line[:1], line, line[-1:]]
+            )
+            least = padded.unfold(0, 3, 1).amin(-1).movedim(0, axis)
+        room = room.minimum(least + 1)
+    return room.flatten()
+
+
+def flattened(mesh: KuhnMesh, clearance: Tensor) -> Tensor:
+    """With the same zeros, but no cliffs. An unstable flow makes those, and they hide where the edge lies."""
+    return clearance / (Curved(mesh, clearance).steepness / _STEEPEST).clamp(min=1)
+
+
+def clearances_of(rows: Rows, following: Curved) -> Tensor:
+    """`[node, k]`: the least on the way, or after the worst outcome that goes on."""
+    assert rows.codes is not None
+    least = following.at(rows.nodes, rows.codes).masked_fill_(rows.weights == 0, FAR).amin(-1)
+    if LEAST_CLEARANCE in rows.notes:
+        least = least.add_(rows.notes[OVERSHOOT]).minimum(rows.notes[LEAST_CLEARANCE])
+    return least.clamp_(min=-FAR).masked_fill_(rows.rewards == -math.inf, RULED_OUT)[:, 0]
