@@ -95,6 +95,15 @@ def solved(**options):
     return fe.solve_hjb(problem, 4), problem.starts
 
 
+def fenced(**options):
+    return fe.SafetyProblem(lambda x, u, d: (u + d)[:, None], [-1, 1], fe.Box([0], [1], "limit"), **options)
+
+
+@cache
+def brakes():
+    return fe.solve_safety(fe.systems.braking(), 24, 2, dt=0.1)
+
+
 def saved(tmp_path):
     policy().save(tmp_path / "policy")
     return tmp_path / "policy"
@@ -170,6 +179,37 @@ ENTRY_POINTS = {
             "final_clearance": Given(lambda x: x[:, 0], horizon=1),
         },
     ),
+    "solve_safety": (
+        fe.solve_safety,
+        lambda _, **o: fe.solve_safety(fe.systems.braking(), 8, **o),
+        {name: case for name, case in SOLVING.items() if name != "tol"} | {"horizon": 1, "dt": 0.1},
+    ),
+    "SafetyProblem": (
+        fe.SafetyProblem,
+        lambda _, **o: [fe.solve_safety(made := fenced(**o), 4, 1), made.starts],
+        {
+            "clearance": lambda x: x[:, 0] - 0.5,
+            "disturbances": [-3, 3],
+            "target": lambda x: x[:, 0] - 0.5,
+            "starts": [[0.5]],
+            "state_names": ["a"],
+        },
+    ),
+    "points_in_ball": (
+        fe.points_in_ball,
+        lambda _, **o: fe.points_in_ball(1, **o),
+        {"centre": [1, 0], "count": 5, "enclosing": True},
+    ),
+    "filter": (
+        fe.SafeSet.filter,
+        lambda _, **o: brakes().filter(LOG.states, 1, **o),
+        {"dt": 2 * 0.1, "t": 1.9},
+    ),
+    "plot_safe_set": (
+        fe.plot_safe_set,
+        lambda _, **o: fe.plot_safe_set(brakes(), **o),
+        {"trajectories": policy(5).plan(X), "axes": [1], "at": Given([0, 1], axes=[0]), "t": 1.9},
+    ),
     "Box": (
         fe.Box,
         lambda _, **o: fe.Box([0], [3], "wall", **o).confine_(torch.tensor([0.3])),
@@ -234,6 +274,7 @@ ENTRY_POINTS = {
             "clearance": lambda x: x[:, 0] - 0.3,
             "switch": lambda x, u: (x, u),
             "jumps": lambda x, u: (1 - x, 1.0),
+            "disturbances": Given([-1, 2], dynamics=lambda x, u, d=0: (u + d)[:, None]),
             "dtype": torch.float32,
             "starts": [[0.5]],
             "state_names": ["a"],
@@ -258,6 +299,7 @@ ENTRY_POINTS = {
             "gamma": 0.5,
             "discount_rate": Refused(1),
             "shocks": fe.Shocks([1]),
+            "disturbances": [-1, 2],
             "clearance": lambda x: x[:, 0],
             "starts": X,
             "state_names": ["a", "b"],

@@ -3,7 +3,8 @@
 from torchrl_fe import systems
 from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.evaluation.certificate import certify
-from torchrl_fe.evaluation.check import Check, check
+from torchrl_fe.evaluation.check import check
+from torchrl_fe.evaluation.check_results import Check
 from torchrl_fe.evaluation.episodes import Score, evaluate
 from torchrl_fe.evaluation.lookahead import lookahead
 from torchrl_fe.evaluation.rollout import rollout
@@ -18,8 +19,10 @@ from torchrl_fe.methods.ferl.learner import FERL
 from torchrl_fe.methods.ferl.learning import learn_ferl
 from torchrl_fe.methods.held_out import estimate_return
 from torchrl_fe.methods.hjb.solver import solve_hjb
+from torchrl_fe.methods.safety.solver import solve_safety
 from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.models.interval import Interval
+from torchrl_fe.models.point_sets import points_in_ball, points_in_box
 from torchrl_fe.models.shocks import Shocks
 from torchrl_fe.models.steps import Step
 from torchrl_fe.plots import (
@@ -28,15 +31,18 @@ from torchrl_fe.plots import (
     plot_learning,
     plot_over_time,
     plot_policy,
+    plot_safe_set,
     plot_trajectories,
 )
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.clone import ClonePolicy
 from torchrl_fe.policies.loading import load
 from torchrl_fe.policies.mesh import MeshPolicy
+from torchrl_fe.policies.safety import SafeSet
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions, read_log
 from torchrl_fe.support.checkpoints import Checkpoint
@@ -55,6 +61,8 @@ __all__ = [
     "MeshPolicy",
     "NotConverged",
     "Policy",
+    "SafeSet",
+    "SafetyProblem",
     "Score",
     "Shocks",
     "Step",
@@ -79,12 +87,16 @@ __all__ = [
     "plot_learning",
     "plot_over_time",
     "plot_policy",
+    "plot_safe_set",
     "plot_trajectories",
+    "points_in_ball",
+    "points_in_box",
     "read_log",
     "rollout",
     "show_progress",
     "solve_dp",
     "solve_hjb",
+    "solve_safety",
     "sparsity",
     "systems",
 ]

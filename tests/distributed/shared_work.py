@@ -27,6 +27,7 @@ def run_all(group):
         "tree": fe.solve_hjb(fe.systems.pendulum(), 4, max_vertices=200, tol=1e-9, **options),
         "steps": fe.solve_dp(fe.systems.inventory(), tol=1e-9, **options),
         "limits": fe.solve_dp(fe.systems.battery(), 20, horizon=4, **options),
+        "safety": fe.solve_safety(fe.systems.braking(), 15, **options),
         "replay": fe.learn_ferl(fe.systems.double_integrator(), 10, 1003, **options),
         "online": fe.learn_ferl(fe.systems.line(), 10, 503, method="online", **options),
     }

@@ -62,7 +62,9 @@ def assemble(
         for time_step, model in enumerate(models):
             actions = model.actions if own_actions is None else OwnActions(own_actions[part, time_step])
             outcomes = model.outcomes(states, actions, t)
-            piece = Rows(*rows_of(outcomes, geometry), notes=outcomes.notes)  # still without a time step
+            piece = Rows(
+                *rows_of(outcomes, geometry), notes=outcomes.notes, disturbances=model.disturbance_count
+            )  # still without a time step
             if rows is None:
                 rows = piece.map(lambda tensor: tensor.new_empty(len(own), len(models), *tensor.shape[1:]))
             _fill(rows.part(part), time_step, piece)

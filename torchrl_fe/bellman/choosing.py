@@ -120,7 +120,7 @@ class Chooser:
 
         def judge(tried: Tensor) -> Options:
             rows = self.rows_of(table, tried, t)
-            q = q_values_of(rows, values, self.mesh.backend)[:, 0]
+            q = rows.worst(q_values_of(rows, values, self.mesh.backend))[:, 0]
             if outlook is None:
                 return Options(q, None)
             return Options(q, clearances_of(rows, outlook.following) - outlook.doubts[own])
@@ -144,7 +144,7 @@ class Chooser:
         ways = torch.eye(len(low), dtype=torch.float64, device=low.device)
         tried = (commands[:, None] + moves[:, None] * torch.cat([ways, -ways])).clamp(low, high)[table.shard]
         rows = self.rows_of(table, tried, t)
-        above, below = table.gathered(rows.rewards[:, 0].isinf().double()).chunk(2, 1)
+        above, below = table.gathered(rows.worst(rows.rewards)[:, 0].isinf().double()).chunk(2, 1)
         return (commands + moves * (below - above)).clamp(low, high)
 
     def doubt(self, clearances: Tensor) -> Tensor:

@@ -54,4 +54,4 @@ def clearances_of(rows: Rows, following: Curved) -> Tensor:
     least = following.at(rows.nodes, rows.codes).masked_fill_(rows.weights == 0, FAR).amin(-1)
     if LEAST_CLEARANCE in rows.notes:
         least = least.add_(rows.notes[OVERSHOOT]).minimum(rows.notes[LEAST_CLEARANCE])
-    return least.clamp_(min=-FAR).masked_fill_(rows.rewards == -math.inf, RULED_OUT)[:, 0]
+    return rows.worst(least.clamp_(min=-FAR).masked_fill_(rows.rewards == -math.inf, RULED_OUT))[:, 0]

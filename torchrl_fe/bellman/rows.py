@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import reduce
 
+import torch
 from torch import Tensor
 
 from torchrl_fe.kernels import reference
@@ -33,6 +35,7 @@ class Rows:
     codes: Tensor | None = None  # [node, time step, action, outcome, d]
     moves: Tensor | None = None
     notes: Mapping[str, Tensor] = field(default_factory=dict)  # from the models: [node, time step, ...]
+    disturbances: int = 1  # the action axis holds so many rows for each action in turn
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -49,7 +52,25 @@ class Rows:
         """Rows made by changing each tensor in the same way, along the node or the time step."""
         codes = None if self.codes is None else change(self.codes)
         notes = {name: change(note) for name, note in self.notes.items()}
-        return Rows(change(self.rewards), change(self.nodes), change(self.weights), codes, self.moves, notes)
+        return Rows(
+            change(self.rewards),
+            change(self.nodes),
+            change(self.weights),
+            codes,
+            self.moves,
+            notes,
+            self.disturbances,
+        )
+
+    def worst(self, field: Tensor) -> Tensor:
+        """`[node, time step, action]`: the least over the disturbances, of something found for each row."""
+        if self.disturbances == 1:
+            return field
+        return reduce(torch.minimum, field.unflatten(Axis.ACTION, (-1, self.disturbances)).unbind(-1))
+
+    def for_each_row(self, field: Tensor) -> Tensor:
+        """`[node, 1, row]`, from `[node, action]`."""
+        return field.repeat_interleave(self.disturbances, 1)[:, None]
 
     def part(self, nodes: slice | Tensor) -> "Rows":
         return self.map(lambda tensor: tensor[nodes])

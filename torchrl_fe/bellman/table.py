@@ -12,6 +12,7 @@ from torchrl_fe.bellman.best_rows import q_values_of
 from torchrl_fe.bellman.operators import Expectation, Followed, Mixtures, Operator, WithMixtures
 from torchrl_fe.bellman.rows import Axis, Rows
 from torchrl_fe.bellman.sharding import Sharded
+from torchrl_fe.bellman.worst_case import WorstCase
 from torchrl_fe.geometry.reading import Geometry
 from torchrl_fe.models.base import Model
 from torchrl_fe.support.ranks import ALONE, Ranks, current_ranks
@@ -47,8 +48,9 @@ class Table:
         return cls(rows, count_of(nodes), backend, mixtures, ranks)
 
     def operator(self, kind: Callable[[Rows, str, int], Operator] = Expectation) -> Operator:
-        """The backup of these rows."""
+        """The backup of these rows. Under disturbances it is always the worst case."""
         size = self.node_count + (0 if self.mixtures is None else self.mixtures.number)
+        kind = kind if self.rows.disturbances == 1 else WorstCase
         operator = kind(self.rows, self.backend, size)
         if self.ranks.size > 1:
             operator = Sharded(operator, self.ranks, self.node_count)
@@ -76,6 +78,7 @@ class Table:
     def q_values(self, values: Tensor, last_use: bool = False) -> Tensor:
         """`[node, action]`, each at its best time step. The `last_use` of a table may overwrite its rewards."""
         q = q_values_of(self.rows, values, self.backend, self.rows.rewards if last_use else None)
+        q = self.rows.worst(q)
         best = q.squeeze(Axis.TIME_STEP) if q.shape[Axis.TIME_STEP] == 1 else q.amax(Axis.TIME_STEP)
         return self.ranks.gather(best, self.node_count)
 

@@ -94,7 +94,7 @@ def favouring_progress(table: Table, values: Tensor, q: Tensor) -> Tensor:
     def counting_steps(rows: Rows, nodes: slice) -> Rows:
         counted = -is_owed[nodes, None].double().expand_as(ties[nodes]).where(ties[nodes], math.inf)
         weights = _PATIENCE * rows.weights * is_owed[nodes, None, None, None]
-        return dataclasses.replace(rows, rewards=counted[:, None], weights=weights)
+        return dataclasses.replace(rows, rewards=rows.for_each_row(counted), weights=weights)
 
     steps = table.changed(counting_steps)
     soonest = steps.q_values(solve_fixed_point(steps.operator()).values[0]).argmax(1, keepdim=True)
@@ -201,7 +201,12 @@ def _require_a_way_out(table: Table) -> None:
 def _can_earn_for_ever(table: Table, values: Tensor) -> bool:
     """Whether the best rows keep to some set of nodes, never end there, and raise the values all over it."""
 
-    greedy = table.changed(lambda rows, _: one_row_each(rows, rows.q_values(values).flatten(1).argmax(1)))
+    def best_rows(rows: Rows, nodes: slice) -> Rows:
+        worst, answers = rows.q_values(values).view(len(rows), -1, rows.disturbances).min(2)
+        choices = worst.argmax(1, keepdim=True)
+        return one_row_each(rows, (choices * rows.disturbances + answers.gather(1, choices))[:, 0])
+
+    greedy = table.changed(best_rows)
     following = greedy.operator()
     later = values.clone()
     spare = torch.empty_like(values)

@@ -48,7 +48,7 @@ class Plot(_Section):
 class Config(_Section):
     """A whole file."""
 
-    algorithm: Literal["vrl", "hjb", "dp", "ferl"]
+    algorithm: Literal["vrl", "hjb", "dp", "safety", "ferl"]
     seed: int = Field(0, ge=0)
     checkpoint_seconds: float = Field(default=60, ge=0)
     source: Source
@@ -81,6 +81,8 @@ class Config(_Section):
             "evaluation.episodes needs an env or a system to score in": (
                 "episodes" in scored and source.log and self.evaluation.env is None
             ),
+            'only starts under [evaluation] applies to "safety"': self.algorithm == "safety"
+            and scored - {"starts"},
             "give evaluation.episodes or evaluation.starts, not both": scored >= {"episodes", "starts"},
         }
         for fault, applies in unused.items():

@@ -16,6 +16,7 @@ from torchrl_fe.cli.output import as_json
 from torchrl_fe.cli.run_sources import Subject, learn, open_subject, text_key
 from torchrl_fe.cli.summaries import describe_returns
 from torchrl_fe.evaluation.check import check
+from torchrl_fe.evaluation.check_results import Check
 from torchrl_fe.evaluation.episodes import evaluate
 from torchrl_fe.evaluation.lookahead import lookahead
 from torchrl_fe.evaluation.rollout import rollout
@@ -26,6 +27,7 @@ from torchrl_fe.plots import (
     plot_learning,
     plot_over_time,
     plot_policy,
+    plot_safe_set,
     plot_trajectories,
     save_figure,
 )
@@ -63,14 +65,16 @@ def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[
         results, trajectories = _score(config, subject, acting, group)
         checked = _check(config, subject, acting, drafts) if _CHECK in names else None
         for name, draw in drawings.items():
-            save_figure(draw(acting, trajectories), drafts / name)
+            save_figure(
+                draw(acting, checked if config.algorithm == "safety" else trajectories), drafts / name
+            )
         record = {
             "settings": config.model_dump(),
             "seed": config.seed,
             **_describe_machine(device),
             "report": policy.report,
             "results": results,
-            "check": checked,
+            "check": None if checked is None else {"in_words": str(checked), **checked.summary()},
             "seconds": time.perf_counter() - started,
             "files": [str(out / name) for name in names],
         }
@@ -78,7 +82,7 @@ def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[
     return record
 
 
-def _check(config: Config, subject: Subject, policy: Policy, drafts: Path) -> dict[str, Any]:
+def _check(config: Config, subject: Subject, policy: Policy, drafts: Path) -> Check:
     assert subject.stated is not None
     is_an_equation = isinstance(subject.stated, ControlProblem)
     result = check(
@@ -92,11 +96,13 @@ def _check(config: Config, subject: Subject, policy: Policy, drafts: Path) -> di
         seed=config.seed + 1,
     )
     save_figure(plot_check(result, policy.state_names), drafts / _CHECK)
-    return {"in_words": str(result), **result.summary()}
+    return result
 
 
 def _drawings(config: Config) -> dict[str, Drawing]:
     view = config.plot.model_dump()
+    if config.algorithm == "safety":
+        return {"policy.png": partial(plot_safe_set, **view)}
     drawings: dict[str, Drawing] = {"policy.png": partial(plot_policy, **view)}
     if config.is_scored_in_a_system and config.algorithm == "dp":
         drawings["policy.png"] = lambda policy, _: plot_policy(

@@ -13,11 +13,13 @@ from torchrl_fe.interop.collection import collect
 from torchrl_fe.methods.dp.solver import solve_dp
 from torchrl_fe.methods.ferl.learning import learn_ferl
 from torchrl_fe.methods.hjb.solver import solve_hjb
+from torchrl_fe.methods.safety.solver import solve_safety
 from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.models.scales import time_to_cross_a_cell
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions, read_log
 from torchrl_fe.support.archives import checksum
@@ -29,7 +31,7 @@ _CELLS_FOR_A_DEFAULT_DT = 64
 class Subject(NamedTuple):
     """What a config names, with the user's code run."""
 
-    stated: ControlProblem | System | None
+    stated: ControlProblem | System | SafetyProblem | None
     system: System | None  # the same, in steps
     options: dict[str, Any]  # for the algorithm
     folder: Path
@@ -50,6 +52,10 @@ def open_subject(config: Config, folder: Path, device: torch.device) -> Subject:
     stated = None if source.system is None else _stated(source, folder)
     if config.algorithm == "dp" and not isinstance(stated, System):
         raise ValueError('algorithm "dp" needs a fe.System as source.system')
+    if (config.algorithm == "safety") != isinstance(stated, SafetyProblem):
+        raise ValueError('algorithm "safety" and a fe.SafetyProblem as source.system go only together')
+    if isinstance(stated, SafetyProblem):
+        return Subject(stated, None, options, folder, device)
     if isinstance(stated, ControlProblem):
         return Subject(stated, _stepped(stated, source.dt, config.seed, device), options, folder, device)
     needs = {
@@ -80,6 +86,8 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
     shared["device"] = subject.device
     if config.algorithm == "hjb":
         return call_with(solve_hjb, "options", options, problem=subject.stated, **shared)
+    if config.algorithm == "safety":
+        return call_with(solve_safety, "options", options, problem=subject.stated, **shared)
     if config.algorithm == "dp":
         return call_with(solve_dp, "options", options, system=subject.stated, **shared)
     if config.algorithm == "ferl":
@@ -89,13 +97,15 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
         fixed = {"source": given, "total_steps": source.total_steps, "seed": config.seed}
         return call_with(learn_ferl, "options", options, **fixed, **shared)
     if subject.system is not None:
-        if subject.system.has_limits or getattr(subject.stated, "clearance", None):
-            raise ValueError('algorithm "vrl" cannot honour limits; use "hjb" or "dp"')
+        if subject.system.has_limits or any(
+            getattr(subject.stated, name) for name in ("clearance", "adversary")
+        ):
+            raise ValueError('algorithm "vrl" cannot honour limits or disturbances; use "hjb" or "dp"')
         options = {"gamma": subject.system.gamma, "allowed": subject.allowed} | options
     return call_with(fit_vrl, "options", options, data=_data(config, subject), **shared)
 
 
-def _stated(source: Source, folder: Path) -> ControlProblem | System:
+def _stated(source: Source, folder: Path) -> ControlProblem | System | SafetyProblem:
     name = source.system or ""
     if ":" not in name and name not in systems.__all__:
         raise ValueError(
@@ -103,8 +113,10 @@ def _stated(source: Source, folder: Path) -> ControlProblem | System:
         )
     found = find_object(name, folder) if ":" in name else getattr(systems, name)
     stated = call_with(found if callable(found) else lambda: found, "source.options", source.options)
-    if not isinstance(stated, ControlProblem | System):
-        raise ValueError(f"{name} must be a fe.ControlProblem or a fe.System, or a function that returns one")
+    if not isinstance(stated, ControlProblem | System | SafetyProblem):
+        raise ValueError(
+            f"{name} must be a fe.ControlProblem, System or SafetyProblem, or a function that returns one"
+        )
     return stated
 
 

@@ -29,10 +29,11 @@ from torchrl_fe.cli.user_code import optional_function
 from torchrl_fe.evaluation import episodes as evaluation
 from torchrl_fe.identification.diagnosis import diagnose
 from torchrl_fe.logs import read_states
-from torchrl_fe.plots import plot_coverage, plot_policy, save_figure
+from torchrl_fe.plots import plot_coverage, plot_policy, plot_safe_set, save_figure
 from torchrl_fe.plots.figures import PICTURE_FILE
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.loading import load
+from torchrl_fe.policies.safety import SafeSet
 from torchrl_fe.problems.transitions import read_log
 from torchrl_fe.support.archives import looks_like_archive
 from torchrl_fe.support.outputs import require_writable
@@ -144,14 +145,15 @@ def plot(
     device: DeviceName = None,
     json: Json = False,
 ) -> None:
-    """Draw a policy's values and actions."""
+    """Draw a policy's values and actions, or a safe set."""
     require_writable(output, PICTURE_FILE)
     if coverage:
         refuse_flags("--coverage", t=t, allowed=allowed)
     chosen: Any = numbers("--axes", axes)
     policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
     view: dict[str, Any] = {"axes": chosen, "at": numbers("--at", at)}
+    draw: Any = plot_safe_set if isinstance(policy, SafeSet) else plot_policy
     save_figure(
-        plot_coverage(policy, **view) if coverage else plot_policy(policy, **view, t=_time(policy, t)), output
+        plot_coverage(policy, **view) if coverage else draw(policy, **view, t=_time(policy, t)), output
     )
     show({"saved": str(output)}, json)

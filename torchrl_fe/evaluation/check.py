@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.evaluation.adversary import Opposed
+from torchrl_fe.evaluation.attack import check_safety
+from torchrl_fe.evaluation.check_results import PATHS_KEPT, Check
 from torchrl_fe.evaluation.rollout import rollout
 from torchrl_fe.evaluation.violations import Inspector
 from torchrl_fe.models.scales import time_to_cross_a_cell
@@ -17,6 +19,7 @@ from torchrl_fe.models.time_steps import steps_in
 from torchrl_fe.policies.base import Policy, require_policy
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.problems.system import System
 from torchrl_fe.support.checks import as_count, as_number, as_states, refuse_options
 from torchrl_fe.support.discounting import Discount
@@ -30,69 +33,12 @@ _BLOCK = 50  # steps, after which it is judged whether the rest of a trajectory 
 _MOST_BLOCKS = 60
 _FORESEEN = 2e-4  # of the returns' size
 _FORESEEN_IN_NOISE = 2e-3
-_PATHS_KEPT = 12
 _STILL_PAYING = 0.01  # of the returns' size in a block, under no discount
-
-
-@dataclass(frozen=True)
-class Check:
-    """One entry for each start. With noise, each is the mean of many paths."""
-
-    starts: Tensor
-    promised: Tensor  # the policy's value
-    earned: Tensor  # its discounted return
-    ended: Tensor  # whether it reached an exit or the terminal set; with noise, whether most paths did
-    unfinished: Tensor  # whether it was cut off; `earned` then includes the policy's value of the rest
-    violated: Tensor  # whether any path crossed a limit, or took an action that is ruled out
-    on_a_wall: Tensor  # the share of the time in which it pushed on a wall
-    standard_error: float  # of the mean of `earned`
-    dt: float
-    paths: Tensor  # [a few, T + 1, d]
-
-    @property
-    def gap(self) -> float:
-        """The mean size of promised less earned, over the starts that were promised anything."""
-        gaps = (self.promised - self.earned)[self.promised.isfinite()]
-        return float((gaps.mean() if self.standard_error else gaps.abs().mean()).abs()) if len(gaps) else 0.0
-
-    def summary(self) -> dict[str, float]:
-        """The means, as plain numbers."""
-        hopeful = self.promised.isfinite()
-        counted = hopeful if hopeful.any() else ~hopeful
-        return {
-            "starts": len(self.promised),
-            "promised": float(self.promised[counted].mean()),
-            "earned": float(self.earned[counted].mean()),
-            "gap": self.gap,
-            "standard_error": self.standard_error,
-            "ended": float(self.ended.double().mean()),
-            "unfinished": float(self.unfinished[counted].double().mean()),
-            "violated": float(self.violated[counted].double().mean()),
-            "infeasible": float((~hopeful).double().mean()),
-            "on_a_wall": float(self.on_a_wall.mean()),
-            "dt": self.dt,
-        }
-
-    def __str__(self) -> str:
-        means = self.summary()
-        chance = f" +- {self.standard_error:.2g}" if self.standard_error else ""
-        hopeless = f" {means['infeasible']:.0%} are infeasible, and left out." if means["infeasible"] else ""
-        cut_off = ""
-        if means["unfinished"]:
-            cut_off = (
-                f" {means['unfinished']:.0%} were cut off unfinished, and credited with their value there."
-            )
-        cut_off += f" {means['violated']:.0%} break a constraint." if means["violated"] else ""
-        return (
-            f"From {means['starts']} start(s) it promises {means['promised']:.5g} and earns {means['earned']:.5g}"
-            f"{chance}; the mean gap is {self.gap:.3g}.{hopeless} {means['ended']:.0%} end, and "
-            f"{means['on_a_wall']:.0%} of the time is spent pushing on a wall.{cut_off}"
-        )
 
 
 def check(
     policy: Policy,
-    problem: ControlProblem | System,
+    problem: ControlProblem | System | SafetyProblem,
     *,
     starts: Any = None,
     dt: float | None = None,
@@ -104,6 +50,8 @@ def check(
     """Run a policy in the problem's simulator, and compare what it earns with its own value.
 
     A trajectory runs to the horizon, to its end, or until what it will still earn can be foreseen from its rate.
+    Any disturbance is the worst by the policy's values. For a `SafetyProblem`, pass a guarded policy or the safe
+    set: it promises the set's value, and earns the least clearance that it keeps.
 
     Args:
         starts: `[B, d]`; by default the problem's, or else 64 drawn from the box.
@@ -115,12 +63,21 @@ def check(
         seed: of the starts and the noise.
     """
     require_policy(policy)
+    seed = as_count("seed", seed, least=0)
+    if isinstance(problem, SafetyProblem):
+        refuse_options(
+            "does not apply to a SafetyProblem",
+            final_reward=final_reward,
+            final_clearance=final_clearance,
+            seconds=seconds,
+        )
+        return check_safety(policy, problem, starts, dt, seed)
     if not isinstance(problem, ControlProblem | System) or problem.domain.dimension != policy.dimension:
         raise ValueError("problem must be the fe.ControlProblem or fe.System that the policy is for")
-    seed = as_count("seed", seed, least=0)
     policy = policy.obeying(getattr(problem, "allowed", None) if policy.mask is None else None)
     states = _starts(problem, starts, seed, policy.device)
     step, dt = _stepping(policy, problem, dt, states, seed)
+    step = step if problem.adversary is None else Opposed(policy, problem, dt, seed)
     repeats = max(1, _RANDOM_PATHS // len(states)) if problem.is_random else 1
     run = _Run(
         policy,
@@ -221,7 +178,7 @@ class _Run:
         self.unfinished = ~self.running
         self._inspector = inspector
         self.violated = ~self.running
-        self.paths = [starts[:_PATHS_KEPT, None]]
+        self.paths = [starts[:PATHS_KEPT, None]]
 
     def for_ever(self, tolerance: float, deadline: float) -> None:
         """Until neither what is earned nor what is still promised changes, among the starts that had a promise."""
@@ -269,8 +226,8 @@ class _Run:
             self.violated[rows] |= self._inspector.finds_a_violation(run)
         self.steps[rows] += run.lengths
         self.pushing[rows] += self._steps_on_a_wall(run)
-        self.paths.append(self._states[:_PATHS_KEPT, None].repeat(1, steps, 1))
-        kept = rows < _PATHS_KEPT
+        self.paths.append(self._states[:PATHS_KEPT, None].repeat(1, steps, 1))
+        kept = rows < PATHS_KEPT
         self.paths[-1][rows[kept]] = run.states[kept, 1:]
         over_the_block = math.exp(-self._discount.rate * steps * self._dt)
         self.foreseen.copy_(self._returns)

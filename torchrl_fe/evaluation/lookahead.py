@@ -33,8 +33,10 @@ def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:
         )
     simulator = problem.simulator(dt)
     simulator.equation.require_no_noise("lookahead", "use the policy itself")
-    if problem.jumps is not None or simulator.equation.has_limits:
-        raise ValueError("lookahead cannot honour the problem's jumps or limits; use the policy itself")
+    if problem.jumps is not None or problem.adversary or simulator.equation.has_limits:
+        raise ValueError(
+            "lookahead cannot honour the problem's jumps, disturbances or limits; use the policy itself"
+        )
     if policy.mask is None and problem.allowed is not None:
         if levels.double().tolist() != policy.actions.double().tolist():
             raise ValueError(

@@ -50,7 +50,8 @@ class Inspector:
         """`[B]`, for trajectories from time 0."""
         states = run.states.double()
         least = self.limits.at(states[:, 0], 0.0)
-        equation = equation_of(self.problem) if isinstance(self.problem, ControlProblem) else None
+        problem = self.problem if self.problem.adversary is None else self.problem.jointly()
+        equation = equation_of(problem) if isinstance(problem, ControlProblem) else None
         is_timed = self.limits.clearance.takes_time or (equation is not None and equation.is_timed)
         taken = torch.arange(run.actions.shape[1], device=states.device) < run.lengths[:, None]
         rooms = torch.full_like(run.rewards, torch.inf)
@@ -71,6 +72,15 @@ class Inspector:
         rooms = self.limits.at(ends, t + self.dt)
         if equation is None:
             return rooms
+        adversary = self.problem.adversary
+        if adversary is None:
+            return rooms.minimum(self._on_the_way(equation, t, starts, actions))
+        pairs = adversary.joint(actions[:, None]).flatten(0, 1)  # any of them could have come
+        under_each = self._on_the_way(equation, t, starts.repeat_interleave(len(adversary), 0), pairs)
+        return rooms.minimum(under_each.view(-1, len(adversary)).amin(1))
+
+    def _on_the_way(self, equation: Equation, t: float, starts: Tensor, actions: Tensor) -> Tensor:
+        rooms = torch.full_like(starts[:, 0], FAR)
         starts = equation.at(t).switched(equation.domain.confine_(starts), actions)[0]
         if (
             equation.jumps.function is not None

@@ -17,6 +17,8 @@ class Box:
     "limit" may not be crossed, and "periodic" joins the axis's two faces. It has no default because, with
     costs, an exit that nobody noticed is the best move.
 
+    In a `SafetyProblem`, "open" only ends the mesh.
+
     `integer` lists the axes that hold whole numbers, such as counts and modes. Each value gets its own vertices.
     """
 
@@ -67,6 +69,11 @@ class Box:
         return any("limit" in pair for pair in self.faces)
 
     @property
+    def open_axes(self) -> list[int]:
+        """Those with a face that does not hold the state back."""
+        return [axis for axis, pair in enumerate(self.faces) if "open" in pair or "limit" in pair]
+
+    @property
     def continuous(self) -> list[int]:
         """The axes that are not whole numbers."""
         return [axis for axis in range(self.dimension) if axis not in self.integer]
@@ -101,9 +108,17 @@ class Box:
         return states
 
     def held(self, states: Tensor) -> Tensor:
-        """`[B, d]` confined, but for those beyond a limit, which nothing holds back."""
+        """`[B, d]` confined, but for those beyond a limit or an open face, which nothing holds back."""
         confined = self.confine_(states.clone())
-        return states.where(self.pushes_on("limit", confined, states - confined), confined)
+        passes = [self.pushes_on(kind, confined, states - confined) for kind in ("limit", "open")]
+        return states.where(passes[0] | passes[1], confined)
+
+    def stop_at_walls_(self, states: Tensor) -> Tensor:
+        """In place, and at no other face."""
+        for column, (low, high), faces in zip(states.unbind(-1), self._ends, self.faces, strict=True):
+            if "wall" in faces:
+                column.clamp_(low if faces[0] == "wall" else None, high if faces[1] == "wall" else None)
+        return states
 
     def reflect_(self, states: Tensor) -> Tensor:
         """Mirror, in place, the states that are past a wall."""
@@ -168,10 +183,14 @@ class Box:
         return f"Box({self.low.tolist()}, {self.high.tolist()}, boundary={self.boundary!r}{integer})"
 
 
-def require_box(domain: Any) -> None:
+def require_box(domain: Any, may_be_open: bool = False) -> None:
     """Raise unless `domain` is a `Box`."""
     if not isinstance(domain, Box):
         raise ValueError(f"domain must be a fe.Box(low, high, boundary), got {domain!r:.80}")
+    if not may_be_open and any("open" in pair for pair in domain.faces):
+        raise ValueError(
+            'an "open" face is for a fe.SafetyProblem; say what happens there with "wall", "limit" or "exit"'
+        )
 
 
 def _whole_axes(integer: Any, ends: list[tuple[float, float]]) -> list[int]:
@@ -196,7 +215,7 @@ def _faces(boundary: Any, dimension: int) -> list[tuple[str, str]]:
     for axis, entry in enumerate(entries):
         pair = entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, entry)
         for face in pair:
-            require_choice(f"boundary on axis {axis}", face, ("exit", "wall", "limit", "periodic"))
+            require_choice(f"boundary on axis {axis}", face, ("exit", "wall", "limit", "open", "periodic"))
         if list(pair).count("periodic") == 1:
             raise ValueError(f"boundary on axis {axis} is {entry!r}; both faces must be periodic, or neither")
         faces.append((pair[0], pair[1]))

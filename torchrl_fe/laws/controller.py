@@ -4,8 +4,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchrl_fe.laws.base import Law
+from torchrl_fe.laws.base import Law, Time
 from torchrl_fe.laws.memory import Memory
+from torchrl_fe.laws.safety import SafetyLaw
+
+
+class Filter(NamedTuple):
+    """A safety filter for one control period."""
+
+    law: SafetyLaw
+    is_held: bool  # whether the period is longer than the law's time step
+    is_timed: bool = True  # if not, an export reads it at time 0
+
+    def apply(self, states: Tensor, proposed: Tensor, t: Time) -> Tensor:
+        return self.law.filter(states, proposed, t, self.is_held)
 
 
 class Controller(NamedTuple):
@@ -18,3 +30,5 @@ class Controller(NamedTuple):
     takes_mask: bool  # whether the caller must say which actions are allowed
     labels: dict[str, Any]  # for people: names, gamma and the horizon
     memory: Memory | None = None
+    filter: Filter | None = None
+    takes_proposal: bool = False  # whether the filter gets the caller's action, in place of the law's

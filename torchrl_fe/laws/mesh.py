@@ -53,6 +53,19 @@ class Corners(NamedTuple):
         return self.mean(self.read(field))
 
 
+def corners_in_time(mesh: Mesh, states: Tensor, t: Time, horizon: float | None, steps: int) -> Corners:
+    """Those of each state's simplex, in the two layers around its time."""
+    vertices, weights = mesh.corners(states)
+    if horizon is None:
+        return Corners(vertices, weights)
+    times = torch.as_tensor(t, dtype=torch.float64, device=states.device).reshape(-1, 1)
+    to_go = (steps * (1 - times / horizon)).clamp(0, steps)
+    layer = to_go.long().clamp(max=steps - 1)
+    fewer = vertices + layer * mesh.size
+    more = weights * (to_go - layer)
+    return Corners(torch.cat([fewer, fewer + mesh.size], 1), torch.cat([weights - more, more], 1))
+
+
 @dataclass(frozen=True)
 class MeshLaw(Law):
     """Q, and V = max Q, are interpolated linearly in each simplex and in time."""
@@ -78,15 +91,7 @@ class MeshLaw(Law):
         return len(self.q) - 1
 
     def corners(self, states: Tensor, t: Time) -> Corners:
-        vertices, weights = self.mesh.corners(states)
-        if self.horizon is None:
-            return Corners(vertices, weights)
-        times = torch.as_tensor(t, dtype=torch.float64, device=states.device).reshape(-1, 1)
-        to_go = (self.steps * (1 - times / self.horizon)).clamp(0, self.steps)
-        layer = to_go.long().clamp(max=self.steps - 1)
-        fewer = vertices + layer * self.mesh.size
-        more = weights * (to_go - layer)
-        return Corners(torch.cat([fewer, fewer + self.mesh.size], 1), torch.cat([weights - more, more], 1))
+        return corners_in_time(self.mesh, states, t, self.horizon, self.steps)
 
     def commands(self, states: Tensor, t: Time) -> Tensor:
         """`[B, c]`: the mean of the actions at the corners, kept within reach of the nearest corner's.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torchrl_fe.evaluation.adversary import Opposed
 from torchrl_fe.evaluation.rollout import rollout
 from torchrl_fe.evaluation.violations import Inspector
 from torchrl_fe.laws.mesh import MeshLaw
@@ -61,7 +62,8 @@ def _share_that_violates(policy: MeshPolicy, problem: ControlProblem | System, f
     starts = torch.cat([states[nearest], states[:_OTHERS]])
     steps = policy.steps or min(_CROSSINGS * max(policy.mesh.resolution), _MOST_STEPS)
     step = problem.simulator() if isinstance(problem, System) else problem.simulator(dt)
-    run = rollout(policy, step, starts, steps, allowed=getattr(problem, "allowed", None))
+    opposed = step if problem.adversary is None else Opposed(policy, problem, dt, 0)
+    run = rollout(policy, opposed, starts, steps, allowed=getattr(problem, "allowed", None))
     return float(
         (run.returns.isinf() if inspector is None else inspector.finds_a_violation(run)).double().mean()
     )

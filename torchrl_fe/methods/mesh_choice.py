@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.solution import NotConverged
-from torchrl_fe.evaluation.check import Check
+from torchrl_fe.evaluation.check_results import Check
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.support.checks import as_number

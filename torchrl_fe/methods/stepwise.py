@@ -52,7 +52,9 @@ class Stepwise:
         mesh = self.chooser.mesh
         m = len(self.chooser.model.actions)
         rows = bytes_held_here(
-            m * (16 + self.outcome_count * (mesh.bytes_per_point + 24 * bool(self.limits)))
+            m
+            * self.chooser.model.disturbance_count
+            * (16 + self.outcome_count * (mesh.bytes_per_point + 24 * bool(self.limits)))
         )
         kept = 8 * (steps + 2) * (m + 4) * (1 + bool(self.limits))
         work = f"a mesh of {mesh.size:,} vertices" + (f" over {steps:,} steps" if steps else "")
@@ -146,7 +148,7 @@ class Stepwise:
     def _lasting_outlook(self, table: Table, zeros: Tensor) -> Outlook | None:
         """None if every vertex has an action, and there are no limits."""
         if self.limits is None:
-            has_a_level = table.per_node(lambda rows: rows.rewards.flatten(1).amax(1) > -math.inf)
+            has_a_level = table.per_node(lambda rows: rows.worst(rows.rewards).flatten(1).amax(1) > -math.inf)
             if (
                 has_a_level.all()
                 or self.chooser.choose(table, zeros, None, precision=0.5).best.q.isfinite().all()
@@ -215,14 +217,17 @@ class Stepwise:
                 keeps = clearances >= choice.least[nodes, None]
                 if choice.commands is None:
                     keeps = keeps.scatter(1, choice.levels.best(choice.least)[nodes], True)
-                rows = dataclasses.replace(rows, rewards=rows.rewards.where(keeps[:, None], -math.inf))
+                rows = dataclasses.replace(
+                    rows, rewards=rows.rewards.where(rows.for_each_row(keeps), -math.inf)
+                )
             if choice.commands is None:
                 return rows
             own = self._own_rows(table, choice).rows
-            pairs = (
-                (getattr(rows, name), getattr(own, name)) for name in ("rewards", "nodes", "weights", "codes")
-            )
-            return Rows(*(torch.cat(pair, Axis.ACTION) for pair in pairs), rows.moves)  # type: ignore[arg-type, call-arg]
+            names = ("rewards", "nodes", "weights", "codes")
+            joined: dict[str, Any] = {
+                name: torch.cat([getattr(rows, name), getattr(own, name)], Axis.ACTION) for name in names
+            }
+            return dataclasses.replace(rows, **joined)
 
         return _with_dead_ends_closed(table.changed(change))
 
@@ -304,7 +309,7 @@ def _margin(fields: dict[str, Tensor]) -> dict[str, float]:
 
 def _with_dead_ends_closed(table: Table) -> Table:
     """A vertex with no action ends, as low as any other can go on. C keeps plans away from it."""
-    best = table.per_node(lambda rows: rows.rewards.flatten(1).amax(1))
+    best = table.per_node(lambda rows: rows.worst(rows.rewards).flatten(1).amax(1))
     is_dead = best == -math.inf
     if not is_dead.any():
         return table

@@ -64,6 +64,11 @@ class Model:
         return 4 * len(self.actions)
 
     @property
+    def disturbance_count(self) -> int:
+        """With several, `outcomes` gives that many for each action in turn."""
+        return 1
+
+    @property
     def relaxed(self) -> "Model | None":
         """If this model rules out actions that it knows little about, the same model without that rule."""
         return None

@@ -67,6 +67,7 @@ class Equation(Flow):
     jumps: UserFunction  # [B, J, d + 1]: where each kind of jump lands, and its rate
     interval: Interval | None = None  # of which `actions` are then only the levels
     is_timed: bool = False
+    is_disturbed: bool = False  # if so, this is the flow under the calmest disturbance
 
     @property
     def _functions(self) -> dict[str, UserFunction]:
@@ -156,8 +157,13 @@ class Equation(Flow):
             raise ValueError(f"{method} cannot honour the problem's noise; {remedy}")
 
     def require_plain(self, method: str, remedy: str) -> None:
-        """With no time, no hard limits and no modes."""
-        found = {"dependence on t": self.timed_functions, "limits": self.has_limits, "modes": self.has_modes}
+        """With no time, no hard limits, no modes and no disturbance."""
+        found = {
+            "dependence on t": self.timed_functions,
+            "limits": self.has_limits,
+            "modes": self.has_modes,
+            "disturbances": self.is_disturbed,
+        }
         for feature in (feature for feature, is_there in found.items() if is_there):
             raise ValueError(f"{method} cannot honour the problem's {feature}; {remedy}")
 

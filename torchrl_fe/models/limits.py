@@ -1,6 +1,5 @@
 """Hard constraints on the state: "limit" faces, and the user's clearances. All are measured in cells."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -59,12 +58,14 @@ class Limits:
         return self.at(states, t).minimum(self.final_clearance.at(t)(states) / self.units[1])
 
 
-def _change_over_a_cell(function: UserFunction, mesh: KuhnMesh) -> float:
-    """Where it changes sign, if it does."""
-    if function.function is None:
-        return 0.0
+def changes_over_a_cell(function: UserFunction, mesh: KuhnMesh) -> Tensor:
+    """Their sizes, on the edges of the mesh where the sign changes, or on all if it never does."""
     field = function(mesh.states()).view(mesh.shape)
-    changes = torch.cat([field.diff(dim=axis).abs().flatten() for axis in range(field.ndim)])
-    crosses = torch.cat([(field >= 0).diff(dim=axis).flatten() for axis in range(field.ndim)])
-    counted = changes[crosses] if crosses.any() else changes
-    return float(counted.mean()) if len(counted) and math.isfinite(counted.mean()) else 0.0
+    axes = mesh.domain.continuous or range(field.ndim)
+    changes = torch.cat([field.diff(dim=axis).abs().flatten() for axis in axes])
+    crosses = torch.cat([(field >= 0).diff(dim=axis).flatten() for axis in axes])
+    return changes[crosses] if crosses.any() else changes
+
+
+def _change_over_a_cell(function: UserFunction, mesh: KuhnMesh) -> float:
+    return 0.0 if function.function is None else float(changes_over_a_cell(function, mesh).mean())

@@ -78,6 +78,17 @@ def measure_scales(equation: Equation, cells: list[int], device: torch.device) -
     return Scales(top.cpu(), is_steady(speeds.abs(), top), variation, smooth_cells, *of_chance)
 
 
+def widest(each: list[Scales]) -> Scales:
+    """Scales that cover all of those."""
+    return each[0]._replace(
+        speeds=torch.stack([scales.speeds for scales in each]).amax(0),
+        variation=max(scales.variation for scales in each),
+        smooth_cells=min(scales.smooth_cells for scales in each),
+        diffusion=max(scales.diffusion for scales in each),
+        jump_rate=max(scales.jump_rate for scales in each),
+    )
+
+
 def _lines_along_each_axis(domain: Box, cells: list[int]) -> list[Tensor]:
     """For each axis, the points of some randomly placed lines that cross the box a cell at a time."""
     generator = torch.Generator().manual_seed(0)

@@ -5,6 +5,7 @@ from torchrl_fe.plots.figures import save_figure
 from torchrl_fe.plots.learning import plot_coverage, plot_learning
 from torchrl_fe.plots.over_time import plot_over_time
 from torchrl_fe.plots.policy import plot_policy
+from torchrl_fe.plots.safety import plot_safe_set
 from torchrl_fe.plots.trajectories import plot_trajectories
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "plot_learning",
     "plot_over_time",
     "plot_policy",
+    "plot_safe_set",
     "plot_trajectories",
     "save_figure",
 ]

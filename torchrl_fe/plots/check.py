@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from torchrl_fe.evaluation.check import Check
+from torchrl_fe.evaluation.check_results import Check
 from torchrl_fe.plots.figures import new_figure, state_labels
 from torchrl_fe.plots.trajectories import cut_at_seams
 

@@ -63,7 +63,7 @@ def plot_policy(
         paths = trajectories.states.reshape(-1, *trajectories.states.shape[-2:])
         shown = paths[a_few(len(paths))][..., view.axes].cpu().numpy()
         for panel, colour in ((left, "white"), (right, "black")):
-            _draw_paths(panel, shown, view, colour)
+            draw_paths(panel, shown, view, colour)
     return figure
 
 
@@ -75,7 +75,8 @@ def action_labels(policy: Policy) -> list[str]:
     return [", ".join(f"{number:.4g}" for number in vector) for vector in vectors]
 
 
-def _draw_paths(panel: Any, paths: np.ndarray, view: Slice, colour: str) -> None:
+def draw_paths(panel: Any, paths: np.ndarray, view: Slice, colour: str) -> None:
+    """`[B, T, axes]`, on a panel that keeps its limits."""
     widths = np.array([ticks[-1] - ticks[0] for ticks in view.ticks])
     panel.autoscale_view()
     panel.autoscale(False)

@@ -23,7 +23,16 @@ from torchrl_fe.support.outputs import FilePath
 
 _CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
 # A reader of version 1 would overlook these, and act wrongly.
-_SINCE_VERSION_2 = {"anchor", "clearance", "clone", "commands", "integer", "memory", "stepwise"}
+_SINCE_VERSION_2 = {
+    "anchor",
+    "clearance",
+    "clone",
+    "commands",
+    "guard_period",
+    "integer",
+    "memory",
+    "stepwise",
+}
 _PAIRS_PER_PART = 1 << 16
 _PAIRS_PER_DEVICE_PART = 1 << 21
 
@@ -131,10 +140,15 @@ class Policy(TensorsAndSettings):
     def save(self, path: FilePath) -> None:
         """Write a safetensors file that `fe.load` reads. It replaces only a policy, whole or not at all."""
         self._require_only_data("saved")
-        contents = {"settings": self.settings, "report": self.report}
-        tensors = dict(self.named_buffers())
-        version = 1 if _SINCE_VERSION_2.isdisjoint([*tensors, *self.settings]) else 2
-        write_archive(path, POLICY_FILE, Archive(self.kind, tensors, contents), version)
+        archive = self.archive()
+        version = 1 if _SINCE_VERSION_2.isdisjoint([*archive.tensors, *archive.contents["settings"]]) else 2
+        write_archive(path, POLICY_FILE, archive, version)
+
+    def archive(self) -> Archive:
+        """What a file holds."""
+        return Archive(
+            self.kind, dict(self.named_buffers()), {"settings": self.settings, "report": self.report}
+        )
 
     def export(self, path: FilePath, *, precision: str = "float32") -> None:
         """Write an ONNX controller, which takes `state` `[B, d]` and gives `action`, `value`, `q_values`, `valid`.
@@ -143,11 +157,14 @@ class Policy(TensorsAndSettings):
             precision: the type of its inputs, "float32" or "float64".
         """
         self._require_only_data("exported")
+        export(self.controller(), path, precision)
+
+    def controller(self) -> Controller:
+        """What an export is written from."""
         labels = {name: getattr(self, name) for name in ("state_names", "action_names", "gamma", "horizon")}
-        controller = Controller(
+        return Controller(
             self.free_law, self.actions, self.bounds, self.horizon, self.constrained, labels, self.memory
         )
-        export(controller, path, precision)
 
     def _require_only_data(self, use: str) -> None:
         """A file would silently lose a constraint that the policy was not made with."""
@@ -200,10 +217,12 @@ class Policy(TensorsAndSettings):
                 f"{error}. The state holds a history, {self.state_names}; give observations to policy.runner()"
             ) from None
 
+    def _part_size(self, states: Tensor) -> int:
+        return (_PAIRS_PER_PART if states.is_cpu else _PAIRS_PER_DEVICE_PART) // self.actions.shape[0] + 1
+
     def _parts(self, states: Tensor, t: Time) -> Iterator[tuple[Tensor, Time]]:
         """Pieces of a batch whose working memory is bounded."""
-        pairs = _PAIRS_PER_PART if states.is_cpu else _PAIRS_PER_DEVICE_PART
-        size = pairs // self.actions.shape[0] + 1
+        size = self._part_size(states)
         if states.shape[0] <= size:
             yield states, t
             return

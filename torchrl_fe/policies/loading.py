@@ -1,24 +1,42 @@
 """Opens a saved policy of any kind."""
 
+from typing import Any
+
+from torch import Tensor
+
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.clone import ClonePolicy
 from torchrl_fe.policies.mesh import MeshPolicy
+from torchrl_fe.policies.safety import Guarded, SafeSet
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.archives import read_archive
 from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.outputs import FilePath
 
-_KINDS: dict[str, type[Policy]] = {policy.kind: policy for policy in (VoronoiPolicy, ClonePolicy, MeshPolicy)}
+_KINDS: dict[str, type[Policy]] = {
+    policy.kind: policy for policy in (VoronoiPolicy, ClonePolicy, MeshPolicy, SafeSet)
+}
 
 
 def load(path: FilePath, device: Device = None, *, allowed: Allowed | None = None) -> Policy:
     """Read a policy that `policy.save` wrote, onto the CPU unless told otherwise. No code is run."""
     kind, tensors, contents = read_archive(path)
-    if kind not in _KINDS:
+    if kind not in (*_KINDS, Guarded.kind):
         raise ValueError(
             f"{path} holds a {kind!r}, which does not open as a policy; a learner opens with fe.FERL.load"
         )
-    policy = _KINDS[kind](tensors, contents["settings"], contents["report"])
+    policy = _policy_from(kind, tensors, contents)
     policy = policy if device is None else policy.to(as_device(device))
     return policy if allowed is None else policy.obeying(allowed)
+
+
+def _policy_from(kind: str, tensors: dict[str, Tensor], contents: dict[str, Any]) -> Any:
+    if kind != Guarded.kind:
+        return _KINDS[kind](tensors, contents["settings"], contents["report"])
+
+    def part(name: str) -> Any:
+        own = {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
+        return _policy_from(contents[name]["kind"], own, contents[name])
+
+    return Guarded(part("safe"), part("inner"), contents["settings"]["guard_period"])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box, require_box
 from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.models.disturbances import adversary_of
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.interval import Interval, as_actions, levels_and_interval
 from torchrl_fe.models.modes import packed_jumps, packed_switch
@@ -18,6 +19,7 @@ from torchrl_fe.support.checks import as_names, as_states, require_choice
 from torchrl_fe.support.copying import rebuilt
 from torchrl_fe.support.discounting import Discount
 
+_OF_ACTIONS = ("dynamics", "running_reward", "noise", "switch", "jumps")
 _OPTIONAL_FUNCTIONS = (
     "running_reward",
     "terminal_reward",
@@ -50,6 +52,8 @@ class ControlProblem:
         clearance: `x -> [B]`, at least 0 wherever the state may be.
         switch: `(x, u) -> (states [B, d], rewards [B])`, what an action changes at once, such as a mode.
         jumps: `(x, u) -> (states [B, J, d], rates [B, J])`, where the state jumps at random, and how often.
+        disturbances: `[k]` or `[k, q]`, of which the worst answers each action. `dynamics` then takes `(x, u, d)`,
+            and so may the other functions of `(x, u)`.
         dtype: the float type that the functions get.
         starts: `[B, d]` initial states to score a policy from.
     """
@@ -70,6 +74,7 @@ class ControlProblem:
         clearance: Callable[..., Tensor] | None = None,
         switch: Callable[..., tuple[Tensor, Any]] | None = None,
         jumps: Callable[..., tuple[Tensor, Any]] | None = None,
+        disturbances: Any = None,
         dtype: torch.dtype = torch.float64,
         starts: Any = None,
         state_names: Sequence[str] | None = None,
@@ -92,6 +97,12 @@ class ControlProblem:
         self.actions = as_actions(actions)
         if allowed is not None and isinstance(self.actions, Interval):
             raise ValueError("allowed masks a list of actions; with an Interval, list some levels instead")
+        self.disturbances = disturbances
+        self.adversary = adversary_of(disturbances, self.actions)
+        if self.adversary is not None:
+            self.adversary.require_felt_by("dynamics", dynamics)
+        if allowed is not None and disturbances is not None:
+            raise ValueError("allowed does not work with disturbances; state the constraint as a clearance")
         self.domain = domain
         self.dtype = dtype
         self.discount = Discount.stated(gamma, discount_rate)
@@ -110,13 +121,28 @@ class ControlProblem:
         changes.setdefault("gamma", None)
         return rebuilt(self, ControlProblem, changes)
 
+    def jointly(self) -> Self:
+        """The problem whose actions are each action and disturbance side by side."""
+        assert self.adversary is not None
+        functions = {name: self.adversary.on_joint_actions(getattr(self, name)) for name in _OF_ACTIONS}
+        actions = self.adversary.joint(levels_and_interval(self.actions)[0])
+        return self.replace(actions=actions, disturbances=None, **functions)
+
     def simulator(self, dt: float, substeps: int | None = None, seed: int = 0) -> Simulator:
-        """A step function for `fe.rollout` that holds each action for `dt`, or until the trajectory ends."""
+        """A step function for `fe.rollout` that holds each action for `dt`, or until the trajectory ends.
+
+        Of any disturbances it takes the one in the middle. `fe.check` takes the worst.
+        """
         return Simulator(equation_of(self), dt, substeps, seed)
 
 
 def equation_of(problem: ControlProblem) -> Equation:
     """The problem as the models take it."""
+    if problem.adversary is not None:
+        functions = {name: problem.adversary.when_calm(getattr(problem, name)) for name in _OF_ACTIONS}
+        return dataclasses.replace(
+            equation_of(problem.replace(disturbances=None, **functions)), is_disturbed=True
+        )
     dimension = problem.domain.dimension
 
     def checked(name: str, *shape: int | None, **options: Any) -> UserFunction:

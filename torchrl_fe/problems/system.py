@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box, require_box
-from torchrl_fe.models.interval import Interval, as_actions
+from torchrl_fe.models.disturbances import adversary_of
+from torchrl_fe.models.interval import Interval, as_actions, levels_and_interval
 from torchrl_fe.models.shocks import Shocks
 from torchrl_fe.models.stepper import Stepper
 from torchrl_fe.models.steps import StepFunction, take_step
@@ -31,6 +32,8 @@ class System:
         discount_rate: in place of `gamma`, which is then exp(-discount_rate).
         shocks: what is random in a step. The attribute `step` then draws them, as `simulator()` does.
         clearance: `x -> [B]`, at least 0 wherever the state may be.
+        disturbances: `[k]` or `[k, q]`, of which the worst answers each action. The step then takes `(x, u, d)`,
+            or `(x, u, d, w)`. The attribute `step` and `simulator` take the one in the middle.
         starts: `[B, d]` initial states to score a policy from.
     """
 
@@ -44,6 +47,7 @@ class System:
         discount_rate: float | None = None,
         shocks: Shocks | None = None,
         clearance: Callable[..., Tensor] | None = None,
+        disturbances: Any = None,
         starts: Any = None,
         state_names: Sequence[str] | None = None,
     ) -> None:
@@ -53,14 +57,20 @@ class System:
             raise ValueError(f"shocks must be a fe.Shocks(values, probabilities), got {shocks!r:.80}")
         if clearance is not None:
             require_function("clearance", clearance)
-        self.transition = step
+        self.actions = as_actions(actions)
+        self.adversary = adversary_of(disturbances, self.actions)
+        if self.adversary is not None:
+            self.adversary.require_felt_by("step", step, 2 + (shocks is not None))
+        self._stated = step
+        self.transition = (
+            step if self.adversary is None else self.adversary.when_calm(step, 2 + (shocks is not None))
+        )
         self.domain = domain
         self.shocks = shocks
         self.clearance = clearance
         self.is_random = shocks is not None
-        self.step = step if shocks is None else self.simulator()
+        self.step = self.transition if shocks is None else self.simulator()
         self.state_names = as_names("state_names", state_names, domain.dimension)
-        self.actions = as_actions(actions)
         self.discount = Discount.stated(gamma, discount_rate)
         self.gamma = self.discount.gamma
         self.starts = None if starts is None else as_states("starts", starts, domain.dimension, "cpu")[0]
@@ -79,14 +89,29 @@ class System:
     def has_limits(self) -> bool:
         return self.domain.has_limits or self.clearance is not None
 
+    def jointly(self) -> "System":
+        """The system whose actions are each action and disturbance side by side."""
+        adversary = self.adversary
+        assert adversary is not None
+        shocks = self.shocks
+        if shocks is not None and callable(shocks.probabilities):
+            shocks = Shocks(shocks.values, adversary.on_joint_actions(shocks.probabilities))
+        step = adversary.on_joint_actions(self._stated, 2 + (shocks is not None))
+        actions = adversary.joint(levels_and_interval(self.actions)[0])
+        return System(step, actions, self.domain, self.discount, shocks=shocks, clearance=self.clearance)  # type: ignore[arg-type]
+
     def simulator(self, seed: int = 0) -> Stepper:
         """A step function for `fe.rollout`, which draws the shocks and applies the faces of the box."""
         return Stepper(self.transition, self.domain, self.shocks, bool(self.timed_functions), seed)
 
     def require_plain(self, method: str, remedy: str) -> None:
-        """Raise if it has what a log of its steps cannot show: time or hard limits."""
-        if self.timed_functions or self.has_limits:
-            feature = "limits" if self.has_limits else "dependence on t"
+        """Raise if it has what a log of its steps cannot show."""
+        found = {
+            "dependence on t": self.timed_functions,
+            "limits": self.has_limits,
+            "disturbances": self.adversary,
+        }
+        for feature in (feature for feature, is_there in found.items() if is_there):
             raise ValueError(f"{method} cannot honour the system's {feature}; {remedy}")
 
     def sample(self, count: int, seed: int = 0, device: Device = None) -> Transitions:

@@ -35,7 +35,7 @@ def mesh_values(
     graph: Graph, law: MeshLaw, states: Value, times: Value | None, allowed: Value | None
 ) -> tuple[Value, Value]:
     """Q `[B, m]` and V `[B]`, as `MeshLaw` gives them."""
-    corners = _in_time(law, states.double(), times)
+    corners = corners_in_time(law.mesh, states.double(), times, law.horizon, law.steps)
     counted = None if allowed is None else allowed.unsqueeze(1)
     if counted is not None and law.permitted is not None:
         counted = counted.narrowed_by(graph.constant(law.permitted).take(corners.vertices))
@@ -55,7 +55,7 @@ def mesh_values(
 def mesh_commands(law: MeshLaw, states: Value, times: Value | None) -> Value:
     """`MeshLaw.commands`."""
     assert law.steering is not None
-    return mean_command(law.steering, _in_time(law, states, times))
+    return mean_command(law.steering, corners_in_time(law.mesh, states, times, law.horizon, law.steps))
 
 
 def mean_command(steering: Steering, corners: Corners) -> Value:
@@ -80,17 +80,19 @@ def mean_command(steering: Steering, corners: Corners) -> Value:
     return (shorter_way(mean - (low + high) / 2) + (low + high) / 2).maximum(low).minimum(high)
 
 
-def _in_time(law: MeshLaw, states: Value, times: Value | None) -> Corners:
-    """`MeshLaw.corners`."""
+def corners_in_time(
+    mesh: Mesh, states: Value, times: Value | None, horizon: float | None, steps: int
+) -> Corners:
+    """As in `laws.mesh`."""
     graph = states.graph
-    vertices, weights = simplex_of(graph, law.mesh, states)
-    if times is None or law.horizon is None:
+    vertices, weights = simplex_of(graph, mesh, states)
+    if times is None or horizon is None:
         return Corners(vertices, vertices, weights)
-    to_go = ((1 - times / law.horizon) * law.steps).unsqueeze(1)
-    layer = to_go.floor().minimum(law.steps - 1)
-    fewer = vertices + layer.long() * law.mesh.size
+    to_go = ((1 - times / horizon) * steps).unsqueeze(1)
+    layer = to_go.floor().minimum(steps - 1)
+    fewer = vertices + layer.long() * mesh.size
     more = weights * (to_go - layer)
-    pairs = (vertices, vertices), (fewer, fewer + law.mesh.size), (weights - more, more)
+    pairs = (vertices, vertices), (fewer, fewer + mesh.size), (weights - more, more)
     return Corners(*(graph.op("Concat", *pair, axis=1) for pair in pairs))
 
 
@@ -98,19 +100,8 @@ def simplex_of(graph: Graph, geometry: Mesh, states: Value) -> tuple[Value, Valu
     """`Mesh.corners`."""
     mesh = geometry.roots if isinstance(geometry, TreeMesh) else geometry
     assert isinstance(mesh, KuhnMesh)
-    (low, density), (cells, counts, strides) = (part.cpu().numpy() for part in mesh.grid)
-    if mesh.domain.integer:
-        is_whole = graph.constant([axis in mesh.domain.integer for axis in range(mesh.dimension)])
-        counts_round = mesh.shape * np.array([faces[0] == "periodic" for faces in mesh.domain.faces])
-        whole = graph.op("Round", states)
-        states = (whole - ((whole - low) / mesh.shape).floor() * counts_round).where(is_whole, states)
-    widths = mesh.domain.high.numpy() - low
-    states = states - ((states - low) / widths).floor() * (widths * mesh.domain.periodic)
-    if mesh.bend is not None:
-        anchor, vertex, below, above = (field.cpu().numpy() for field in mesh.bend)
-        offsets = states - anchor
-        states = offsets.minimum(0) * below + offsets.maximum(0) * above + vertex
-    position = ((states - low) * density).maximum(0).minimum(cells)
+    cells, counts, strides = mesh.grid.counts.cpu().numpy()
+    position = in_cells(graph, mesh, states)
     cell = position.floor().minimum(cells - 1)
     fractions = position - cell
     if isinstance(geometry, TreeMesh):
@@ -140,3 +131,20 @@ def _descend(graph: Graph, mesh: TreeMesh, cell: Value, fractions: Value) -> tup
         box = box.where(child < 0, child + (upper * mesh.bits.cpu().numpy()).sum(1, True).long())
         fractions = fractions.where(child < 0, fractions * 2 - upper)
     return box, fractions
+
+
+def in_cells(graph: Graph, mesh: KuhnMesh, states: Value) -> Value:
+    """`Mesh.in_cells`, of the nearest states in the box."""
+    (low, density), (cells, _, _) = (part.cpu().numpy() for part in mesh.grid)
+    if mesh.domain.integer:
+        is_whole = graph.constant([axis in mesh.domain.integer for axis in range(mesh.dimension)])
+        counts_round = mesh.shape * np.array([faces[0] == "periodic" for faces in mesh.domain.faces])
+        whole = graph.op("Round", states)
+        states = (whole - ((whole - low) / mesh.shape).floor() * counts_round).where(is_whole, states)
+    widths = mesh.domain.high.numpy() - low
+    states = states - ((states - low) / widths).floor() * (widths * mesh.domain.periodic)
+    if mesh.bend is not None:
+        anchor, vertex, below, above = (field.cpu().numpy() for field in mesh.bend)
+        offsets = states - anchor
+        states = offsets.minimum(0) * below + offsets.maximum(0) * above + vertex
+    return ((states - low) * density).maximum(0).minimum(cells)

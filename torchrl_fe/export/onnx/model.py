@@ -10,12 +10,14 @@ from torchrl_fe.export.onnx.clone import clone_values, commands
 from torchrl_fe.export.onnx.graph import Graph, Value
 from torchrl_fe.export.onnx.memory import memory_after, past_steps, state_with
 from torchrl_fe.export.onnx.mesh import mesh_commands, mesh_values
+from torchrl_fe.export.onnx.safety import filtered, safety_values
 from torchrl_fe.export.onnx.stepwise import stepwise_commands, stepwise_values
 from torchrl_fe.export.onnx.voronoi import voronoi_values
 from torchrl_fe.export.precision import require_float32_suffices
 from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.mesh import MeshLaw
+from torchrl_fe.laws.safety import SafetyLaw
 from torchrl_fe.laws.stepwise import StepwiseLaw
 from torchrl_fe.laws.voronoi import VoronoiLaw
 
@@ -24,6 +26,7 @@ _WRITERS: dict[type, Any] = {
     VoronoiLaw: voronoi_values,
     CloneLaw: clone_values,
     StepwiseLaw: stepwise_values,
+    SafetyLaw: safety_values,
 }
 
 
@@ -56,9 +59,21 @@ def onnx_model(controller: Controller, precision: str) -> ModelProto:
         allowed = graph.input("allowed", np.bool_, ["batch", m])
         valid = valid & (allowed.count(1) > 0)
 
+    numbers = controller.actions[0].numel()
+    proposed = None
+    if controller.takes_proposal:
+        given = graph.input("proposed", precision, ["batch", *controller.actions.shape[1:]])
+        proposed, is_sound = _checked(given.reshape(-1, numbers), 0)
+        valid = valid & is_sound
+
     q, value = _WRITERS[type(controller.law)](graph, controller.law, states, times, allowed)
     actions = _best_actions(graph, controller, states, times, q, valid)
-    graph.output("action", actions, ["batch", *controller.actions.shape[1:]])
+    shape = controller.actions.shape[1:]
+    if controller.filter is not None:
+        proposed = (proposed or actions.reshape(-1, numbers)).double()
+        safe = filtered(controller.filter, states.double().take(range(len(middle)), 1), proposed, times)
+        actions = safe.where(valid.unsqueeze(1), np.nan).reshape(-1, *shape)
+    graph.output("action", actions, ["batch", *shape])
     graph.output("value", value.where(valid, np.nan), ["batch"])
     graph.output("q_values", q.where(valid.unsqueeze(1), np.nan), ["batch", m])
     graph.output("valid", valid, ["batch"])

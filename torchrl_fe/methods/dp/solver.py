@@ -18,6 +18,7 @@ from torchrl_fe.methods.mesh_choice import choose_cells
 from torchrl_fe.methods.stepwise import Stepwise
 from torchrl_fe.models.base import every_pair
 from torchrl_fe.models.discrete import Chain, StepModel
+from torchrl_fe.models.disturbances import Disturbed
 from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.limits import TOUCHING, Limits
 from torchrl_fe.models.user_functions import UserFunction, clearance_function, require_horizon
@@ -74,7 +75,15 @@ def solve_dp(
     domain = system.domain
     interval = system.actions.finer() if isinstance(system.actions, Interval) else None
     levels: Any = system.actions if interval is None else interval.levels
-    plain = StepModel(system.transition, levels, domain, system.discount, system.shocks)
+    adversary = system.adversary
+    stepping = system if adversary is None else system.jointly()
+    plain = StepModel(
+        stepping.transition,
+        levels if adversary is None else adversary.joint(levels),
+        domain,
+        system.discount,
+        stepping.shocks,
+    )
     _require_a_plain_step(plain, device, steps)
     final = UserFunction("final_reward", final_reward, (), torch.float64).at(steps)
     clearances = (
@@ -85,13 +94,19 @@ def solve_dp(
 
     margin = TOUCHING if interval is None else _MARGIN
     is_exact = not domain.continuous and interval is None
-    may_have_a_chain = not is_timed and system.clearance is None and bool(steps or system.discount.rate)
+    may_have_a_chain = (
+        not is_timed
+        and adversary is None
+        and system.clearance is None
+        and bool(steps or system.discount.rate)
+    )
 
     def solve_once(mesh: KuhnMesh, chain: Chain | None, caution: float) -> MeshPolicy:
         limits = Limits.on(mesh, *clearances, steps)
         model = dataclasses.replace(plain, limits=limits, chain=chain)
+        opposed = model if adversary is None else Disturbed(model, levels, adversary)
         problem = Stepwise(
-            Chooser(model, mesh, interval, margin, caution), limits, model.outcome_count, is_timed, chain
+            Chooser(opposed, mesh, interval, margin, caution), limits, model.outcome_count, is_timed, chain
         )
         problem.require_room(steps)
         if steps:

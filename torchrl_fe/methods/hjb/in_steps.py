@@ -11,10 +11,11 @@ from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, wrapped_models
 from torchrl_fe.methods.stepwise import Stepwise
 from torchrl_fe.models.base import every_pair
+from torchrl_fe.models.disturbances import Disturbed
 from torchrl_fe.models.integration import MIDPOINT, RUNGE_KUTTA_4
 from torchrl_fe.models.limits import TOUCHING, Limits
 from torchrl_fe.models.ode import EquationModel, OdeModel
-from torchrl_fe.models.scales import Scales, measure_scales
+from torchrl_fe.models.scales import measure_scales, widest
 from torchrl_fe.models.sde import SdeModel
 from torchrl_fe.models.time_steps import steps_in, substeps_per_time, time_step
 from torchrl_fe.models.watching import Watched
@@ -28,7 +29,7 @@ _STEPS_PER_SWING = 6  # of a function, from its lowest to its highest
 
 def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: float) -> Solved:
     """By `Stepwise`, on the same flow as the default."""
-    equation = task.equation
+    equation = task.joint or task.equation
     horizon = settings.horizon
     limits = Limits.on(mesh, equation.clearance, task.final_clearance, horizon)
     if limits is not None:
@@ -37,7 +38,7 @@ def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: float) -> 
         )
     is_timed = bool(task.timed_functions)
     times = [share * (horizon or 0) for share in _MEASURED_TIMES] if is_timed else [0.0]
-    scales = _widest([measure_scales(equation.at(t), mesh.resolution, mesh.device) for t in times])
+    scales = widest([measure_scales(equation.at(t), mesh.resolution, mesh.device) for t in times])
     dt = settings.dt or step_length(task, mesh, scales, horizon)
     steps = 0
     if horizon is not None:
@@ -60,28 +61,25 @@ def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: float) -> 
         model = SdeModel(equation, step, checks, scales.noise_sources, mesh)
     model = with_modes(model if limits is None else Watched(equation, step, model, limits), scales, limits)
     model = jump_chain(equation, scales, settings.dt or horizon, limits) or model
-    interval = equation.interval
+    interval = task.equation.interval
     margin = TOUCHING if interval is None else _MARGIN
-    chooser = Chooser(wrapped_models(task, Scheme(mesh, [model]))[0], mesh, interval, margin, caution)
+    (wrapped,) = wrapped_models(task, Scheme(mesh, [model]))
+    if task.adversary is not None:
+        wrapped = Disturbed(wrapped, task.equation.actions, task.adversary)
+    chooser = Chooser(wrapped, mesh, interval, margin, caution)
     problem = Stepwise(chooser, limits, model.outcome_count, is_timed)
     problem.require_room(steps)
     if horizon is None:
         law, report = problem.for_ever(bool(equation.discount.rate), settings.tol, settings.max_sweeps)
     else:
         law, report = problem.over_time(task.final_values(mesh, horizon), steps, horizon, settings.max_sweeps)
-    period = {} if limits is None or not equation.domain.continuous else {"control_period": dt}
+    period = (
+        {}
+        if (limits is None and task.adversary is None) or not equation.domain.continuous
+        else {"control_period": dt}
+    )
     return Solved(
         law, {"dt": dt, **period, "time_steps": 1, "substeps": step.substeps, "coverage": 1.0, **report}
-    )
-
-
-def _widest(each: list[Scales]) -> Scales:
-    return each[0]._replace(
-        speeds=torch.stack([scales.speeds for scales in each]).amax(0),
-        variation=max(scales.variation for scales in each),
-        smooth_cells=min(scales.smooth_cells for scales in each),
-        diffusion=max(scales.diffusion for scales in each),
-        jump_rate=max(scales.jump_rate for scales in each),
     )
 
 

@@ -98,6 +98,8 @@ def solve_hjb(
     at_the_end = clearance_function("final_clearance", final_clearance, problem.dtype)
     mask = _outside_the_terminal_set(problem, equation)
     task = Task(equation, final, at_the_end, mask, takes_time(problem.allowed, 1), problem.starts)
+    if problem.adversary is not None:
+        task = task._replace(adversary=problem.adversary, joint=equation_of(problem.jointly()))
     cells = 1 if cells is None and not problem.domain.continuous else cells
     _require_suitable(task, settings, cells)
     if cells is not None:

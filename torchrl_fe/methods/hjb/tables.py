@@ -22,6 +22,7 @@ from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.visibility import Sighted, require_visible_rewards, require_visible_targets
 from torchrl_fe.models.base import Model
 from torchrl_fe.models.constraints import PERMITTED, UNCONSTRAINED_REWARDS, Allowed, Constrained
+from torchrl_fe.models.disturbances import Disturbances
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.models.user_functions import UserFunction
@@ -40,6 +41,8 @@ class Task(NamedTuple):
     starts: Tensor | None
     rest: Rest | None = None
     usual_actions: Tensor | None = None  # of an interval that is far wider than what is used of it
+    adversary: Disturbances | None = None
+    joint: Equation | None = None  # of actions and disturbances together; `equation` is then the calm one
 
     @property
     def timed_functions(self) -> list[str]:
@@ -47,8 +50,10 @@ class Task(NamedTuple):
 
     @property
     def is_stepwise(self) -> bool:
-        """Whether it depends on the time or has hard limits."""
-        return bool(self.timed_functions or self.equation.has_limits or self.final_clearance.function)
+        """Whether it depends on the time or has hard limits or a disturbance."""
+        return bool(
+            self.timed_functions or self.equation.has_limits or self.final_clearance.function or self.joint
+        )
 
     def final_values(self, mesh: Mesh, horizon: float) -> Tensor:
         """At each vertex."""

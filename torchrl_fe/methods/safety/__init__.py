@@ -1,0 +1,1 @@
+"""Reachable sets against a disturbance."""

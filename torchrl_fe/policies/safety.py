@@ -1,0 +1,222 @@
+"""What `solve_safety` gives: a set, and a filter that keeps any controller inside it."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.export import export
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.laws.base import Law, Time, times_of
+from torchrl_fe.laws.controller import Controller, Filter
+from torchrl_fe.laws.safety import SafetyLaw
+from torchrl_fe.models.user_functions import call_on_batch, require_function, with_time
+from torchrl_fe.policies.base import Policy, common_settings
+from torchrl_fe.support.archives import Archive
+from torchrl_fe.support.checks import as_floats, as_number
+from torchrl_fe.support.discounting import NO_DISCOUNT
+from torchrl_fe.support.outputs import FilePath
+
+HOLDS = 3  # time steps, that the table for a long control period holds each action for
+_ROUNDING = 1 + 1e-6
+
+
+class SafeSet(Policy):
+    """`value` is at least 0 where the system can stay clear, and reach any target. `act` is the safest action.
+
+    Attributes:
+        values: `[layers, vertices, m + 2]`: Q, the clearance and the target's function.
+    """
+
+    kind = "safety"
+
+    @classmethod
+    def from_law(
+        cls, law: SafetyLaw, actions: Tensor, dt: float, state_names: list[str] | None, report: dict[str, Any]
+    ) -> Self:
+        domain = law.mesh.domain
+        bounds = torch.stack([domain.low, (domain.low + domain.high) / 2, domain.high]).to(actions.device)
+        tensors = {"actions": actions.clone(), "bounds": bounds, "values": law.table}
+        settings = common_settings(NO_DISCOUNT, law.horizon, state_names) | {
+            "cells": law.mesh.cells,
+            "boundary": [list(faces) for faces in domain.faces],
+            "integer": domain.integer,
+            "dt": dt,
+            "margin": law.margin,
+        }
+        safe = cls(tensors if law.held is None else tensors | {"held": law.held}, settings, report)
+        safe.backend = law.mesh.backend
+        safe._remember(law)
+        return safe
+
+    def _derive(self) -> SafetyLaw:
+        settings = self.settings
+        domain = Box(self.bounds[0], self.bounds[2], settings["boundary"], settings["integer"])
+        mesh = KuhnMesh(domain, settings["cells"], self.device, self.backend)
+        actions = self.actions.view(len(self.actions), -1)
+        return SafetyLaw(
+            mesh, self.values, self.horizon, actions, settings["margin"], self._buffers.get("held")
+        )
+
+    @property
+    def steps(self) -> int:
+        return len(self.values) - 1
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether a filter must know the time. Otherwise it may always look a whole horizon ahead."""
+        return self.horizon is not None and "held" not in self._buffers
+
+    def contains(self, x: Any, t: Any = 0) -> Tensor:
+        """Whether each state is in the set, by the margin that makes the filter hold in closed loop."""
+        return self._answer(self._derived().contains, x, t)
+
+    def filter(self, x: Any, proposed: Any, dt: float | None = None, t: Any = 0) -> Tensor:
+        """Each proposed action if it is safe, and otherwise the safest. It is first clipped to the actions' range.
+
+        Args:
+            dt: the control period, which may be up to `report["longest_period"]`; by default `report["dt"]` or less.
+        """
+        chosen = self.filter_for(dt)
+        states, batch = self._as_states("x", x)
+        actions = self.as_proposed("proposed", proposed, batch)
+        times = self._checked_time(t, batch)
+        parts = []
+        for start in range(0, len(states), size := self._part_size(states)):
+            rows = slice(start, start + size)
+            parts.append(chosen.apply(states[rows], actions[rows], times_of(times, rows)))
+        return torch.cat(parts or [actions]).reshape(batch + self.actions.shape[1:])
+
+    def guard(self, policy: Policy | Callable[..., Any], dt: float | None = None) -> "Guarded":
+        """A policy that filters the actions of another, or of any function of a batch of states, such as a network."""
+        return Guarded(self, policy, dt)
+
+    def wrap(self, env: Any, dt: float | None = None, state: Callable[[Any], Any] | None = None) -> Any:
+        """A Gymnasium environment whose actions are filtered. `info["intervened"]` says when one was changed.
+
+        Args:
+            state: gives the state for an observation, if they differ.
+        """
+        from torchrl_fe.interop.safe_actions import SafeActions  # it loads Gymnasium
+
+        self.filter_for(dt)
+        if self.is_timed and dt is None:
+            raise ValueError("this set changes with the time, so wrap needs the control period dt")
+        period = (dt or 0.0) * self.is_timed
+        return SafeActions(
+            env,
+            lambda x, u, steps: self.filter(x, u, dt, steps * period).cpu().numpy(),
+            self.actions.cpu().numpy(),
+            state,
+        )
+
+    def export(self, path: FilePath, *, precision: str = "float32", dt: float | None = None) -> None:
+        """Write the filter for the control period `dt`. It also takes the `proposed` action."""
+        self._require_only_data("exported")
+        export(self.controller()._replace(filter=self.filter_for(dt), takes_proposal=True), path, precision)
+
+    def filter_for(self, dt: float | None) -> Filter:
+        """The plain data of the filter for a control period."""
+        own = self.settings["dt"]
+        longest = own * (HOLDS if "held" in self._buffers else 1)
+        period = own if dt is None else as_number("dt", dt)
+        if period > _ROUNDING * longest:
+            raise ValueError(
+                f"dt = {period:g} is longer than {longest:g}, for which this set knows what an action does; "
+                f"act more often, or solve with dt={period:g}"
+            )
+        return Filter(self._derived(), period > _ROUNDING * own)
+
+    def as_proposed(self, name: str, given: Any, batch: torch.Size) -> Tensor:
+        """`[B, c]`, checked."""
+        actions = as_floats(name, given, self.device).double()
+        shape = self.actions.shape[1:]
+        if actions.shape not in (batch + shape, shape) and (shape or actions.shape != (*batch, 1)):
+            raise ValueError(
+                f"{name} has shape {list(actions.shape)}; these states need {list(batch + shape)}"
+            )
+        return actions.reshape(-1, shape.numel()).expand(batch.numel(), -1)
+
+
+class Guarded(Policy):
+    """What `guard` gives. Its values are those of the policy inside it, or of the set if that is a plain function."""
+
+    kind = "guarded"
+
+    def __init__(self, safe: SafeSet, inner: Policy | Callable[..., Any], dt: float | None) -> None:
+        require_function("policy", inner)
+        safe.filter_for(dt)
+        source = inner if isinstance(inner, Policy) else safe
+        if source.observed != safe.dimension or source.actions[0].numel() != safe.actions[0].numel():
+            raise ValueError("policy has other states or actions than the safe set")
+        own_horizon = inner.horizon if isinstance(inner, Policy) else None
+        horizons = [
+            each for each in (own_horizon, safe.horizon if safe.is_timed else None) if each is not None
+        ]
+        settings = source.settings | {"horizon": min(horizons, default=None), "guard_period": dt}
+        actions = source.actions.double().view(-1, *safe.actions.shape[1:])
+        super().__init__({"actions": actions, "bounds": source.bounds}, settings, dict(source.report))
+        self._allowed = source._allowed
+        self.safe = safe
+        self.inner = inner
+
+    @property
+    def steps(self) -> int:
+        period = self.settings["guard_period"] or self.safe.settings["dt"]
+        return max(1, round((self.horizon or 0) / period))
+
+    @property
+    def is_continuous(self) -> bool:
+        return True
+
+    @property
+    def free_law(self) -> Law:
+        return (self.inner if isinstance(self.inner, Policy) else self.safe).free_law
+
+    def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+        if isinstance(self.inner, Policy):
+            proposed = (
+                self.inner.obeying(self._allowed).decide(states, t, running).double().view(len(states), -1)
+            )
+        else:
+            proposed = self.safe.as_proposed("the policy's action", self._called(states, t), states.shape[:1])
+        chosen = self.safe.filter_for(self.settings["guard_period"])
+        actions = chosen.apply(states[:, : self.observed], proposed, t if self.safe.is_timed else 0.0)
+        return actions.view(-1, *self.actions.shape[1:])
+
+    def _called(self, states: Tensor, t: Time) -> Any:
+        weights = next(self.inner.parameters(), states) if isinstance(self.inner, torch.nn.Module) else states
+        with torch.no_grad():
+            return call_on_batch("policy", with_time(self.inner, 1, t), states.to(weights, copy=True))
+
+    def controller(self) -> Controller:
+        assert isinstance(self.inner, Policy)
+        chosen = self.safe.filter_for(self.settings["guard_period"])
+        return self.inner.controller()._replace(
+            horizon=self.horizon, filter=chosen._replace(is_timed=self.safe.is_timed)
+        )
+
+    def archive(self) -> Archive:
+        assert isinstance(self.inner, Policy)
+        parts = {"safe": self.safe.archive(), "inner": self.inner.archive()}
+        tensors = {
+            f"{part}.{name}": tensor.clone()
+            for part, each in parts.items()
+            for name, tensor in each.tensors.items()
+        }
+        contents = {part: {"kind": each.kind, **each.contents} for part, each in parts.items()}
+        return Archive(
+            self.kind, tensors, contents | {"settings": {"guard_period": self.settings["guard_period"]}}
+        )
+
+    def _load_from_state_dict(self, *torchs_own: Any) -> None:
+        raise ValueError("a guarded policy is loaded whole, by fe.load")
+
+    def _require_only_data(self, use: str) -> None:
+        if not isinstance(self.inner, Policy):
+            raise ValueError(
+                f"a guarded function holds your code, so it cannot be {use}; the safe set alone can"
+            )
+        self.inner._require_only_data(use)
