@@ -29,6 +29,12 @@ def write_the_files_that_pages_mention():
         angle, speed = angle + 0.05 * speed, speed + 0.05 * (np.sin(angle) + torque - 0.1 * speed)
     rig = pd.DataFrame(rows, columns=["time", "angle", "speed", "torque", "score", "trial"])
     rig.to_csv("rig.csv", index=False)
+    speed, rows = 0.0, []
+    for step, load in enumerate(random.normal(0, 0.3, 2000)):
+        volts = np.clip(2.5 + 0.4 * (5 - speed) + random.normal(0, 0.3), 0, 5)
+        rows.append((0.02 * step, speed, volts))
+        speed += 0.1 * (2 * volts - speed + load)
+    np.savetxt("motor.csv", rows, "%.4f", ",")
     log = rig.round({"torque": 0}).set_axis(["time", "obs_0", "obs_1", "action", "reward", "episode"], axis=1)
     log.to_csv("log.csv", index=False)
     log.to_parquet("monday.parquet")

@@ -110,8 +110,7 @@ def saved(tmp_path):
 
 
 def exported(tmp_path, **options):
-    policy().export(tmp_path / "c.onnx", **options)
-    return (tmp_path / "c.onnx").read_bytes()
+    return policy().export(tmp_path / "c.c", **options), (tmp_path / "c.c").read_bytes()
 
 
 def question(name):
@@ -202,8 +201,10 @@ ENTRY_POINTS = {
     ),
     "filter": (
         fe.SafeSet.filter,
-        lambda _, **o: brakes().filter(LOG.states, 1, **o),
-        {"dt": 2 * 0.1, "t": 1.9},
+        lambda _, **o: fe.solve_safety(fenced(target=lambda x: x[:, 0] - 0.5), 9, 2).filter(
+            LOG.states[:, :1], -1, **o
+        ),
+        {"dt": Refused(9), "t": 1.9},
     ),
     "plot_safe_set": (
         fe.plot_safe_set,
@@ -289,7 +290,7 @@ ENTRY_POINTS = {
         fe.System,
         lambda _, **o: [
             (
-                made := fe.System(lambda x, u, w=0: smooth_step(x, u + w), [0], BOX, **{"gamma": 0.9} | o)
+                made := fe.System(lambda x, u, d=0: smooth_step(x, u + d), [0], BOX, **{"gamma": 0.9} | o)
             ).starts,
             made.gamma,
             made.sample(3),
@@ -368,7 +369,11 @@ ENTRY_POINTS = {
         lambda _, **o: policy(5).plan(X, **o),
         {"steps": 2, "allowed": first_only},
     ),
-    "export": (fe.Policy.export, exported, {"precision": "float64"}),
+    "export": (
+        fe.Policy.export,
+        exported,
+        {"precision": "float64", "max_bytes": 2000, "score": Given(lambda policy: 1, max_bytes=2000)},
+    ),
     "load": (
         fe.load,
         lambda folder, **o: fe.load(saved(folder), **o).act(X),

@@ -393,3 +393,14 @@ def test_no_vertex_is_left_with_a_poor_action(limit, cells):
     x = torch.linspace(-2, 2, 200, dtype=torch.float64)
     exact = -(1 + math.sqrt(5)) / 2 * x**2
     assert (fe.solve_hjb(problem, cells).value(x[:, None] + 3.3) - exact).abs().max() < 0.06
+
+
+def test_a_set_point_near_the_origin_is_found_among_several_actions():
+    problem = fe.ControlProblem(
+        lambda x, u: u,
+        fe.Interval([-2, -2], [2, 2]),
+        fe.Box([-1, -1], [1, 1], "wall"),
+        1,
+        lambda x, u: -(x - 0.07).square().sum(1) - u.square().sum(1),
+    )
+    assert fe.solve_hjb(problem, 15).mesh.anchor == pytest.approx([0.07, 0.07], abs=1e-5)

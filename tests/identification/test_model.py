@@ -133,3 +133,20 @@ def test_an_unlogged_load_is_hidden_state():
         return lambda x: -2 * x[:, 0] - np.add(integral, 0.1 * x[:, 0], out=integral)
 
     assert fe.diagnose(log_of(Loaded(), integrating, 8000, 0)).hidden_state
+
+
+def test_one_slow_run_read_by_a_sticking_sensor_gets_a_model():
+    random, speed, reading, readings = np.random.default_rng(0), 1.0, 1.0, []
+    inputs = 1 + np.sin(np.arange(12_000) / 900) + np.sin(np.arange(12_000) / 370) / 2
+    for drive in inputs:
+        speed += (drive - speed) / 400
+        reading = speed if random.random() < 0.02 else reading
+        readings.append(reading)
+    readings = np.array(readings)
+    data = fe.Transitions(
+        readings[:-1], inputs[:-1], readings[1:] / 1000, readings[1:], episodes=np.zeros(11_999, int)
+    )
+    system = fe.identify(data)
+    x = torch.ones(4000, 1, dtype=torch.float64)
+    assert system.doubt is None
+    assert (system.step(x, 1.4 * x[:, 0])[0] - x).mean().item() == pytest.approx(0.4 / 400, rel=0.4)

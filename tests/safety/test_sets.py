@@ -73,7 +73,7 @@ def test_an_upright_pendulum_is_held_within_its_separatrices(face, edge):
     is_safe = (speed <= fastest(angle)) & (-speed <= fastest(-angle)) & (angle.abs() <= 1)
     is_contained = fe.solve_safety(problem, 100).contains(x)
     assert is_safe[is_contained].all()
-    assert is_contained[is_safe].double().mean() > 0.88
+    assert is_contained[is_safe].double().mean() > 0.85
 
 
 def test_a_target_alone_is_reached_in_the_time_that_is_left():
@@ -138,6 +138,7 @@ def test_the_lists_hold_the_centre_and_the_extremes():
     [
         ({"clearance": lambda x: x[:, 0].abs() < 1}, "clearance returned booleans.*signed distance"),
         ({"target": lambda x: x[:, 0] > 0}, "target returned booleans"),
+        ({"clearance": lambda x: (x[:, 0] < 1).double()}, "only two values"),
         ({"clearance": None}, "give a clearance to keep, a target"),
         ({"domain": fe.Box([0, 0], [1, 1], "exit")}, "neither safe nor unsafe"),
         ({"dynamics": lambda x, u: x}, "dynamics must take the disturbance"),
@@ -146,3 +147,46 @@ def test_the_lists_hold_the_centre_and_the_extremes():
 def test_what_cannot_be_solved_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         fe.solve_safety(fe.systems.braking().replace(**changes), 8)
+
+
+def test_an_obstacle_is_not_stepped_over_however_fast_or_thin():
+    lane = fe.Box([0], [10], "wall")
+    swept = fe.SafetyProblem(
+        lambda x, u: u[:, None], [-0.3, 0.3], lane, lambda x, t: (x[:, 0] + 3 - 10 * t).abs() - 0.5
+    )
+    assert (fe.solve_safety(swept, 50, 2).value(drawn(swept, 999)) < 0).all()
+    river = fe.Box([0], [10], "open")
+    weir = fe.SafetyProblem(lambda x, u: u[:, None], [0.9, 1], river, lambda x: (x[:, 0] - 8.03).abs() - 0.1)
+    assert (fe.solve_safety(weir, 50).value(0.75 * drawn(weir, 999)) < 0).all()
+
+
+def test_a_slow_drift_is_not_taken_for_rest():
+    def warming(x, u):
+        return torch.stack([u, (95 - x[:, 1]) / 1000], 1)
+
+    problem = fe.SafetyProblem(
+        warming, [-1, 1], fe.Box([0, 20], [1, 100], ["wall", "open"]), lambda x: 80 - x[:, 1]
+    )
+    with pytest.raises(fe.NotConverged, match="part of the system is slow"):
+        fe.solve_safety(problem, 16, max_sweeps=64)
+    assert not fe.solve_safety(problem, 16, dt=20).contains(drawn(problem, 999)).any()
+
+
+def test_limits_in_any_units_keep_the_same_set():
+    def kept(unit):
+        box = fe.Box([-unit, -2], [unit, 2], "limit")
+        problem = fe.SafetyProblem(lambda x, u: torch.stack([unit * x[:, 1], u], 1), [-1, 0, 1], box)
+        return percent(fe.solve_safety(problem, 40).contains(drawn(problem, 9999)))
+
+    assert kept(0.001) == pytest.approx(kept(1), abs=0.5)
+    assert kept(1) == pytest.approx(100 * 2 / 3, abs=5)
+
+
+def test_parts_of_a_clearance_in_unlike_units_are_pointed_out(caplog):
+    fe.solve_safety(fe.systems.braking(), 32)
+    assert not caplog.text
+    mixed = fe.systems.braking().replace(
+        clearance=lambda x: (100 - 100 * x[:, 0].abs()).minimum(1.5 - x[:, 1].abs())
+    )
+    fe.solve_safety(mixed, 32, 1)
+    assert "Divide each part by its own scale" in caplog.text

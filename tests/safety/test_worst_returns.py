@@ -67,3 +67,16 @@ def test_a_learner_refuses_disturbances():
     problem = fe.systems.line().replace(dynamics=lambda x, u, d: (u + d)[:, None], disturbances=[-1, 1])
     with pytest.raises(ValueError, match="cannot honour the problem's disturbances"):
         fe.learn_ferl(problem, 4, 100)
+
+
+def test_a_parameter_with_a_default_is_not_given_the_disturbance():
+    problem = fe.ControlProblem(
+        lambda x, u, d: (u + d)[:, None],
+        [0],
+        fe.Box([0], [1], "wall"),
+        None,
+        lambda x, u, price=3.0: -price,
+        discount_rate=1,
+        disturbances=[-0.1, 0.1],
+    )
+    assert fe.solve_hjb(problem, 4).value([0.5]).item() == pytest.approx(-3, rel=1e-3)

@@ -1,27 +1,56 @@
 """`torchrl-fe export`."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from torchrl_fe.cli.options import Json, PolicyFile, refuse_flags
+from torchrl_fe.cli.options import AllowedName, Json, PolicyFile, refuse_flags
 from torchrl_fe.cli.output import show
+from torchrl_fe.cli.user_code import find_problem, optional_function
+from torchrl_fe.evaluation.check import check
+from torchrl_fe.evaluation.episodes import evaluate
+from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.loading import load
 from torchrl_fe.policies.safety import SafeSet
+from torchrl_fe.support.progress import show_progress
 from torchrl_fe.support.settings import given
 
 
 def export(
     policy_file: PolicyFile,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .onnx file to write.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .c or .onnx file to write.")],
     precision: Annotated[str, Option(help="The type of its inputs: float32 or float64.")] = "float32",
+    max_bytes: Annotated[int | None, Option(help="The flash that a C controller may take.")] = None,
+    system: Annotated[
+        str | None, Option(metavar="NAME|FILE.py:NAME", help="Report what --max-bytes costs in this problem.")
+    ] = None,
+    env: Annotated[
+        str | None, Option(metavar="ID", help="Report that in this Gymnasium environment.")
+    ] = None,
+    allowed: AllowedName = None,
     dt: Annotated[float | None, Option(help="For a safe set, the control period of its filter.")] = None,
     json: Json = False,
 ) -> None:
-    """Write a policy as an ONNX controller."""
-    policy = load(policy_file)
+    """Write a policy as a controller in C or ONNX."""
+    if max_bytes is None:
+        refuse_flags("an export without --max-bytes", system=system, env=env)
+    if env is None:
+        refuse_flags("an export without --env", allowed=allowed)
+    policy = load(policy_file, allowed=optional_function(allowed))
     if not isinstance(policy, SafeSet):
         refuse_flags("a policy that is no safe set", dt=dt)
-    policy.export(output, precision=precision, **given(dt=dt))
-    show({"saved": str(output)}, json)
+    with show_progress():
+        report = policy.export(
+            output, precision=precision, max_bytes=max_bytes, score=_score(system, env), **given(dt=dt)
+        )
+    show({"saved": str(output)} | report, json)
+
+
+def _score(system: str | None, env: str | None) -> Callable[[Policy], Any] | None:
+    if system is None:
+        return None if env is None else lambda policy: evaluate(policy, env).mean
+    refuse_flags("an export with --system", env=env)
+    problem = find_problem("--system", system, Path(), {})
+    return lambda policy: check(policy, problem).summary()["earned"]

@@ -19,7 +19,7 @@ from torchrl_fe.cli.options import (
 )
 from torchrl_fe.cli.output import show
 from torchrl_fe.cli.summaries import describe_estimate, describe_log, describe_policy, fit_in_words
-from torchrl_fe.cli.user_code import optional_function
+from torchrl_fe.cli.user_code import optional_function, with_functions
 from torchrl_fe.methods.ferl.learning import learn_ferl
 from torchrl_fe.methods.ferl.settings import FerlSettings
 from torchrl_fe.methods.held_out import estimate_return
@@ -69,7 +69,7 @@ def fit(
     if estimate_steps is not None and not estimate:
         raise ValueError("--estimate-steps does not apply with --no-estimate; leave it out")
     with show_progress():
-        data = read_log(logs, **reading, device=choose_device(device))
+        data = read_log(logs, **with_functions(reading, Path()), device=choose_device(device))
         policy = learn(data, **options)
         policy.save(output)
         result: dict[str, Any] = {

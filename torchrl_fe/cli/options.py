@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from torchrl_fe.cli.user_code import with_functions
 from torchrl_fe.support.checks import as_device, refuse_options
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -36,6 +35,7 @@ _COLUMN_LISTS = {
     "action": "Action column(s).",
     "next_state": "Next-state columns; otherwise the next row of the episode.",
     "episode": "Column(s) that name each row's episode.",
+    "names": "A name for each column, in place of any header. Columns may also be given by position, from 0.",
 }
 _READING = {name: _option(list[str], "COLUMNS", text) for name, text in _COLUMN_LISTS.items()} | {
     "reward": _option(str, "COLUMN|FILE.py:NAME", "Reward column, or a function of (x, u, next_x)."),
@@ -46,6 +46,10 @@ _READING = {name: _option(list[str], "COLUMNS", text) for name, text in _COLUMN_
     "duration": _option(str, "COLUMN", "How long each step took, in place of --time."),
     "max_gap": _option(float, "TIME", "A longer wait between rows is a pause; 10 usual steps."),
     "time_limit": _option(int, "STEPS", "Where episodes were cut off, if the log does not say."),
+    "hold": _option(
+        list[str], "COLUMN=VALUE|COLUMN", "The goal, in place of --reward. Repeat it for several."
+    ),
+    "sheet": _option(str, "NAME", "The sheet of a workbook."),
     "action_levels": _option(
         list[str],
         "N|LEVELS",
@@ -86,7 +90,7 @@ def _reading(given: dict[str, Any]) -> dict[str, Any]:
         # Whole levels stay integers, as they do in a log.
         levels = [[int(level) if level.is_integer() else level for level in each] for each in lists]
         given["action_levels"] = levels if len(levels) > 1 else levels[0]
-    return with_functions(given, Path())
+    return given
 
 
 def _grouped(

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrl_fe import systems
-from torchrl_fe.cli.config import Config, Source
-from torchrl_fe.cli.user_code import call_with, find_object, names_code, with_functions
+from torchrl_fe.cli.config import Config
+from torchrl_fe.cli.user_code import call_with, find_object, find_problem, names_code, with_functions
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.interop.collection import collect
 from torchrl_fe.methods.dp.solver import solve_dp
@@ -49,7 +48,11 @@ def open_subject(config: Config, folder: Path, device: torch.device) -> Subject:
         name: find_object(value, folder) if names_code(value) else value
         for name, value in config.options.items()
     }
-    stated = None if source.system is None else _stated(source, folder)
+    stated = (
+        None
+        if source.system is None
+        else find_problem("source.system", source.system, folder, source.options)
+    )
     if config.algorithm == "dp" and not isinstance(stated, System):
         raise ValueError('algorithm "dp" needs a fe.System as source.system')
     if (config.algorithm == "safety") != isinstance(stated, SafetyProblem):
@@ -103,21 +106,6 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
             raise ValueError('algorithm "vrl" cannot honour limits or disturbances; use "hjb" or "dp"')
         options = {"gamma": subject.system.gamma, "allowed": subject.allowed} | options
     return call_with(fit_vrl, "options", options, data=_data(config, subject), **shared)
-
-
-def _stated(source: Source, folder: Path) -> ControlProblem | System | SafetyProblem:
-    name = source.system or ""
-    if ":" not in name and name not in systems.__all__:
-        raise ValueError(
-            f"source.system is {name!r}; use file.py:name or one of {', '.join(systems.__all__)}"
-        )
-    found = find_object(name, folder) if ":" in name else getattr(systems, name)
-    stated = call_with(found if callable(found) else lambda: found, "source.options", source.options)
-    if not isinstance(stated, ControlProblem | System | SafetyProblem):
-        raise ValueError(
-            f"{name} must be a fe.ControlProblem, System or SafetyProblem, or a function that returns one"
-        )
-    return stated
 
 
 def _stepped(problem: ControlProblem, dt: float | None, seed: int, device: torch.device) -> System:

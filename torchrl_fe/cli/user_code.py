@@ -7,6 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
 
+from torchrl_fe import systems
+from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.problems.safety import SafetyProblem
+from torchrl_fe.problems.system import System
 from torchrl_fe.support.outputs import as_path
 
 Result = TypeVar("Result")
@@ -66,3 +70,18 @@ def call_with(
 def optional_function(reference: str | None) -> Any:
     """What an option such as `--allowed` names, if it was given."""
     return None if reference is None else find_object(reference, Path())
+
+
+def find_problem(
+    key: str, name: str, folder: Path, options: dict[str, Any]
+) -> ControlProblem | System | SafetyProblem:
+    """A built-in one, or what `file.py:name` is or returns."""
+    if ":" not in name and name not in systems.__all__:
+        raise ValueError(f"{key} is {name!r}; use file.py:name or one of {', '.join(systems.__all__)}")
+    found = find_object(name, folder) if ":" in name else getattr(systems, name)
+    stated = call_with(found if callable(found) else lambda: found, "source.options", options)
+    if not isinstance(stated, ControlProblem | System | SafetyProblem):
+        raise ValueError(
+            f"{name} must be a fe.ControlProblem, System or SafetyProblem, or a function that returns one"
+        )
+    return stated

@@ -1,5 +1,6 @@
 """The commands that use a saved policy or look at a file: `act`, `evaluate`, `inspect` and `plot`."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from torchrl_fe.cli.options import (
     refuse_flags,
 )
 from torchrl_fe.cli.output import as_json, show
+from torchrl_fe.cli.proposing import propose
 from torchrl_fe.cli.summaries import (
     describe_decision,
     describe_log,
@@ -25,12 +27,16 @@ from torchrl_fe.cli.summaries import (
     describe_sparsity,
     spelled,
 )
-from torchrl_fe.cli.user_code import optional_function
+from torchrl_fe.cli.user_code import optional_function, with_functions
 from torchrl_fe.evaluation import episodes as evaluation
 from torchrl_fe.identification.diagnosis import diagnose
 from torchrl_fe.logs import read_states
+from torchrl_fe.logs.columns.guessing import signals_of
+from torchrl_fe.logs.columns.roles import MissingRoles
+from torchrl_fe.logs.formats.opening import open_columns
 from torchrl_fe.plots import plot_coverage, plot_policy, plot_safe_set, save_figure
 from torchrl_fe.plots.figures import PICTURE_FILE
+from torchrl_fe.plots.signals import plot_signals
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.loading import load
 from torchrl_fe.policies.safety import SafeSet
@@ -105,6 +111,9 @@ def inspect(
     t: Time = None,
     allowed: AllowedName = None,
     sparsity: Annotated[bool, Option("--sparsity", help="Find the gaps in a log.")] = False,
+    picture: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Draw a log's columns there.")
+    ] = None,
     json: Json = False,
     *,
     reading: dict[str, Any],
@@ -112,16 +121,9 @@ def inspect(
     """Show how a log is read, or how a policy was made."""
     if not any(map(looks_like_archive, files)):
         refuse_flags("a log", at=at, t=t, allowed=allowed)
-        data = read_log(files, **reading)
-        findings = diagnose(data).in_words()
-        found = {
-            "diagnosis": findings
-            if findings or json
-            else "no feedback, hidden state, oversampling or outliers"
-        }
-        show(describe_log(data) | found | ({"sparsity": describe_sparsity(data)} if sparsity else {}), json)
+        _inspect_logs(files, reading, picture, sparsity, json)
     elif len(files) == 1:
-        refuse_flags("a policy", sparsity=sparsity or None, **reading)
+        refuse_flags("a policy", sparsity=sparsity or None, output=picture, **reading)
         if at is None:
             refuse_flags("a summary without --at", t=t, allowed=allowed)
         policy = load(files[0], allowed=optional_function(allowed))
@@ -132,6 +134,30 @@ def inspect(
         )
     else:
         raise ValueError("inspect takes logs or one policy; give the policy by itself")
+
+
+def _inspect_logs(
+    files: list[Path], reading: dict[str, Any], picture: Path | None, sparsity: bool, json: bool
+) -> None:
+    try:
+        data = read_log(files, **with_functions(reading, Path()))
+    except MissingRoles:
+        data = None
+    if data is None or picture is not None:
+        with closing(open_columns(files[0], reading.get("names"), reading.get("sheet"))) as table:
+            signals = signals_of(table)
+        if not signals:
+            raise table.column_error("no column holds numbers")
+        if picture is not None:
+            save_figure(plot_signals(signals), picture)
+    if data is None:
+        propose(table, signals, files, reading, json)
+        return
+    findings = diagnose(data).in_words()
+    found = {
+        "diagnosis": findings if findings or json else "no feedback, hidden state, oversampling or outliers"
+    }
+    show(describe_log(data) | found | ({"sparsity": describe_sparsity(data)} if sparsity else {}), json)
 
 
 def plot(

@@ -40,7 +40,8 @@ def check_safety(
     period = policy.settings.get("guard_period") or safe.report["dt"]
     period = period if dt is None else as_number("dt", dt)
     duration = min(safe.horizon or safe.report["sweeps"] * safe.report["dt"], policy.horizon or math.inf)
-    steps = max(1, min(int(duration / period + 1e-6), _MOST_STEPS))
+    steps = max(1, int(duration / period + 1e-6))
+    steps = steps if safe.horizon else min(steps, _MOST_STEPS)
     kept, arrived, failed, paths = _attack(policy, safe, problem, states, period, steps)
     is_late = ~arrived & ~failed & (problem.target is not None)
     return SafetyCheck(
@@ -65,7 +66,8 @@ def _attack(
     """Each period, the disturbance that leaves the safe set's best Q lowest. A path ends well outside the box."""
     per_time = _FINER * safe.report["substeps"] / safe.report["dt"]
     model = dataclasses.replace(
-        model_of(problem, time_step(dt, per_time)), target_scale=safe.report["target_scale"]
+        model_of(problem, time_step(dt, per_time), safe.report["limit_units"]),
+        target_scale=safe.report["target_scale"],
     )
     law = safe.free_law
     assert isinstance(law, SafetyLaw)

@@ -51,7 +51,8 @@ def check(
 
     A trajectory runs to the horizon, to its end, or until what it will still earn can be foreseen from its rate.
     Any disturbance is the worst by the policy's values. For a `SafetyProblem`, pass a guarded policy or the safe
-    set: it promises the set's value, and earns the least clearance that it keeps.
+    set: it promises the set's value, and earns the least clearance that it keeps. The defaults are then 512 starts that
+    the set contains, and the guard's period.
 
     Args:
         starts: `[B, d]`; by default the problem's, or else 64 drawn from the box.

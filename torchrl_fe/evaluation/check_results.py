@@ -71,7 +71,8 @@ class SafetyCheck(Check):
         if (self.ended | self.unfinished).any():
             arrivals = f" {int(self.ended.sum())} reach the target."
         return (
-            f"Under the worst disturbance, {int(self.violated.sum())} of {len(self.starts)} start(s) break the "
+            f"Under the worst disturbance for {self.dt * (self.paths.shape[1] - 1):.3g} units of time, "
+            f"{int(self.violated.sum())} of {len(self.starts)} start(s) break the "
             f"clearance.{arrivals} The lowest value is promised {self.promised.min():.3g}, and kept "
             f"{self.earned.min():.3g}."
         )

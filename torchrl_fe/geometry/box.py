@@ -87,7 +87,7 @@ class Box:
                 column.sub_(low).remainder_(high - low + 1).add_(low)
         return states
 
-    def room_to_limits(self, states: Tensor, units: Tensor) -> Tensor:
+    def room_to_limits(self, states: Tensor, units: Tensor | Sequence[float]) -> Tensor:
         """`[B]`: how far each is from the nearest limit, in `units` `[d]`, and negative beyond one."""
         room = torch.full_like(states[:, 0], torch.inf, dtype=torch.float64)
         for column, (low, high), faces, unit in zip(states.T, self._ends, self.faces, units, strict=True):

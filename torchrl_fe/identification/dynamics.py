@@ -24,6 +24,9 @@ _NEAREST = 8  # rows that a residual is drawn from
 _NEAREST_IN_NOISE = 48  # where nearness says nothing of it
 _PROBES = 512
 _STEPS_AHEAD = 10
+_MOST_STEPS_AHEAD = 3000
+_BARELY = 0.1  # changes of state, in standard deviations
+_CLEARLY = 0.3
 _EXACT = 0.05  # ten-step errors
 _ROUGH = 0.5
 _IRRELEVANT = 0.02  # of an output's spread, that an axis must be able to cause
@@ -64,16 +67,28 @@ class FittedDynamics(LogSimulator):
             self._kinked = kinked if kinked.error < 0.9 * fit.errors[-1] else None
         self._size = max(fit.sizes if self._kinked is None else fit.sizes[:-1])
         self._weights = weights[: self._size] * torch.nn.functional.pad(~stands, (0, 1), value=True)
-        self._keep_residuals(relevance, torch.nn.functional.pad(real_share, (0, 1), value=1.0), backend)
+        real_share = torch.nn.functional.pad(real_share, (0, 1), value=1.0)
+        self._keep_residuals(relevance, real_share, backend)
+        steps = _STEPS_AHEAD
+        self.error, change = self._held_out_error(steps)
+        is_slow = self._is_rough and change < _BARELY
+        if is_slow:  # the drift may then lie wholly in rare ticks of a sensor, which a robust fit passes over
+            many = some_of(~data.terminated & ~study.held_out, _MOST_ROWS)
+            self._weights[:, :-1] = ridge(self.design(many), study.moves(many))
+            self._keep_residuals(relevance, real_share, backend)
+            while change < _CLEARLY and 4 * steps < min(len(data) / 5, _MOST_STEPS_AHEAD):
+                steps *= 4
+                self.error, change = self._held_out_error(steps)
         self._keep_arrivals(relevance, backend)
-        self.error = self._held_out_error()
-        self.is_exact = self.error < _EXACT
+        self.is_exact = self.error < _EXACT and not is_slow
         self._coverage = Coverage(study, self._arrivals, quadratic, self.is_exact)
         self.doubt = None
-        if self.error > _ROUGH and not self._misses_are_noise:
-            self.doubt = (
-                f"the model of the log misses {self.error:.0%} of the change over {_STEPS_AHEAD} steps"
-            )
+        if self._is_rough:
+            self.doubt = f"the model of the log misses {self.error:.0%} of the change over {steps} steps"
+
+    @property
+    def _is_rough(self) -> bool:
+        return self.error > _ROUGH and not self._misses_are_noise
 
     def step(self, states: Tensor, actions: Tensor, draws: Tensor) -> Prediction:
         coding = self.study.coding
@@ -198,17 +213,20 @@ class FittedDynamics(LogSimulator):
         weights = relevance * relevance.new_tensor(self.axes.metric.weights)
         return dataclasses.replace(self.axes.metric, weights=tuple(weights.tolist()))
 
-    def _held_out_error(self) -> float:
-        """Of the regression alone, under the logged actions; over one step where the log holds no trajectories."""
+    def _held_out_error(self, steps: int) -> tuple[float, float]:
+        """Of the regression alone under the logged actions, as a share of the change of state; and that change.
+
+        It is over one step where the log holds no trajectories.
+        """
         study = self.study
         data = study.data
         paths = [some_of(study.held_out & ~data.terminated, _PROBES)]
-        while study.sequences.are_runs and len(paths) < _STEPS_AHEAD:
+        while study.sequences.are_runs and len(paths) < steps:
             following = study.sequences.following[paths[-1]]
             goes_on = (following >= 0) & ~data.terminated[following]
             if goes_on.sum() < _PROBES // 16:
                 break
-            paths = [rows[goes_on] for rows in (*paths, following)]
+            paths = [*paths, following] if goes_on.all() else [rows[goes_on] for rows in (*paths, following)]
         starts = states = data.states[paths[0]].double()
         for rows in paths:
             states = self.axes.confine(states + self.predicted(states, rows)[:, :-1])
@@ -217,7 +235,9 @@ class FittedDynamics(LogSimulator):
         miss, change = (metric.separation(metric.wrap(each), truth).mean() for each in (states, starts))
         # Two readings differ by their noise, which is neither a miss nor a change.
         noise = 2 * (self.sensor_noise * self.sensor_noise.new_tensor(metric.weights)).square().sum()
-        return math.sqrt(float((miss - noise).clamp(min=0) / (change - noise).clamp(min=1e-300)))
+        return math.sqrt(float((miss - noise).clamp(min=0) / (change - noise).clamp(min=1e-300))), math.sqrt(
+            change
+        )
 
 
 def _relevance(study: Study) -> Tensor:

@@ -67,7 +67,7 @@ def identify(
     require_transitions(data)
     seed = as_count("seed", seed, least=0)
     discount = discount_for_steps(gamma, usual_duration(data.durations, data.terminated))
-    data, step_reward = with_reward_function(data, reward)
+    data, step_reward = with_reward_function(data, reward, periods)
     study = Study(without(find_outliers(data), data), periods)
     data = study.data
     examination = Examination(study, step_reward)

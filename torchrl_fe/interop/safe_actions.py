@@ -47,7 +47,7 @@ class SafeActions(gymnasium.Wrapper):
             else np.reshape(action, self._listed.shape[1:])
         )
         chosen = self._filtered(self._state(self._observation), proposed, self._steps)
-        intervened = not np.array_equal(chosen, proposed)
+        intervened = not np.allclose(chosen, proposed, rtol=1e-6, atol=0)  # a float32 limit may be clipped
         if intervened and self._is_discrete:
             action = space.start + int(
                 (self._listed == chosen).reshape(len(self._listed), -1).all(1).argmax()

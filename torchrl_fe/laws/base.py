@@ -76,7 +76,7 @@ class ConstrainedLaw(Law):
             raise ValueError(
                 f"no action is allowed at the state {states[stuck][0].tolist()}; allow at least one there"
             )
-        return q.argmax(1)
+        return self.law.choose(states, q, running)
 
 
 def times_of(t: Time, rows: Tensor | slice) -> Time:

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchrl_fe.laws.base import Law, Time
+from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.memory import Memory
+from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.laws.safety import SafetyLaw
 
 
@@ -14,7 +16,6 @@ class Filter(NamedTuple):
 
     law: SafetyLaw
     is_held: bool  # whether the period is longer than the law's time step
-    is_timed: bool = True  # if not, an export reads it at time 0
 
     def apply(self, states: Tensor, proposed: Tensor, t: Time) -> Tensor:
         return self.law.filter(states, proposed, t, self.is_held)
@@ -32,3 +33,10 @@ class Controller(NamedTuple):
     memory: Memory | None = None
     filter: Filter | None = None
     takes_proposal: bool = False  # whether the filter gets the caller's action, in place of the law's
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether the law gives numbers, and not one of `actions`."""
+        law = self.law
+        steers = isinstance(law, MeshLaw) and law.steering is not None
+        return not self.takes_mask and (steers or (isinstance(law, CloneLaw) and law.imitation.is_continuous))

@@ -1,7 +1,9 @@
 """How safe each action is, and the filter that follows from that."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,10 @@ from torchrl_fe.laws.base import Law, Time
 from torchrl_fe.laws.mesh import corners_in_time
 
 ABSENT = 1e30  # stands for the clearance where there is none, and its negative for the target's function
-DOUBT = 0.25  # of the second differences, by which a sharp bend may be misread
+DOUBT = 0.6  # of the second differences, by which a sharp bend may be misread
+JUMP = 10.0  # margins; a second difference beyond this is a jump, which may lie anywhere in its cell
+SAME_ACTION = 1e-6  # of the actions' range
+ROUND_ENOUGH = 0.97  # a polygon of 16 corners reaches this share of its circle
 
 
 class Reading(NamedTuple):
@@ -64,7 +69,8 @@ class SafetyLaw(Law):
                 losses += (corners.mean(slopes) * beyond[:, axis, None]).clamp_(max=0)
             bends += (above + below - 2 * found).abs() * (span == 2)[..., None]
         values = corners.mean(corrected).clamp(*found.aminmax(dim=1))
-        return Reading(values + losses, DOUBT * corners.mean(bends))
+        bend = corners.mean(bends)
+        return Reading(values + losses, DOUBT * bend + (bend - JUMP * self.margin).clamp(min=0))
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
         return self.read(states, t).values[:, :-2]
@@ -79,28 +85,55 @@ class SafetyLaw(Law):
         return (combined(found - doubts) >= self.margin) & is_known
 
     def filter(self, states: Tensor, proposed: Tensor, t: Time, is_held: bool = False) -> Tensor:
-        """`[B, c]`. Between the listed actions, Q is taken to fall as fast as it does anywhere among them."""
+        """`[B, c]`. A proposal is safe if the nearest listed action is, and the next ones on its side of that."""
         found, doubts = (field[:, : len(self.actions)] for field in self.read(states, t, is_held))
-        low, high = self.actions.aminmax(dim=0)
-        proposed = proposed.clamp(low, high)
+        proposed = self._within_range(proposed)
         scaled = self.actions / self.widths
-        trusted = found - doubts
-        slopes = ((found[:, :, None] - found[:, None]) * self.nearness).amax((1, 2))
-        distances = (proposed[:, None] / self.widths - scaled).norm(dim=2)
-        is_safe = (trusted - slopes[:, None] * distances).amax(1) >= self.margin
-        return proposed.where(is_safe[:, None], self.actions[found.argmax(1)])
+        gaps = proposed[:, None] / self.widths - scaled
+        distances = gaps.norm(dim=2)
+        nearest = distances.argmin(1)
+        offsets = proposed / self.widths - scaled[nearest]
+        is_on_its_side = ((scaled - scaled[nearest, None]) * offsets[:, None]).sum(2) > SAME_ACTION
+        counts = (is_on_its_side & (distances < self.spacing)).scatter_(1, nearest[:, None], True)
+        is_unsafe = (counts & (found - doubts < self.margin)).any(1, keepdim=True)
+        return self.actions[found.argmax(1)].where(is_unsafe, proposed)
 
-    @property
+    def _within_range(self, proposed: Tensor) -> Tensor:
+        """In the box round the list, and no further out than some listed action, which rounds off a ball."""
+        proposed = proposed.clamp(*self.actions.aminmax(dim=0))
+        centre = self.actions.mean(0)
+        offsets = (proposed - centre) / self.widths
+        reach = (offsets @ ((self.actions - centre) / self.widths).T).amax(1, keepdim=True)
+        size = offsets.square().sum(1, keepdim=True)
+        return (centre + (proposed - centre) * reach / size).where(
+            reach < ROUND_ENOUGH * size - SAME_ACTION, proposed
+        )
+
+    @cached_property
     def widths(self) -> Tensor:
         """`[c]`: the unit of each number of an action."""
         low, high = self.actions.aminmax(dim=0)
         return (high - low).where(high > low, 1)
 
-    @property
-    def nearness(self) -> Tensor:
-        """`[m, m]`: 1 over the distance between two actions, and 0 from one to itself."""
-        scaled = self.actions / self.widths
-        return (scaled[:, None] - scaled).norm(dim=2).reciprocal().nan_to_num(posinf=0)
+    @cached_property
+    def spacing(self) -> float:
+        """The widest gap in the list: the longest edge of its minimum spanning tree, in `widths`."""
+        scaled = (self.actions / self.widths).cpu()
+        gaps = torch.full_like(scaled[:, 0], math.inf)
+        is_joined = torch.zeros_like(gaps, dtype=torch.bool)
+        widest = 0.0
+        joining = 0
+        for _ in range(len(scaled) - 1):
+            is_joined[joining] = True
+            gaps = gaps.minimum((scaled - scaled[joining]).norm(dim=1)).masked_fill(is_joined, math.inf)
+            joining = int(gaps.argmin())
+            widest = max(widest, float(gaps[joining]))
+        return widest
+
+    @cached_property
+    def from_the_start(self) -> "SafetyLaw":
+        """The law that always looks the whole horizon ahead."""
+        return dataclasses.replace(self, table=self.table[-1:], horizon=None)
 
 
 def combined(columns: Tensor, among: Tensor | None = None) -> Tensor:

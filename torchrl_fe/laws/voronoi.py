@@ -12,6 +12,8 @@ from torchrl_fe.kernels import reference, resolve_backend
 from torchrl_fe.laws.base import Law, Time
 from torchrl_fe.models.predictors import Displacement, Predictor
 
+EQUAL = 2e-15  # of a value
+
 
 @dataclass(frozen=True)
 class VoronoiLaw(Law):
@@ -43,6 +45,11 @@ class VoronoiLaw(Law):
         if isinstance(layer, int) and self._low_latency is not None:
             return self._low_latency(layer, states)
         return self.q_values_from(states, *self.predictor.sites.search(states), t)
+
+    def choose(self, states: Tensor, q: Tensor, running: Tensor | None = None) -> Tensor:
+        """Two means of the same numbers differ by rounding, and count as equal."""
+        best = q.amax(1, keepdim=True)
+        return q.minimum(best.sub(best.abs(), alpha=EQUAL)).argmax(1)
 
     def q_values_from(self, states: Tensor, found: Tensor, separations: Tensor, t: Time) -> Tensor:
         """`q_values`, given the search of the sites."""

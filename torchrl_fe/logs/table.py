@@ -3,8 +3,9 @@
 import shlex
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,6 +57,27 @@ class Table:
         if self._occurrences[name] > 1:
             raise self.error(f"several columns are called {name!r}; rename or remove all but one")
         return self.load(name)
+
+    def renamed(self, names: Sequence[str]) -> "Table":
+        """With a new name for each column, in order."""
+        if len(names) != len(self.names):
+            raise self.column_error(
+                f"{option('names')} has {len(names)} name(s) for {len(self.names)} columns"
+            )
+        old = dict(zip(names, self.names, strict=True))
+
+        def by_new_name(read: Any) -> Any:
+            return read and (lambda name, *more: read(old[name], *more))
+
+        return replace(
+            self,
+            names=list(names),
+            has_header=True,
+            load=by_new_name(self.cells),
+            spelled=by_new_name(self.spelled),
+            peek=by_new_name(self.peek),
+            units={name: self.units.get(was, "") for name, was in old.items()},
+        )
 
     def error(self, problem: str) -> ValueError:
         """An error that names the file."""

@@ -77,7 +77,7 @@ def estimate_return(
         )
         require_function("policy", policy)
     policy = learn(data, **options) if is_learned else policy
-    data, reward = with_reward_function(data, options.get("reward"))
+    data, reward = with_reward_function(data, options.get("reward"), options.get("periods"))
     data = with_early_stops_as_ends(without(find_outliers(data), data))
     study = _study_for(policy, data, options.get("periods"))
     limit = policy.steps if getattr(policy, "horizon", None) else math.inf

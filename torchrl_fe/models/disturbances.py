@@ -13,6 +13,8 @@ from torchrl_fe.models.interval import Interval, levels_and_interval
 from torchrl_fe.models.point_sets import as_points
 from torchrl_fe.models.user_functions import takes_time, with_time
 
+_USUAL_NAMES = ("d", "disturbance")
+
 
 class Disturbances:
     """A list `[k]` or `[k, q]`, beside actions of the shape `action_shape`. None stands for one that is 0."""
@@ -56,11 +58,12 @@ class Disturbances:
             raise ValueError(f"{name} must take the disturbance after the action, as in (x, u, d)")
 
     def _is_taken_by(self, function: Any, count: int) -> bool:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters
-        names = [name for name in parameters if name != "t"]
-        if self._is_absent:  # a further parameter with a default is then the function's own
-            names = [name for name in names if parameters[name].default is inspect.Parameter.empty]
-        return len(names) != count
+        """A parameter with a default is the function's own, unless its name says otherwise."""
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        given = [each for each in parameters if each.default is each.empty or each.name in _USUAL_NAMES]
+        return sum(each.name != "t" and each.kind != each.VAR_KEYWORD for each in given) > count or any(
+            each.kind == each.VAR_POSITIONAL for each in given
+        )
 
     def _rewired(self, function: Any, count: int, inputs: Callable[[Tensor], list[Tensor]]) -> Any:
         if function is None:

@@ -7,17 +7,18 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from torchrl_fe.export import export
+from torchrl_fe.export import Budget, export
 from torchrl_fe.interop import adapters
 from torchrl_fe.interop.runner import Runner
+from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.base import ConstrainedLaw, Law, Time, times_of
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.memory import Memory
-from torchrl_fe.models.constraints import Allowed, on_observations
+from torchrl_fe.models.constraints import Allowed, on_observations, permitted
 from torchrl_fe.models.user_functions import require_function
 from torchrl_fe.policies.module import TensorsAndSettings
 from torchrl_fe.support.archives import POLICY_FILE, Archive, write_archive
-from torchrl_fe.support.checks import as_floats, as_states
+from torchrl_fe.support.checks import as_floats, as_states, refuse_options
 from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.outputs import FilePath
 
@@ -54,6 +55,7 @@ class Policy(TensorsAndSettings):
 
     kind: ClassVar[str]  # its name in a file
     _allowed: Allowed | None = None
+    _table: ActionTable | None = None  # that it acts by, while a compact export is scored
     action_space: Any = None  # a Gymnasium space, for `predict`
     actions: Tensor
     bounds: Tensor
@@ -150,14 +152,44 @@ class Policy(TensorsAndSettings):
             self.kind, dict(self.named_buffers()), {"settings": self.settings, "report": self.report}
         )
 
-    def export(self, path: FilePath, *, precision: str = "float32") -> None:
-        """Write an ONNX controller, which takes `state` `[B, d]` and gives `action`, `value`, `q_values`, `valid`.
+    def export(
+        self,
+        path: FilePath,
+        *,
+        precision: str = "float32",
+        max_bytes: int | None = None,
+        score: Callable[[Any], Any] | None = None,
+    ) -> dict[str, Any]:
+        """Write a controller in C, with its header, or in ONNX, as the name ends. Returns a report of what it needs.
 
         Args:
             precision: the type of its inputs, "float32" or "float64".
+            max_bytes: of flash, for C. If the policy is larger, a compact table of its actions is written.
+            score: `policy -> number`, such as a mean return. The report then gives it for both of them.
         """
+        return self._export(self.controller, path, precision, max_bytes, score)
+
+    def _export(
+        self, controller: Callable[[], Controller], path: FilePath, precision: str, max_bytes: Any, score: Any
+    ) -> dict[str, Any]:
         self._require_only_data("exported")
-        export(self.controller(), path, precision)
+        if max_bytes is None:
+            refuse_options("applies only with max_bytes", score=score)
+            return export(controller(), path, precision, None)
+        if score is not None and not callable(score):
+            raise ValueError(f"score must be a function of a policy, got {score!r:.80}")
+        scored = score and (lambda table: float(score(self._acting_by(table))))
+        return export(controller(), path, precision, Budget(max_bytes, self._unconstrained().decide, scored))
+
+    def _acting_by(self, table: ActionTable | None) -> Self:
+        twin = copy.copy(self)
+        twin._table = table
+        return twin
+
+    def _unconstrained(self) -> "Policy":
+        twin = copy.copy(self)
+        twin._allowed = None
+        return twin
 
     def controller(self) -> Controller:
         """What an export is written from."""
@@ -168,6 +200,8 @@ class Policy(TensorsAndSettings):
 
     def _require_only_data(self, use: str) -> None:
         """A file would silently lose a constraint that the policy was not made with."""
+        if self._table is not None:
+            raise ValueError(f"the compact form of a policy is only for scoring, and cannot be {use}")
         if self._allowed is not None and not self.constrained:
             raise ValueError(f"the function given to obeying cannot be {use}; make the policy with allowed=")
 
@@ -187,6 +221,14 @@ class Policy(TensorsAndSettings):
 
     def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
         """`act` for a batch that is known to be valid. Only constraints make it wait for the device."""
+        if self._table is None:
+            return self._decide(states, t, running)
+        mask = self.mask
+        return self._table.decide(
+            states, t, None if mask is None else permitted(mask, states, len(self.actions), t)
+        )
+
+    def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
         law = self.law
         return self.actions.index_select(0, law.choose(states, law.q_values(states, t), running))
 

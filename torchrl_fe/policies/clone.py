@@ -55,7 +55,7 @@ class ClonePolicy(VoronoiPolicy):
     def is_continuous(self) -> bool:
         return self.settings["clone"]["is_continuous"] and self._allowed is None
 
-    def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+    def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
         if self._allowed is not None:
-            return super().decide(states, t, running)
+            return super()._decide(states, t, running)
         return self._derived().imitation.actions(states)

@@ -76,10 +76,10 @@ class Lookahead(Policy):
     def is_continuous(self) -> bool:
         return self.policy.is_continuous and self._allowed is None
 
-    def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+    def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
         """A continuous action competes with the levels."""
         if not self.is_continuous:
-            return super().decide(states, t, running)
+            return super()._decide(states, t, running)
         own = self.policy.decide(states, t)
         law = self.free_law
         if not isinstance(law, _LookaheadLaw):

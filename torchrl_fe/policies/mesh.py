@@ -105,10 +105,10 @@ class MeshPolicy(Policy):
     def is_continuous(self) -> bool:
         return "commands" in self._buffers and self._allowed is None
 
-    def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+    def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
         if self.is_continuous:
             return self._derived().commands(states, t).view(-1, *self.actions.shape[1:])
-        return super().decide(states, t, running)
+        return super()._decide(states, t, running)
 
     def is_feasible(self, x: Any, t: Any = 0) -> Tensor:
         """Whether the task can be done from each state. Where it cannot, `value` is -inf."""

@@ -74,7 +74,7 @@ class TensorsAndSettings(torch.nn.Module):
     def __copy__(self) -> Self:
         """Shares the tensors and what is derived from them, until either module moves or loads."""
         twin = type(self).__new__(type(self))
-        vars(twin).update(vars(self), _buffers=dict(self._buffers))
+        vars(twin).update(vars(self), _buffers=dict(self._buffers), _modules=dict(self._modules))
         return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -1,14 +1,15 @@
 """What `solve_safety` gives: a set, and a filter that keeps any controller inside it."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.export import export
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.base import Law, Time, times_of
 from torchrl_fe.laws.controller import Controller, Filter
 from torchrl_fe.laws.safety import SafetyLaw
@@ -78,6 +79,7 @@ class SafeSet(Policy):
 
         Args:
             dt: the control period, which may be up to `report["longest_period"]`; by default `report["dt"]` or less.
+            t: the time, which matters only to a set that has a target or depends on the time.
         """
         chosen = self.filter_for(dt)
         states, batch = self._as_states("x", x)
@@ -112,10 +114,21 @@ class SafeSet(Policy):
             state,
         )
 
-    def export(self, path: FilePath, *, precision: str = "float32", dt: float | None = None) -> None:
+    def export(
+        self,
+        path: FilePath,
+        *,
+        precision: str = "float32",
+        max_bytes: int | None = None,
+        score: Callable[[Any], Any] | None = None,
+        dt: float | None = None,
+    ) -> dict[str, Any]:
         """Write the filter for the control period `dt`. It also takes the `proposed` action."""
-        self._require_only_data("exported")
-        export(self.controller()._replace(filter=self.filter_for(dt), takes_proposal=True), path, precision)
+        chosen = self.filter_for(dt)
+        controller = self.controller()._replace(
+            law=chosen.law, horizon=chosen.law.horizon, filter=chosen, takes_proposal=True
+        )
+        return self._export(lambda: controller, path, precision, max_bytes, score)
 
     def filter_for(self, dt: float | None) -> Filter:
         """The plain data of the filter for a control period."""
@@ -127,7 +140,8 @@ class SafeSet(Policy):
                 f"dt = {period:g} is longer than {longest:g}, for which this set knows what an action does; "
                 f"act more often, or solve with dt={period:g}"
             )
-        return Filter(self._derived(), period > _ROUNDING * own)
+        law = self._derived()
+        return Filter(law if self.is_timed else law.from_the_start, period > _ROUNDING * own)
 
     def as_proposed(self, name: str, given: Any, batch: torch.Size) -> Tensor:
         """`[B, c]`, checked."""
@@ -175,7 +189,7 @@ class Guarded(Policy):
     def free_law(self) -> Law:
         return (self.inner if isinstance(self.inner, Policy) else self.safe).free_law
 
-    def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+    def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
         if isinstance(self.inner, Policy):
             proposed = (
                 self.inner.obeying(self._allowed).decide(states, t, running).double().view(len(states), -1)
@@ -183,7 +197,7 @@ class Guarded(Policy):
         else:
             proposed = self.safe.as_proposed("the policy's action", self._called(states, t), states.shape[:1])
         chosen = self.safe.filter_for(self.settings["guard_period"])
-        actions = chosen.apply(states[:, : self.observed], proposed, t if self.safe.is_timed else 0.0)
+        actions = chosen.apply(states[:, : self.observed], proposed, t)
         return actions.view(-1, *self.actions.shape[1:])
 
     def _called(self, states: Tensor, t: Time) -> Any:
@@ -194,9 +208,17 @@ class Guarded(Policy):
     def controller(self) -> Controller:
         assert isinstance(self.inner, Policy)
         chosen = self.safe.filter_for(self.settings["guard_period"])
-        return self.inner.controller()._replace(
-            horizon=self.horizon, filter=chosen._replace(is_timed=self.safe.is_timed)
-        )
+        return self.inner.controller()._replace(horizon=self.horizon, filter=chosen)
+
+    def _acting_by(self, table: ActionTable | None) -> Self:
+        assert isinstance(self.inner, Policy)
+        twin = copy.copy(self)
+        twin.inner = self.inner._acting_by(table)
+        return twin
+
+    def _unconstrained(self) -> Policy:
+        assert isinstance(self.inner, Policy)
+        return self.inner._unconstrained()
 
     def archive(self) -> Archive:
         assert isinstance(self.inner, Policy)

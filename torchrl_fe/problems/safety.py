@@ -64,8 +64,8 @@ class SafetyProblem:
         return rebuilt(self, SafetyProblem, changes)
 
 
-def model_of(problem: SafetyProblem, time_step: TimeStep) -> SafetyModel:
-    """Of joint actions."""
+def model_of(problem: SafetyProblem, time_step: TimeStep, limit_units: Sequence[float]) -> SafetyModel:
+    """Of joint actions. On each axis, the room to a "limit" face is measured in `limit_units`."""
     domain = problem.domain
     walled = Box(domain.low, domain.high, "wall", domain.integer)
     adversary = problem.adversary
@@ -75,7 +75,7 @@ def model_of(problem: SafetyProblem, time_step: TimeStep) -> SafetyModel:
     stated = clearance_function("clearance", problem.clearance)
 
     def with_limits(x: Tensor, t: Tensor | None = None) -> Tensor:
-        room = domain.room_to_limits(x, x.new_ones(domain.dimension))
+        room = domain.room_to_limits(x, limit_units)
         return (
             room if stated.function is None else room.minimum(stated.at(0.0 if t is None else float(t[0]))(x))
         )

@@ -19,7 +19,7 @@ from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.laws.safety import SafetyLaw
 from torchrl_fe.laws.stepwise import StepwiseLaw
-from torchrl_fe.laws.voronoi import VoronoiLaw
+from torchrl_fe.laws.voronoi import EQUAL, VoronoiLaw
 
 _WRITERS: dict[type, Any] = {
     MeshLaw: mesh_values,
@@ -104,14 +104,16 @@ def _best_actions(
         blank[:] = np.iinfo(actions.dtype).max
     law = controller.law
     numbers = None
-    if isinstance(law, CloneLaw) and law.imitation.is_continuous:
+    if controller.is_continuous and isinstance(law, CloneLaw):
         numbers = commands(law.imitation, states.double())
-    elif isinstance(law, MeshLaw) and law.steering is not None:
+    elif controller.is_continuous:
         steer: Any = stepwise_commands if isinstance(law, StepwiseLaw) else mesh_commands
         numbers = steer(law, states.double(), times)
     if numbers is not None:
         numbers = numbers if actions.dtype.kind == "f" else (numbers + 0.5).floor()
         numbers = numbers.where(valid.unsqueeze(1), blank.reshape(1, -1))
         return numbers.reshape(-1, *actions.shape[1:]).to(actions.dtype)
+    if isinstance(law, VoronoiLaw):
+        q = q.minimum(q.amax(1, True) - graph.op("Abs", q.amax(1, True)) * EQUAL)
     best = graph.op("ArgMax", q, axis=1, keepdims=0, dtype=np.int64)
     return graph.constant(np.concatenate([actions, blank])).take(best.where(valid, len(actions)))

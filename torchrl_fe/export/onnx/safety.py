@@ -5,7 +5,7 @@ import numpy as np
 from torchrl_fe.export.onnx.graph import Graph, Value
 from torchrl_fe.export.onnx.mesh import corners_in_time, in_cells
 from torchrl_fe.laws.controller import Filter
-from torchrl_fe.laws.safety import DOUBT, SafetyLaw
+from torchrl_fe.laws.safety import DOUBT, JUMP, ROUND_ENOUGH, SAME_ACTION, SafetyLaw
 
 
 def safety_values(
@@ -22,16 +22,23 @@ def filtered(chosen: Filter, states: Value, proposed: Value, times: Value | None
     """`SafetyLaw.filter`."""
     law = chosen.law
     graph = states.graph
-    if law.horizon is not None and (times is None or not chosen.is_timed):
-        times = states.take(0, 1) * 0
-    found, doubts = (
-        field.take(range(len(law.actions)), 1) for field in _read(law, states, times, chosen.is_held)
-    )
-    actions, widths, nearness = (field.cpu().numpy() for field in (law.actions, law.widths, law.nearness))
+    m = len(law.actions)
+    found, doubts = (field.take(range(m), 1) for field in _read(law, states, times, chosen.is_held))
+    actions, widths = (field.cpu().numpy() for field in (law.actions, law.widths))
     proposed = proposed.maximum(actions.min(0)).minimum(actions.max(0))
-    slopes = ((found.unsqueeze(2) - found.unsqueeze(1)) * nearness).amax(2).amax(1, True)
+    centre = actions.mean(0)
+    outwards = (proposed - centre) / widths
+    reach = (outwards.unsqueeze(1) * ((actions - centre) / widths)).sum(2).amax(1, True)
+    size = (outwards * outwards).sum(1, True)
+    shrunk = (proposed - centre) * reach / size.maximum(SAME_ACTION) + centre
+    proposed = shrunk.where(reach < size * ROUND_ENOUGH - SAME_ACTION, proposed)
     gaps = (proposed.unsqueeze(1) - actions) / widths
-    is_unsafe = (found - doubts - slopes * graph.op("Sqrt", (gaps * gaps).sum(2))).amax(1, True) < law.margin
+    distances = graph.op("Sqrt", (gaps * gaps).sum(2))
+    nearest = graph.op("ArgMax", 0 - distances, axis=1, keepdims=1, dtype=np.int64)
+    own = graph.constant(actions / widths).take(nearest)
+    sides = ((0 - own + actions / widths) * (proposed.unsqueeze(1) / widths - own)).sum(2)
+    counts = ((sides > SAME_ACTION) & (distances < law.spacing)) | (nearest - np.arange(m)).equals(0)
+    is_unsafe = (found - doubts).where(counts, np.inf).amin(1, True) < law.margin
     safest = graph.op("ArgMax", found, axis=1, keepdims=0, dtype=np.int64)
     return graph.constant(actions).take(safest).where(is_unsafe, proposed)
 
@@ -67,6 +74,8 @@ def _read(law: SafetyLaw, states: Value, times: Value | None, is_held: bool) -> 
             column = states.take([axis], 1)
             inside = column.maximum(float(mesh.domain.low[axis])).minimum(float(mesh.domain.high[axis]))
             losses = losses + (corners.mean(slopes) * (column - inside) / float(mesh.widths[axis])).minimum(0)
-        bends = bends + graph.op("Abs", above + below - found * 2) * (span - 1).unsqueeze(2)
+        second = (above + below - found * 2) * (span - 1).unsqueeze(2)
+        bends = bends + graph.op("Abs", second)
     values = corners.mean(corrected).maximum(found.amin(1)).minimum(found.amax(1))
-    return values + losses, corners.mean(bends) * DOUBT
+    bend = corners.mean(bends)
+    return values + losses, bend * DOUBT + (bend - JUMP * law.margin).maximum(0)

@@ -1,6 +1,7 @@
 """Decides which columns of a table serve which role."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torchrl_fe.logs.columns.names import NameIndex, in_numbered_order, plain, u
 from torchrl_fe.logs.columns.state_columns import find_next_states, find_states, pair_next_states
 from torchrl_fe.logs.table import Table, listing, option
 
-Columns = str | Sequence[str] | None
+Columns = str | int | Sequence[str | int] | None
 Roles = dict[str, list[str]]
 
 # For each role, groups of usual names. A later group counts only if no earlier one is in the file.
@@ -25,7 +26,7 @@ _USUAL_NAMES = {
     "start": ["episodestart episodestarts isfirst isinit"],
     "episode": [
         "episodeid episodeids episodeindex episodeidx",
-        "episode episodes episodenumber episodenum episodeno ep epid",
+        "episode episodes episodenumber episodenum episodeno ep epid epsid",
         "trajectory trajectoryid traj trajid trajids",
     ],
     "stream": ["envid envids envindex envidx env", "workerid runid"],
@@ -45,11 +46,16 @@ _SINGLE_COLUMN = ("reward", "terminated", "truncated", "step", "time", "duration
 _MAY_BE_FUNCTIONS = ("reward", "terminated")
 
 
-def assign_roles(table: Table, options: Mapping[str, Any]) -> Roles:
-    """The columns of each role that the table has. Options come first, then the usual names."""
-    if not table.has_header:
-        raise table.error("the columns have no names; a log needs a header row, or named arrays in an NPZ")
-    computed = [role for role in _MAY_BE_FUNCTIONS if callable(options[role])]
+class MissingRoles(ValueError):
+    """The file is sound, but the user must say what its columns are."""
+
+
+def assign_roles(table: Table, options: Mapping[str, Any], held: Sequence[str] = ()) -> Roles:
+    """The columns of each role that the table has. Options come first, then the usual names.
+
+    The `held` columns, of a goal, join the state.
+    """
+    computed = [role for role in _MAY_BE_FUNCTIONS if callable(options[role])] + ["reward"] * bool(held)
     named = {role: given for role, given in options.items() if given is not None and role not in computed}
     index = NameIndex(table.names)
     roles = {role: _chosen(table, index, role, given) for role, given in named.items()}
@@ -63,15 +69,23 @@ def assign_roles(table: Table, options: Mapping[str, Any]) -> Roles:
             roles[role] = _usual(table, role, unused_columns(table, roles))
     if "state" not in roles:
         roles["state"] = find_states(table, unused_columns(table, roles))
+    if held:
+        roles["state"] = list(dict.fromkeys([*roles["state"], *held]))
+        _refuse_shared_columns(table, roles)
     missing = [role for role in ("state", "action", "reward") if not roles[role] and role not in computed]
     if missing:
         remedy = ", ".join(option(role) for role in missing)
         if "reward" in missing:
             remedy += (
-                ". If no reward was recorded, write a function of the batched tensors (x, u, next_x) and pass "
-                "reward=function (--reward file.py:function)"
+                f". If no reward was recorded, pass {option('hold', 'COLUMN=VALUE')}, or write a function of the "
+                "batched tensors (x, u, next_x) and pass reward=function (--reward file.py:function)"
             )
-        raise table.column_error(f"found no {' or '.join(missing)} column; pass {remedy}")
+        if not table.has_header:
+            remedy += f". There is no header, so give positions, or {option('names')}"
+        problem = (
+            f"found no {' or '.join(missing)} column; pass {remedy}. `torchrl-fe inspect` proposes a command"
+        )
+        raise MissingRoles(str(table.column_error(problem)))
     if "next_state" not in roles:
         whole_state = options["state"] is None
         roles["next_state"] = find_next_states(
@@ -95,15 +109,24 @@ def unused_columns(table: Table, roles: Roles) -> list[str]:
 
 def _as_list(given: Columns) -> list[str]:
     patterns = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise ValueError(f"a column option takes a name or a list of names, got {given!r:.80}")
-    return [str(pattern) for pattern in patterns if pattern]
+    if not all(isinstance(pattern, str | Integral) and not isinstance(pattern, bool) for pattern in patterns):
+        raise ValueError(f"a column option takes a name or a list of names or positions, got {given!r:.80}")
+    return [str(pattern) for pattern in patterns if pattern != ""]
+
+
+def one_column(table: Table, role: str, given: str) -> str:
+    """The column that an option names."""
+    found = _chosen(table, NameIndex(table.names), role, given)
+    if len(found) != 1:
+        raise table.column_error(f"{option(role)} takes one column, but {given!r} matches {listing(found)}")
+    return found[0]
 
 
 def _chosen(table: Table, index: NameIndex, role: str, given: Columns) -> list[str]:
     chosen: list[str] = []
     for pattern in _as_list(given):
-        found = index.matching(pattern)
+        is_a_position = pattern.isdecimal() and pattern not in table.names
+        found = table.names[int(pattern) :][:1] if is_a_position else index.matching(pattern)
         if not found:
             raise table.column_error(f"no column matches {pattern!r}, given as {option(role)}")
         chosen += found

@@ -10,12 +10,12 @@ import numpy as np
 
 from torchrl_fe.logs.columns.cells import variable_names
 from torchrl_fe.logs.columns.drop_outs import refuse_many
-from torchrl_fe.logs.columns.roles import Roles, assign_roles, unused_columns
+from torchrl_fe.logs.columns.roles import Roles, assign_roles, one_column, unused_columns
 from torchrl_fe.logs.columns.rows import Rows, lacks_any, read_rows
 from torchrl_fe.logs.episodes.boundaries import END_FLAGS, Episodes, find_episodes
 from torchrl_fe.logs.episodes.clock import time_steps
+from torchrl_fe.logs.episodes.holding import Goals
 from torchrl_fe.logs.episodes.ordering import in_order
-from torchrl_fe.logs.formats.opening import open_table
 from torchrl_fe.logs.recording import Recording
 from torchrl_fe.logs.table import FINAL_OBSERVATION, Table, option
 
@@ -30,15 +30,31 @@ class Part:
     roles: Roles
     rows: Rows
     episodes: Episodes
+    goals: Goals  # by the table's own names
+
+    def axis_of(self, column: str) -> int:
+        """Its place in the state."""
+        names = variable_names(self.table, self.roles["state"])
+        if column not in names:
+            raise self.table.error(f"{column!r} holds several numbers, but {option('hold')} takes one")
+        return names.index(column)
 
 
-def read_part(source: Any, options: Mapping[str, Any], time_limit: int | None) -> Part:
-    """Reads one file or object. `options` are the column options of `read_log`."""
-    with closing(open_table(source)) as table:
-        roles = assign_roles(table, options)
+def read_part(opened: Table, options: Mapping[str, Any], time_limit: int | None, hold: Goals) -> Part:
+    """Reads one table, and closes it. `options` are the column options of `read_log`."""
+    with closing(opened) as table:
+        goals: Goals = {
+            one_column(table, "hold", name): one_column(table, "hold", goal)
+            if isinstance(goal, str)
+            else goal
+            for name, goal in hold.items()
+        }
+        roles = assign_roles(
+            table, options, [*goals, *(goal for goal in goals.values() if isinstance(goal, str))]
+        )
         rows = read_rows(table, roles)
         given = {role for role, columns in options.items() if columns is not None}
-        return Part(table, roles, rows, find_episodes(table, roles, rows, time_limit, given))
+        return Part(table, roles, rows, find_episodes(table, roles, rows, time_limit, given), goals)
 
 
 def make_transitions(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from torchrl_fe.logs.formats.buffers import with_a_row_for_each_step
 from torchrl_fe.logs.formats.stored import Stored, reading, stored_table
 from torchrl_fe.logs.table import Table
 
@@ -25,7 +26,7 @@ def read_npz(path: Path) -> Table:
         }
     if not arrays:
         raise ValueError(f"{path}: the archive holds no arrays; write it with numpy.savez")
-    return stored_table(str(path), "NPZ", arrays)
+    return with_a_row_for_each_step(stored_table(str(path), "NPZ", arrays))
 
 
 def read_npy(path: Path) -> Table:

@@ -1,5 +1,6 @@
 """HDF5 files: Minari's, d3rlpy's, and flat ones such as D4RL's. Nothing outside the file is ever read."""
 
+import dataclasses
 import re
 from contextlib import ExitStack
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from torchrl_fe.logs.formats.buffers import with_a_row_for_each_step
 from torchrl_fe.logs.formats.episode_arrays import d3rlpy_arrays, early_d3rlpy_arrays, minari_arrays
 from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, reading, stored_table
 from torchrl_fe.logs.table import FINAL_OBSERVATION, Table
@@ -35,7 +37,8 @@ def read_hdf5(path: Path) -> Table:
         elif episodes := _by_episode(arrays, _MINARI):
             kind = "Minari"
             arrays = minari_arrays(str(path), episodes)
-        return stored_table(str(path), kind, arrays, left_out=left_out, close=opened.pop_all().close)
+        table = with_a_row_for_each_step(stored_table(str(path), kind, arrays, left_out=left_out))
+        return dataclasses.replace(table, close=opened.pop_all().close)
 
 
 def _arrays(file: Any) -> Arrays:
@@ -49,12 +52,12 @@ def _arrays(file: Any) -> Arrays:
             arrays[name] = Stored(0, _refuse_link)
         elif isinstance(node := file[name], h5py.Dataset):
             size = (node.size or 0) * max(8, node.dtype.itemsize)
-            arrays[name] = Stored(size, partial(_read, file, name))
+            arrays[name] = Stored(size, partial(read_dataset, node))
     return arrays
 
 
-def _read(file: Any, name: str) -> np.ndarray:
-    dataset = file[name]
+def read_dataset(dataset: Any) -> np.ndarray:
+    """Its values, if they are in the file."""
     if dataset.external or dataset.is_virtual:
         _refuse_link()
     return (dataset.asstr() if dataset.dtype.kind == "O" else dataset)[()]

@@ -6,6 +6,7 @@ import json
 import numpy as np
 
 from torchrl_fe.logs.formats.frames import series_table
+from torchrl_fe.logs.formats.rllib_batches import Record, is_a_batch, steps_of
 from torchrl_fe.logs.formats.stored import flattened
 from torchrl_fe.logs.table import CUT_OFF, Table, one_line
 from torchrl_fe.support.memory import require_memory
@@ -38,9 +39,21 @@ def json_lines_table(label: str, content: bytes) -> Table:
             ) from None
     if not records:
         raise ValueError(f"{label}: the file has no rows")
+    if all(map(is_a_batch, records.values())):
+        return _of_batches(label, records, left_out)
     names = list(dict.fromkeys(name for record in records.values() for name in record))
 
     def values(name: str) -> list[object]:
         return [record.get(name) for record in records.values()]
 
     return series_table(label, "JSON Lines", names, values, lines=np.array(list(records)), left_out=left_out)
+
+
+def _of_batches(label: str, records: dict[int, Record], left_out: dict[str, int]) -> Table:
+    batches = [steps_of(f"{label}: line {number}", record) for number, record in records.items()]
+    names = [name for name in batches[0] if all(name in batch for batch in batches)]
+
+    def values(name: str) -> list[object]:
+        return [cell for batch in batches for cell in batch[name]]
+
+    return series_table(label, "RLlib", names, values, left_out=left_out)

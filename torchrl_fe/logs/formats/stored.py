@@ -43,6 +43,13 @@ def stored_table(label: str, kind: str, arrays: Arrays, **details: Any) -> Table
     return Table(label, kind, list(arrays), load, **details)
 
 
+def matrix_table(label: str, kind: str, matrix: np.ndarray) -> Table:
+    """Its columns, which have only their positions for names."""
+    columns = matrix.reshape(len(matrix), -1).T
+    arrays = {str(position): in_memory(column) for position, column in enumerate(columns)}
+    return stored_table(label, kind, arrays, has_header=False)
+
+
 def in_memory(value: Any) -> Stored:
     """An array that is already loaded."""
     return Stored(0, lambda: unmasked(value))

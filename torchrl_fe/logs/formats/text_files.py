@@ -25,12 +25,12 @@ _MEMORY_PER_CELL = 24
 _HUNDREDS = re.compile(r"[-+]?\d{3}")
 
 
-def text_table(label: str, content: bytes) -> Table:
+def text_table(label: str, content: bytes, is_named: bool = False) -> Table:
     """The table that delimited text in UTF-8 holds."""
     if not content or content.isspace():
         raise ValueError(f"{label}: the file has no rows of numbers")
     try:
-        layout = find_layout([line.decode() for line in islice(io.BytesIO(content), _SAMPLE_LINES)])
+        layout = find_layout([line.decode() for line in islice(io.BytesIO(content), _SAMPLE_LINES)], is_named)
         body = find_body(label, content, layout)
     except csv.Error as error:
         raise ValueError(f"{label}: the table is damaged ({one_line(error)})") from None

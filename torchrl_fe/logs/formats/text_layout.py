@@ -12,6 +12,8 @@ COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|\d)")
 # With either mark, 1.002 may be about one or about a thousand.
 MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _SEPARATORS = ("\t", ";", ",", "|")
+_GROUP = re.compile(r"0\d\d(\.\d*)?")  # as follows a thousands separator
+_CLOCK = re.compile(r"time|date|step|milli|^t\b", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+\u2212]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 
 
@@ -29,8 +31,8 @@ class Layout:
     lines_above_data: int
 
 
-def find_layout(lines: list[str]) -> Layout:
-    """The layout of the table that starts with these lines."""
+def find_layout(lines: list[str], is_named: bool = False) -> Layout:
+    """The layout of the table that starts with these lines. The caller may have names for all its columns."""
     separator, rows = _split(lines)
     header_line, start = _find_header(rows)
     header = None
@@ -40,6 +42,11 @@ def find_layout(lines: list[str]) -> Layout:
         if start < len(rows) and _word_count(rows[start]) and not _number_count(rows[start]):
             units = [] if _is_comment(rows[start]) else rows[start]
             start += 1
+        body = [row for row in rows[start:] if _number_count(row)]
+        width = filled_width(body[len(body) // 2]) if body else 0
+        named = header[: filled_width(header)]
+        if width > len(header) and (is_named or _are_first_columns(named, body, separator)):
+            header = named + [str(position) for position in range(len(named), width)]
     numbers = [cell for row in rows[start:] if not _is_comment(row) for cell in row if is_number(cell)]
     marked = [cell for cell in numbers if "." in cell or "," in cell]
     shows_decimals = not all(map(MAYBE_THOUSANDS.fullmatch, marked))
@@ -150,6 +157,22 @@ def _names(header: list[str], width: int) -> list[str]:
     """numpy.savetxt puts '# ' before the header. Over a column of its own, '#' heads the row numbers."""
     names = [header[0].removeprefix("#").strip(), *header[1:]]
     return names[1:] if header[0] == "#" and filled_width(names) > width else names
+
+
+def _are_first_columns(header: list[str], body: list[list[str]], separator: str) -> bool:
+    """Whether a header is merely short. Rows also get longer when cells hold the separator, or start with a label."""
+    cells = [cell for row in body for cell in row[1:]]
+    if separator == WHITESPACE or not header[0] or _word_count(cells):
+        return False
+    if separator == "," and (not any("." in cell for cell in cells) or any(map(_GROUP.fullmatch, cells))):
+        return False
+    has_one_more = filled_width(body[0]) == len(header) + 1
+    may_be_labels = (
+        has_one_more
+        and len({row[0] for row in body}) == len(body)
+        and "." not in "".join(row[0] for row in body)
+    )
+    return not may_be_labels or _CLOCK.search(header[0]) is not None
 
 
 def _decimal_mark(marked: list[str], separator: str) -> str:

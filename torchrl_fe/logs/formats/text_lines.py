@@ -20,7 +20,7 @@ from torchrl_fe.logs.formats.text_layout import (
     is_number,
     split_line,
 )
-from torchrl_fe.logs.table import CUT_OFF
+from torchrl_fe.logs.table import CUT_OFF, option
 
 # Blocks that stay in a processor's cache.
 _BLOCK_BYTES = 1 << 18
@@ -209,8 +209,8 @@ def _require_all_cells(label: str, line: int, cells: list[str], layout: Layout, 
             "remove the line, or put in an empty cell for each missing reading"
         )
     raise ValueError(
-        f"{label}: line {line} has more cells than {reference}; name every column, put quotes around cells "
-        "that hold the separator, or split the file where its columns change"
+        f"{label}: line {line} has more cells than {reference}; name every column, there or with {option('names')}, "
+        "put quotes around cells that hold the separator, or split the file where its columns change"
     )
 
 

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
+from torchrl_fe.geometry.metrics import as_periods
 from torchrl_fe.identification.glitches import find_outliers, without
 from torchrl_fe.interop.environments import open_environments
+from torchrl_fe.logs.episodes.holding import held_round
 from torchrl_fe.methods.ferl.feeding import drive, reread
 from torchrl_fe.methods.ferl.learner import FERL
 from torchrl_fe.methods.ferl.settings import FerlSettings
@@ -103,6 +105,8 @@ def learn_ferl(
         raise ValueError(f"score must be a function of a policy, got {score!r:.80}")
     require_usable(source, exploration, learner)
     outliers = None
+    if isinstance(source, Transitions):
+        source = held_round(source, as_periods(periods, source.dimension))
     if isinstance(source, Transitions) and (method if learner is None else learner.method) != "paper":
         outliers = find_outliers(source)
         source = without(outliers, source)

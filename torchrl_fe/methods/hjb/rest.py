@@ -80,6 +80,7 @@ def _descended(search: "_Search") -> Tensor:
 def _first_rest(search: "_Search", device: torch.device) -> Rest | None:
     """By the cross-entropy method."""
     points = search.first_points
+    search.look_beside(points[:2])
     faults = search.faults(points)
     if faults[:2].min() <= 0:  # the origin or the middle, as it mostly is
         return search.rest_at(points[faults[:2].argmin()])
@@ -131,6 +132,13 @@ class _Search:
             self.rate_range = min(self.rate_range, calm_range or math.inf)
         self._widths = (self._high - self._low)[: self._dimension]
         self.crossing_rate = float((self._top_speeds / self._widths).max())
+
+    def look_beside(self, points: Tensor) -> None:
+        """Learn of any better rate close to them. With many axes, no point drawn from the whole box may have one."""
+        shape = (len(points), _SAMPLES // 4, points.shape[1])
+        sizes = torch.logspace(-4, -1, shape[1], dtype=torch.float64)[:, None]
+        moves = sizes * torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+        self.faults((points[:, None] + moves.to(points.device)).clamp(0, 1).flatten(0, 1))
 
     def is_quiet(self, states: Tensor, actions: Tensor) -> Tensor:
         """Whether no noise acts there."""

@@ -17,9 +17,9 @@ _MOST = 50.0
 
 def depth_scale(mesh: KuhnMesh, values: Tensor, unit: float) -> float:
     """How many times a negative clearance must count, for each jump to be deep enough. 1 if they all are."""
-    heights = _greatest_nearby(mesh, values, _SPREAD)
-    depths = _greatest_nearby(mesh, -values, 2 * _SPREAD)
-    is_at_the_edge = (values < 0) & (_greatest_nearby(mesh, values, 1) >= 0)
+    heights = greatest_nearby(mesh, values, _SPREAD)
+    depths = greatest_nearby(mesh, -values, 2 * _SPREAD)
+    is_at_the_edge = (values < 0) & (greatest_nearby(mesh, values, 1) >= 0)
     heights, depths = heights[is_at_the_edge], depths[is_at_the_edge]
     slopes = (heights / (_SPREAD * unit)).where(heights > depths, 0)
     is_a_cliff = slopes > _STEEP
@@ -28,7 +28,8 @@ def depth_scale(mesh: KuhnMesh, values: Tensor, unit: float) -> float:
     return min(_DEEPER * float((heights / depths)[is_a_cliff].max()), _MOST) if is_a_cliff.any() else 1.0
 
 
-def _greatest_nearby(mesh: KuhnMesh, values: Tensor, cells: int) -> Tensor:
+def greatest_nearby(mesh: KuhnMesh, values: Tensor, cells: int) -> Tensor:
+    """For each vertex, the greatest value within so many cells along every axis."""
     grid = values.view(mesh.shape)
     for axis in mesh.domain.continuous:
         count = mesh.shape[axis]

@@ -18,8 +18,12 @@ from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.monitoring import monitored
 
-_SETTLED = 0.1  # these two are in changes of the clearance over a cell
+_SETTLED = 0.1  # these four are in changes of the clearance over a cell
+_PLATEAU = 1.5
+_STILL = 1e-7
 _NEAR = 2.0
+_OF_THE_PEAK = 0.7
+_GROWTH = 1.6  # of the change, from one doubling to the next
 
 
 @dataclass(frozen=True)
@@ -65,26 +69,45 @@ class Sweeps:
         ratchet = torch.minimum if self.problem.target is None else torch.maximum
         # What runs away would fall without end, and the cliff beside it would eat into the set.
         floor = 2 * min(float(values.min()), 0) - max(float(values.max()), unit)
+        # With all the time in the world, no action would be better for reaching a target than waiting.
+        haste = 0.0 if self.problem.target is None else _SETTLED * unit / max(self.mesh.resolution)
+        # Near the peak of the target's function, errors of interpolation would drown that.
+        ceiling = (
+            math.inf
+            if self.problem.target is None
+            else min(_PLATEAU * unit, _OF_THE_PEAK * abs(float(values.max())))
+        )
         across = math.ceil(math.sqrt(max(self.mesh.resolution)))
         with monitored("Solving for the safe set", partial(self._signature, table, own, 0)) as (
             resumed,
             callback,
         ):
             sweeps = 0 if resumed is None else resumed.contents["sweeps"]
+            earlier = 1.0 if resumed is None else resumed.contents["change"]
             values = values if resumed is None else resumed.tensors["values"].to(values.device)
             while sweeps < max_sweeps:
                 before = values
                 for _ in range(min(max(sweeps, across), max_sweeps - sweeps)):
-                    q = table.gathered(safety_q_values(table.rows, self.mesh, values)).clamp_(min=floor)
+                    q = table.gathered(safety_q_values(table.rows, self.mesh, values))
+                    q.clamp_(floor, ceiling).sub_(haste)
                     values = ratchet(values, q.amax(1)) if sweeps else q.amax(1)
                     sweeps += 1
                 is_near = (before.minimum(values) < _NEAR * unit) & (before.maximum(values) > -_NEAR * unit)
-                if sweeps > across and ((before - values).abs() * is_near).max() < _SETTLED * unit:
+                change = float(((before - values).abs() * is_near).max()) / unit
+                # A slow drift moves little at first, but twice as much each time.
+                is_dying_out = max(change, earlier) < _SETTLED and change < _GROWTH * earlier
+                earlier = change if sweeps > across else 1.0
+                if sweeps > across and (change < _STILL or is_dying_out):
                     q += (values - q.amax(1))[:, None]
+                    if haste:  # where the corners of a cell disagree on the way, waiting must still lose
+                        q -= _SETTLED / 2 * unit * (q < q.amax(1, keepdim=True))
                     return torch.cat([q, own], 1)[None], table, sweeps
-                callback(0.0, partial(Archive, "safety", {"values": values}, {"sweeps": sweeps}))
+                callback(
+                    0.0, partial(Archive, "safety", {"values": values}, {"sweeps": sweeps, "change": earlier})
+                )
         raise NotConverged(
-            f"after {sweeps} sweeps the edge of the set still moves; give a horizon, or raise max_sweeps"
+            f"after {sweeps} sweeps the edge of the set still moves, as it does if part of the system is slow; "
+            "give a horizon, or raise max_sweeps"
         )
 
     def _table(self, t: float) -> Table:

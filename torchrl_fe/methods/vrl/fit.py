@@ -114,7 +114,7 @@ def fit_vrl(
     )
     data = data if device is None else data.to(device)
     backend = kernels.resolve_backend(backend, data.device)
-    data, step_reward = with_reward_function(data, reward)
+    data, step_reward = with_reward_function(data, reward, periods)
     timing = choose_timing(data, settings.gamma, settings.horizon)
     outliers = None if method == "paper" else find_outliers(data)
     rows = None if outliers is None else rows_without(outliers, data)

@@ -1,0 +1,70 @@
+"""What `inspect` shows of a log that needs options: its columns, and a command to try."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchrl_fe.cli.options import flag
+from torchrl_fe.cli.output import as_json
+from torchrl_fe.logs.columns.guessing import guess_roles
+from torchrl_fe.logs.table import Table
+from torchrl_fe.plots.signals import sparkline
+from torchrl_fe.support.text import printable
+
+
+def propose(
+    table: Table, signals: dict[str, np.ndarray], files: list[Path], given: dict[str, Any], json: bool
+) -> None:
+    """Print each column's range, and the command. The options that were `given` are kept."""
+    command = _command(table, signals, files, given)
+    ranges = {name: [float(np.nanmin(values)), float(np.nanmax(values))] for name, values in signals.items()}
+    if json:
+        print(as_json({"columns": {name: ranges.get(name) for name in table.names}, "proposed": command}))
+        return
+    lines = ["The usual names do not give every role. The columns are:"]
+    width = min(max(map(len, table.names)), 30)
+    for position, name in enumerate(table.names):
+        shown = "not numbers"
+        if name in ranges:
+            shown = f"{ranges[name][0]:>10.5g} to {ranges[name][1]:<10.5g} {sparkline(signals[name])}"
+        lines.append(f"{position:>3}  {name:<{width}}  {shown}")
+    lines.append(
+        "This is a guess. Correct the roles and the goal, and run it:"
+        if command
+        else "No roles suggest themselves."
+    )
+    text = "\n".join(map(printable, [*lines, *filter(None, [command])]))
+    print(text.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"))
+
+
+def _command(
+    table: Table, signals: dict[str, np.ndarray], files: list[Path], given: dict[str, Any]
+) -> str | None:
+    guess = guess_roles(signals)
+
+    def safe(name: str, mark: str = "") -> str:
+        """A position stands for a name that an option would take apart."""
+        is_plain = name.isprintable() and not re.search(r"[,=*?]|^[-#\d]|\.py", name)
+        return name if is_plain else f"{mark}{name if name.isdigit() else table.names.index(name)}"
+
+    roles = ("time", "episode", "state", "action", "reward")
+    options: dict[str, Any] = {
+        role: [",".join(map(safe, getattr(guess, role)))] for role in roles if getattr(guess, role)
+    }
+    if guess.state and not guess.reward and "reward" not in given:
+        goals = [safe(name, "#") for name in guess.target] or [f"{np.nanmedian(signals[guess.state[0]]):.4g}"]
+        options["hold"] = [f"{safe(name)}={goal}" for name, goal in zip(guess.state, goals, strict=False)]
+    for name, value in given.items():
+        values = value if isinstance(value, list) else [value]
+        groups = values if name == "hold" or (values and isinstance(values[0], list)) else [values]
+        options[name] = [",".join(map(str, group)) if isinstance(group, list) else group for group in groups]
+    if not {"state", "action"} <= options.keys():
+        return None
+    words = [
+        word for name, values in options.items() for value in values for word in (flag(name), str(value))
+    ]
+    return shlex.join(["torchrl-fe", "fit", *map(str, files), "-o", "policy.safetensors", *words])

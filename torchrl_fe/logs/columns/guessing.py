@@ -1,0 +1,113 @@
+"""A first look at a table whose columns have no usual names, and a guess at their roles."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from torchrl_fe.logs.columns import cells
+from torchrl_fe.logs.columns.names import bare_words
+from torchrl_fe.logs.columns.times import holds_moments, read_times
+from torchrl_fe.logs.table import Table
+
+_HINTS = {
+    "target": "setpoint sp ref reference target desired goal soll set",
+    "action": "action act u input torque force pwm duty voltage volt throttle valve heater power cmd command control "
+    "drive steering thrust effort",
+    "reward": "reward rew score",
+    "episode": "episode trial run batch",
+}
+_ROWS = 5000
+_RISING = 0.9  # of a clock's steps
+_COPY = 0.02  # of its range; a column that is usually so near to another only repeats it
+
+
+class Guess(NamedTuple):
+    """Names of columns, for each role."""
+
+    time: list[str]
+    episode: list[str]
+    state: list[str]
+    action: list[str]
+    reward: list[str]
+    target: list[str]
+
+
+def signals_of(table: Table) -> dict[str, np.ndarray]:
+    """Each column of numbers or times, `[n, k]`."""
+    signals = {}
+    for name in dict.fromkeys(table.names):
+        with suppress(ValueError):  # words, or a column that could not be used either
+            is_a_clock = holds_moments(table.cells(name))
+            values = read_times(table, name)[:, None] if is_a_clock else cells.numbers(table, [name])
+            if np.isfinite(values).any(0).all():
+                signals[name] = values.astype(float)
+    return signals
+
+
+def guess_roles(signals: dict[str, np.ndarray]) -> Guess:
+    """By the names where they hint at a role, and otherwise by which signal seems to drive the others."""
+    count = max(map(len, signals.values()), default=0)
+    free = {name: values for name, values in signals.items() if len(values) >= count - 1 > 1}
+    hinted: dict[str, list[str]] = {role: [] for role in _HINTS}
+    for name in list(free):
+        roles = [role for role, hints in _HINTS.items() if set(bare_words(name)) & set(hints.split())]
+        if roles:
+            hinted[roles[0]].append(name)
+            del free[name]
+    clocks = [name for name, values in free.items() if _is_a_clock(values)]
+    free = {name: values for name, values in free.items() if name not in clocks and np.nanstd(values) > 0}
+    unnamed = [name for name in free if name.isdigit()]
+    if len(unnamed) < len(signals) - len(clocks):  # beside named columns, these may only repeat them
+        named = [
+            values for name, values in signals.items() if not name.isdigit() and len(values) >= count - 1
+        ]
+        free = {
+            name: own
+            for name, own in free.items()
+            if name not in unnamed or not any(_repeats(own, other) for other in named)
+        }
+    actions = [name for name in hinted["action"] if np.nanstd(signals[name]) > 0]
+    targets = hinted["target"]
+    if not actions and len(free) > 1:
+        actions = [_driver(free)]
+    elif not actions:  # the set point of an inner loop is what an outer one chooses
+        actions, targets = targets[:1], targets[1:]
+    states = [name for name in free if name not in actions]
+    return Guess(clocks[:1], hinted["episode"][:1], states, actions, hinted["reward"][:1], targets)
+
+
+def _is_a_clock(values: np.ndarray) -> bool:
+    steps = np.diff(values[:, 0])
+    usual = np.nanmedian(steps) if np.isfinite(steps).any() else 0
+    return (
+        values.shape[1] == 1
+        and usual > 0
+        and bool(((steps > usual / 3) & (steps < 3 * usual)).mean() > _RISING)
+    )
+
+
+def _cleaned(values: np.ndarray) -> np.ndarray:
+    """Standardised, and without gaps or glitches."""
+    low, middle, high = np.nanquantile(values, [0.005, 0.5, 0.995])
+    column = np.nan_to_num(values[:, 0] - middle).clip(low - middle, high - middle)
+    return (column - column.mean()) / (column.std() or 1)
+
+
+def _repeats(first: np.ndarray, second: np.ndarray) -> bool:
+    count = min(len(first), len(second))
+    return bool(
+        np.nanmedian(abs(first[:count, 0] - second[:count, 0]))
+        < _COPY * np.ptp(np.nanquantile(first, [0.1, 0.9]))
+    )
+
+
+def _driver(signals: dict[str, np.ndarray]) -> str:
+    """A state moves on smoothly, as the columns before it say. An action jumps, or stays just as it was."""
+    count = min(map(len, signals.values()))
+    columns = np.stack([_cleaned(values[:count]) for values in signals.values()], 1)
+    rows = np.linspace(1, count - 2, min(_ROWS, count - 2)).astype(int)
+    moves = columns[rows + 1] - columns[rows]
+    known = np.column_stack([columns[rows], np.ones(len(rows))])
+    left_over = moves - known @ np.linalg.lstsq(known, moves, rcond=None)[0]
+    return list(signals)[int((left_over.std(0) + (moves == 0).mean(0)).argmax())]
