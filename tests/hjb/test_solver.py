@@ -147,7 +147,7 @@ def test_a_faulty_problem_is_named(changes, message):
     ("arguments", "message"),
     [
         (([0], [0], "wall"), "below"),
-        (([0], [1], "open"), "one of"),
+        (([0], [1], "soft"), "one of"),
         (([0], [1], ["wall", "exit"]), "list of 1"),
         (([0], [1], [("periodic", "wall")]), "both faces"),
     ],

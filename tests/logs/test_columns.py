@@ -64,7 +64,7 @@ def test_empty_list_turns_a_usual_name_off(csv):
         ("obs,x,y,action,reward", {"state": "z*"}, r"no column matches 'z\*'.*'obs', 'x'"),
         ("obs,x,y,action,reward", {"state": "x", "reward": "x"}, r"'x' is given twice"),
         ("obs,x,y,action,reward", {"next_state": ["x", "y"]}, r"1 variable.*next state has 2"),
-        ("obs,x,y,action,reward", {"state": 3}, r"takes a name or a list"),
+        ("obs,x,y,action,reward", {"state": 1.5}, r"takes a name or a list"),
     ],
 )
 def test_unclear_columns_name_the_option(csv, header, options, message):

@@ -89,7 +89,7 @@ def test_bad_cell_is_named(csv, row, message):
         ("log.csv", b"\n \n", "no rows"),
         ("log.csv", b"obs,action,reward\n", "no rows"),
         ("log.csv", b"obs,action,reward\n1,0,1\n", "no row makes a transition"),
-        ("log.csv", b"1,0,1\n2,0,1\n", "needs a header"),
+        ("log.csv", b"1,0,1\n2,0,1\n", "There is no header"),
         ("log.csv", CLEAN.encode("utf-16-le"), "NUL bytes.*save it as UTF-8"),
         ("log.npz", CLEAN.encode(), "damaged"),
         ("log.pkl", b"x", "unknown kind of file"),

@@ -51,7 +51,10 @@ def savemat(version, path, variables):
         ({"obs": X, "action": U[:, None], "reward": R[None], "Ts": 0.1, "note": "rig 2"}, {}),
         ({"x": X.T, "u": U, "r": R}, {"state": "x", "action": "u", "reward": "r"}),
         ({"log": {"obs": X, "action": U, "reward": R}}, {}),
-        ({"data": np.column_stack([U, X, R]), "Ts": 0.1}, {"state": [1, 2], "action": 0, "reward": 3}),
+        (
+            {"data": np.column_stack([U, X, R]), "pid": np.array([2, 0.5, 0.1])},
+            {"state": [1, 2], "action": 0, "reward": 3},
+        ),
         ({"ans": np.column_stack([U, X, R]).T}, {"names": ["action", "obs_0", "obs_1", "reward"]}),
         (
             {
@@ -119,6 +122,7 @@ def test_a_short_header_names_the_first_columns(csv):
     "rows",
     [
         [f'"{number + 1}",{line}' for number, line in enumerate(LINES)],  # as R labels them
+        [f"{number / 4},{line}" for number, line in enumerate(LINES)],
         [line.replace(".", ",") for line in LINES],
         [f"Mar 1, 2026 10:00:{number:02},{line}" for number, line in enumerate(LINES)],
     ],
@@ -283,3 +287,45 @@ def test_inspect_proposes_a_command_that_fits_one_long_run(csv, tmp_path, monkey
     assert command[5:12] == ["--time", "0", "--state", "1", "--action", "2", "--hold"]
     estimate = json.loads(run(*command[1:], "--json"))["held_out"]
     assert estimate["the_logs_own_return"] / 5 < estimate["estimated_return"] < 0
+
+
+@pytest.mark.parametrize("version", ["7", "7.3"])
+def test_a_matlab_struct_for_each_trial(version, tmp_path):
+    trials = np.array(
+        [(X[rows], U[rows], R[rows]) for rows in (slice(20), slice(20, 40))],
+        [("obs", "O"), ("action", "O"), ("reward", "O")],
+    )
+    data = fe.read_log(savemat(version, tmp_path / "log.mat", {"trial": trials}))
+    assert data.states.tolist() == np.delete(X, [19, 39], 0).tolist()
+
+
+def test_row_labels_are_not_taken_for_a_clock(csv):
+    with pytest.raises(ValueError, match="more cells than the header"):
+        fe.read_log(csv("time,obs,action,reward", *(f'"{n + 1}",{line}' for n, line in enumerate(LINES))))
+
+
+def test_a_first_row_with_a_remark_is_no_header(csv):
+    path = csv(f"{LINES[0]},WARM UP", *(f"{line}," for line in LINES[1:]))
+    assert_is_the_log(fe.read_log(path, state=[0, 1], action=2, reward=3))
+
+
+def test_stacked_episodes_are_not_taken_for_environments(npz):
+    states = 10 * RANDOM.normal(size=(6, 1, 2)) + np.arange(9)[:, None] / 4
+    data = fe.read_log(npz(observations=states, actions=np.ones((6, 9, 1)), rewards=np.ones((6, 9))))
+    np.testing.assert_allclose(data.next_states - data.states, np.full((48, 2), 0.25))
+
+
+def test_a_buffer_that_saves_memory_does_not_terminate_at_its_time_limit(npz):
+    buffer = ReplayBuffer(80, *SPACES, "cpu", 2, optimize_memory_usage=True, handle_timeout_termination=False)
+    for step in range(30):
+        buffer.add(
+            observed(step, 2),
+            observed(step + 1, 2),
+            np.ones(2),
+            np.ones(2),
+            np.full(2, step in (9, 13, 23)),
+            [],
+        )
+    names = ["observations", "actions", "rewards", "dones", "timeouts", "pos", "full"]
+    data = fe.read_log(npz(**{name: getattr(buffer, name) for name in names}))
+    assert data.states[data.terminated, 0].tolist() == [14, 14]

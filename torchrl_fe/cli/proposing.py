@@ -11,6 +11,7 @@ import numpy as np
 from torchrl_fe.cli.options import flag
 from torchrl_fe.cli.output import as_json
 from torchrl_fe.logs.columns.guessing import guess_roles
+from torchrl_fe.logs.columns.roles import columns_named
 from torchrl_fe.logs.table import Table
 from torchrl_fe.plots.signals import sparkline
 from torchrl_fe.support.text import printable
@@ -44,7 +45,11 @@ def propose(
 def _command(
     table: Table, signals: dict[str, np.ndarray], files: list[Path], given: dict[str, Any]
 ) -> str | None:
-    guess = guess_roles(signals)
+    taken = columns_named(table, given)
+    labels = [name for name in table.names if name not in signals and name not in taken]
+    guess = guess_roles(
+        {name: own for name, own in signals.items() if name not in taken}, labels, "action" in given
+    )
 
     def safe(name: str, mark: str = "") -> str:
         """A position stands for a name that an option would take apart."""
@@ -55,9 +60,12 @@ def _command(
     options: dict[str, Any] = {
         role: [",".join(map(safe, getattr(guess, role)))] for role in roles if getattr(guess, role)
     }
-    if guess.state and not guess.reward and "reward" not in given:
-        goals = [safe(name, "#") for name in guess.target] or [f"{np.nanmedian(signals[guess.state[0]]):.4g}"]
-        options["hold"] = [f"{safe(name)}={goal}" for name, goal in zip(guess.state, goals, strict=False)]
+    states = columns_named(table, {"state": given.get("state")}) or guess.state
+    if states and not guess.reward and "reward" not in given:
+        goals = {name: safe(goal, "#") for name, goal in guess.goals.items()} or {
+            states[0]: _usual(signals[states[0]])
+        }
+        options["hold"] = [f"{safe(name)}={goal}" for name, goal in goals.items()]
     for name, value in given.items():
         values = value if isinstance(value, list) else [value]
         groups = values if name == "hold" or (values and isinstance(values[0], list)) else [values]
@@ -68,3 +76,9 @@ def _command(
         word for name, values in options.items() for value in values for word in (flag(name), str(value))
     ]
     return shlex.join(["torchrl-fe", "fit", *map(str, files), "-o", "policy.safetensors", *words])
+
+
+def _usual(values: np.ndarray) -> str:
+    """The median, to about a hundredth of the range."""
+    low, middle, high = np.nanquantile(values, [0.05, 0.5, 0.95])
+    return f"{round(middle, 2 - int(np.floor(np.log10(high - low or 1)))):.12g}"

@@ -19,6 +19,7 @@ _HINTS = {
 }
 _ROWS = 5000
 _RISING = 0.9  # of a clock's steps
+_FOLLOWED = 0.15  # of the range of a set point
 _COPY = 0.02  # of its range; a column that is usually so near to another only repeats it
 
 
@@ -30,7 +31,7 @@ class Guess(NamedTuple):
     state: list[str]
     action: list[str]
     reward: list[str]
-    target: list[str]
+    goals: dict[str, str]  # the column at which each is to be held
 
 
 def signals_of(table: Table) -> dict[str, np.ndarray]:
@@ -45,8 +46,12 @@ def signals_of(table: Table) -> dict[str, np.ndarray]:
     return signals
 
 
-def guess_roles(signals: dict[str, np.ndarray]) -> Guess:
-    """By the names where they hint at a role, and otherwise by which signal seems to drive the others."""
+def guess_roles(signals: dict[str, np.ndarray], words: list[str], has_action: bool) -> Guess:
+    """By the names where they hint at a role, and otherwise by which signal seems to drive the others.
+
+    Args:
+        words: the columns of words, which can only be an action.
+    """
     count = max(map(len, signals.values()), default=0)
     free = {name: values for name, values in signals.items() if len(values) >= count - 1 > 1}
     hinted: dict[str, list[str]] = {role: [] for role in _HINTS}
@@ -69,12 +74,45 @@ def guess_roles(signals: dict[str, np.ndarray]) -> Guess:
         }
     actions = [name for name in hinted["action"] if np.nanstd(signals[name]) > 0]
     targets = hinted["target"]
-    if not actions and len(free) > 1:
+    if not targets and len(free) > 2 - (has_action or bool(actions)):
+        targets = [
+            name
+            for name in free
+            if any(_is_followed(free[name], free[other]) for other in free if other != name)
+        ][:1]
+        free = {name: values for name, values in free.items() if name not in targets}
+    actions = actions or [name for name in words if set(bare_words(name)) & set(_HINTS["action"].split())][:1]
+    if has_action:
+        actions = []
+    elif not actions and len(free) > 1:
         actions = [_driver(free)]
+    elif not actions and words:
+        actions = words[:1]
     elif not actions:  # the set point of an inner loop is what an outer one chooses
         actions, targets = targets[:1], targets[1:]
     states = [name for name in free if name not in actions]
-    return Guess(clocks[:1], hinted["episode"][:1], states, actions, hinted["reward"][:1], targets)
+    goals = {}
+    for target in targets:
+        if unpaired := [name for name in states if name not in goals]:
+            goals[max(unpaired, key=lambda name: _likeness(name, target, signals))] = target
+    return Guess(clocks[:1], hinted["episode"][:1], states, actions, hinted["reward"][:1], goals)
+
+
+def _gap(first: np.ndarray, second: np.ndarray) -> float:
+    count = min(len(first), len(second))
+    return float(np.nanmedian(abs(first[:count, 0] - second[:count, 0])))
+
+
+def _likeness(name: str, target: str, signals: dict[str, np.ndarray]) -> tuple[int, float]:
+    return len(set(bare_words(name)) & set(bare_words(target))), -_gap(signals[name], signals[target])
+
+
+def _is_followed(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether the first steps now and then, and the second stays near it."""
+    stands = [(np.diff(each[:, 0]) == 0).mean() > _RISING for each in (first, second)]
+    return stands == [True, False] and _gap(first, second) < _FOLLOWED * np.ptp(
+        np.nanquantile(first, [0.1, 0.9])
+    )
 
 
 def _is_a_clock(values: np.ndarray) -> bool:
@@ -95,11 +133,7 @@ def _cleaned(values: np.ndarray) -> np.ndarray:
 
 
 def _repeats(first: np.ndarray, second: np.ndarray) -> bool:
-    count = min(len(first), len(second))
-    return bool(
-        np.nanmedian(abs(first[:count, 0] - second[:count, 0]))
-        < _COPY * np.ptp(np.nanquantile(first, [0.1, 0.9]))
-    )
+    return bool(_gap(first, second) < _COPY * np.ptp(np.nanquantile(first, [0.1, 0.9])))
 
 
 def _driver(signals: dict[str, np.ndarray]) -> str:

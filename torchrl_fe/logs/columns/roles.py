@@ -114,6 +114,17 @@ def _as_list(given: Columns) -> list[str]:
     return [str(pattern) for pattern in patterns if pattern != ""]
 
 
+def columns_named(table: Table, options: Mapping[str, Any]) -> list[str]:
+    """Those that the options of `read_log` give a role."""
+    index = NameIndex(table.names)
+    roles = [
+        role
+        for role in ("state", "action", "next_state", "episode", "step", "time", "duration")
+        if options.get(role)
+    ]
+    return [name for role in roles for name in _chosen(table, index, role, options[role])]
+
+
 def one_column(table: Table, role: str, given: str) -> str:
     """The column that an option names."""
     found = _chosen(table, NameIndex(table.names), role, given)

@@ -40,7 +40,7 @@ def _stated(part: Part) -> Ending | None:
         return np.zeros(len(part.rows), bool), "no column marks termination, so every end is a cut-off"
     name = roles["done"][0]
     done = _flag(part, "done")
-    if "truncated" in roles:
+    if "truncated" in roles and (limit is None or _flag(part, "truncated").any()):
         how = f"{name!r} marks termination, except where {roles['truncated'][0]!r} marks a time limit"
         return done & ~_flag(part, "truncated"), how
     if limit is not None:

@@ -1,6 +1,5 @@
 """The commonest goal, as a reward function: hold a state variable at a value, or at another variable."""
 
-import dataclasses
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -62,31 +61,37 @@ def _number_or_name(text: str) -> float | str:
         return text.strip().removeprefix("#")
 
 
-def holding(data: Recording, goals: Mapping[int, float | int]) -> Holding:
-    """Several errors are each measured in the spread of their variable. An angle that is seen to wrap does so."""
+def holding(data: Recording, goals: Mapping[int, float | int], stated: Sequence[float] = ()) -> Holding:
+    """Several errors are each measured in the spread of their variable. `stated` are periods for all the axes."""
     scales = []
     periods = []
     for axis in goals:
-        column = data.states[:, axis].double().sort().values
+        column = data.states[:, axis].double()
+        period = stated[axis] if stated and stated[axis] < math.inf else _period_shown(data, axis)
+        if period < math.inf:
+            angles = column * (math.tau / period)
+            middle = angles.sin().mean().atan2(angles.cos().mean()) * (period / math.tau)
+            column = (column - middle + period / 2) % period
+        column = column.sort().values
         spread = float(column[9 * len(column) // 10] - column[len(column) // 10])
         scales.append((spread or 1.0) if len(goals) > 1 else 1.0)
-        jump = float((data.next_states - data.states)[:, axis].abs().max())
-        wraps = [
-            turn
-            for turn in _TURNS
-            if 0.9 * turn < jump and 0.97 < float(column[-1] - column[0]) / turn < 1.001
-        ]
-        periods.append(wraps[0] if wraps else math.inf)
+        periods.append(period)
     return Holding(tuple(goals), tuple(goals.values()), tuple(scales), tuple(periods))
+
+
+def _period_shown(data: Recording, axis: int) -> float:
+    low, high = data.states[:, axis].aminmax()
+    jump = float((data.next_states - data.states)[:, axis].abs().max())
+    return next(
+        (turn for turn in _TURNS if 0.9 * turn < jump and 0.97 < (high - low) / turn < 1.001), math.inf
+    )
 
 
 def held_round(data: Log, periods: Sequence[float]) -> Log:
     """If the log's goal is to hold an axis that has a period, its errors go the shorter way round."""
     goal = data.reward_function and data.reward_function.call
-    if not isinstance(goal, Holding):
+    if not isinstance(goal, Holding) or all(
+        periods[axis] in (own, math.inf) for axis, own in zip(goal.axes, goal.periods, strict=True)
+    ):
         return data
-    stated = tuple(
-        periods[axis] if periods[axis] < math.inf else own
-        for axis, own in zip(goal.axes, goal.periods, strict=True)
-    )
-    return data if stated == goal.periods else with_rewards(data, dataclasses.replace(goal, periods=stated))
+    return with_rewards(data, holding(data, dict(zip(goal.axes, goal.targets, strict=True)), periods))

@@ -9,13 +9,42 @@ from torchrl_fe.logs.formats.stored import Stored, in_memory, stored_table
 from torchrl_fe.logs.table import Table
 
 _IMITATION = {"obs", "acts", "indices", "terminal"}
+_OF_A_BUFFER = {"timeouts", "episode_starts", "pos"}
+_COMPARED = 1000
 
 
 def with_a_row_for_each_step(table: Table) -> Table:
     """The table itself, unless it has one of these layouts."""
     if _IMITATION.issubset(table.names):
         return _of_imitation(table)
-    return _of_several_environments(table) if _has_an_axis_of_environments(table) else table
+    if not _has_an_axis_of_environments(table):
+        return table
+    return _of_several_environments(_with_time_first(table))
+
+
+def _with_time_first(table: Table) -> Table:
+    """People also stack whole episodes, as `[episodes, steps, ...]`. Time is the axis along which states move less."""
+    name = next((name for name in table.names if name.startswith(("obs", "state"))), None)
+    shape = table.cells("rewards").shape
+    if (
+        name is None
+        or min(shape) < 2
+        or table.cells(name).shape[:2] != shape
+        or not _OF_A_BUFFER.isdisjoint(table.names)
+    ):
+        return table
+    states = table.cells(name)[:_COMPARED, :_COMPARED].astype(float)
+    down, across = (np.nanmean(abs(np.diff(states, axis=axis)), (0, 1)) for axis in (0, 1))
+    if np.sum(across < down) <= np.sum(across > down):
+        return table
+
+    def swapped(name: str) -> np.ndarray:
+        array = table.cells(name)
+        return array.swapaxes(0, 1) if array.shape[:2] == shape else array
+
+    return stored_table(
+        table.label, "stacked episodes", {name: Stored(0, partial(swapped, name)) for name in table.names}
+    )
 
 
 def _of_imitation(table: Table) -> Table:
@@ -55,8 +84,10 @@ def _has_an_axis_of_environments(table: Table) -> bool:
             shape = table.cells("rewards").shape
             actions = table.cells("actions")
             is_flattened = len(shape) == 2 and len(actions) == shape[0] * shape[1] > shape[0]
-            is_stacked = actions.shape[:2] == shape and (
-                actions.ndim == 3 or _has_stacked_observations(table)
+            is_stacked = (
+                len(shape) == 2
+                and actions.shape[:2] == shape
+                and (actions.ndim == 3 or _has_stacked_observations(table))
             )
             return is_flattened or is_stacked
     return False
@@ -80,9 +111,13 @@ def _of_several_environments(table: Table) -> Table:
         return array
 
     arrays = {name: Stored(0, partial(read, name)) for name in table.names}
+    if "next_observations" not in table.names and "timeouts" in arrays and not table.cells("timeouts").any():
+        del arrays["timeouts"]  # a buffer that saves memory cannot record them
     arrays["env_id"] = in_memory(np.repeat(np.arange(environments), len(rows)))
     unfilled = {"row of the buffer that holds no step": (steps - len(rows)) * environments}
-    return stored_table(table.label, "Stable-Baselines3", arrays, left_out=unfilled)
+    return stored_table(
+        table.label, table.kind if "stacked" in table.kind else "Stable-Baselines3", arrays, left_out=unfilled
+    )
 
 
 def _filled_rows(table: Table, steps: int) -> np.ndarray:

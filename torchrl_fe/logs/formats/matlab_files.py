@@ -11,6 +11,8 @@ from torchrl_fe.logs.table import Table
 from torchrl_fe.support.memory import require_memory
 
 _MEMORY_PER_BYTE = 10  # of the file, which is compressed
+_SETTINGS = 0.2  # of the longest array; a shorter one holds gains or headers
+_LONGEST_STATE = 16
 
 
 def read_matlab(path: Path) -> Table:
@@ -37,14 +39,13 @@ def read_matlab(path: Path) -> Table:
     owners = {name.partition("/")[0] for name in arrays}
     if len(owners) == 1 and all("/" in name for name in arrays):
         arrays = {name.partition("/")[2]: array for name, array in arrays.items()}
-    lengths = [len(array) for array in arrays.values() if array.ndim == 1]
-    rows = max(lengths or [max(array.shape) for array in arrays.values()])
+    rows = max(max(array.shape) for array in arrays.values())
+    arrays = {name: _time_first(array) for name, array in arrays.items()}
+    signals = [array for array in arrays.values() if len(array) > _SETTINGS * rows]
+    if len(signals) == 1:
+        return matrix_table(str(path), "MATLAB", signals[0])
     columns: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
-        # Simulink's To File block, among others, puts time along the rows.
-        array = array.T if abs(array.shape[-1] - rows) < abs(len(array) - rows) else array
-        if len(arrays) == 1:
-            return matrix_table(str(path), "MATLAB", array)
         columns |= (
             {name: array} if array.ndim == 1 else {f"{name}_{i}": each for i, each in enumerate(array.T)}
         )
@@ -52,12 +53,29 @@ def read_matlab(path: Path) -> Table:
 
 
 def _by_field(value: Any) -> Any:
-    """A struct array has a struct for each step, or else for each of a few long signals."""
+    """A struct array has a struct for each step, or for each trial, or in Simulink's form for each signal."""
     if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
         value = {field: [each[field] for each in value] for field in value[0]}
-    if isinstance(value, dict):
+    if not isinstance(value, dict):
+        return value
+    if not value or not all(isinstance(each, list) for each in value.values()):
         return {field: _by_field(each) for field, each in value.items()}
-    return value
+    if {"values", "dimensions"} <= value.keys():
+        return dict(enumerate(value["values"]))
+    fields = {field: [_time_first(each) for each in column] for field, column in value.items()}
+    lengths = [max(map(len, entries)) for entries in zip(*fields.values(), strict=False)]
+    if max(lengths) <= _LONGEST_STATE:
+        return {field: _by_field(each) for field, each in value.items()}
+    trials = {
+        field: np.concatenate(each) for field, each in fields.items() if list(map(len, each)) == lengths
+    }
+    return {"episode": np.repeat(range(len(lengths)), lengths)} | trials
+
+
+def _time_first(value: Any) -> np.ndarray:
+    """Simulink's To File block, among others, puts time along the rows."""
+    array = np.atleast_1d(value)
+    return array.T if array.shape[-1] > len(array) else array
 
 
 def _as_signal(value: Any) -> np.ndarray | None:
@@ -81,6 +99,6 @@ def _from_hdf5(node: Any) -> Any:
         return None
     require_memory(8 * node.size, "cpu", f"{node.name!r:.80}", "save a shorter log")
     if h5py.check_ref_dtype(node.dtype):
-        return _by_field([_from_hdf5(node.file[reference]) for reference in node[()].ravel()])
+        return [_from_hdf5(node.file[reference]) for reference in node[()].ravel()]
     array = np.squeeze(read_dataset(node).T)
     return "".join(map(chr, array.ravel())) if node.attrs.get("MATLAB_class") == b"char" else array

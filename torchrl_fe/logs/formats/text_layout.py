@@ -3,6 +3,7 @@
 import csv
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 WHITESPACE = " "
 # What people and programs write for a reading that they do not have.
@@ -104,6 +105,7 @@ def _find_header(rows: list[list[str]]) -> tuple[int | None, int]:
         return first, first + 1
     start = _first_data_row(rows, with_numbers)
     width = len(rows[start])
+    typical = with_numbers[len(with_numbers) // 2]
 
     def rank(index: int) -> tuple[float, bool]:
         """The header has more words than titles and units, though a sentence may have more still."""
@@ -115,7 +117,13 @@ def _find_header(rows: list[list[str]]) -> tuple[int | None, int]:
         words = _word_count(rows[best])
         is_wide = 2 * sum(map(bool, rows[best])) > filled_width(rows[start]) or words > 1
         is_sentence = _is_comment(rows[best]) and abs(words - width) > 1
-        if is_wide and not is_sentence and words > _word_count(rows[start]) and (best <= first or words > 1):
+        is_data = _number_count(rows[best]) >= _number_count(rows[typical])  # with a remark beside it
+        if (
+            is_wide
+            and not (is_sentence or is_data)
+            and words > _word_count(rows[start])
+            and (best <= first or words > 1)
+        ):
             return best, best + 1
     # Rows of missing readings count, or a file of states would lose its alignment.
     while first and len(rows[first - 1]) == width and not _word_count(rows[first - 1]):
@@ -166,13 +174,13 @@ def _are_first_columns(header: list[str], body: list[list[str]], separator: str)
         return False
     if separator == "," and (not any("." in cell for cell in cells) or any(map(_GROUP.fullmatch, cells))):
         return False
-    has_one_more = filled_width(body[0]) == len(header) + 1
-    may_be_labels = (
-        has_one_more
-        and len({row[0] for row in body}) == len(body)
-        and "." not in "".join(row[0] for row in body)
-    )
-    return not may_be_labels or _CLOCK.search(header[0]) is not None
+    firsts = [row[0] for row in body]
+    if not all(map(is_number, firsts)):  # dates, or labels in words
+        return len(set(firsts)) < len(firsts) / 2 or _CLOCK.search(header[0]) is not None
+    numbers = [float(cell.replace(",", ".").replace("\u2212", "-")) for cell in firsts]
+    strides = {later - earlier for earlier, later in pairwise(numbers)}
+    are_labels = strides == {1} and numbers[0] in (0, 1) and filled_width(body[0]) == len(header) + 1
+    return not are_labels and (min(strides, default=0) <= 0 or _CLOCK.search(header[0]) is not None)
 
 
 def _decimal_mark(marked: list[str], separator: str) -> str:
