@@ -20,8 +20,12 @@ def measure(count, cells, device):
         "vertices": policy.report["vertices"],
         "seconds": seconds,
         "sweeps": policy.report["sweeps"],
+        "passes": policy.report.get("passes"),
+        "time_steps": policy.report["time_steps"],
+        "error_bound": policy.report["error_bound"],
         "peak_gigabytes": peak,
         "of_which_the_interpreter": before if device.type == "cpu" else 0,
+        "spread_of_the_values": float(exact.std()),
         "mean_error": float((policy.value(states) - exact).abs().mean()),
     }
 

@@ -13,12 +13,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+@pytest.fixture
+def pretended():
+    """A pretend GPU, for a test that counts its launches and waits."""
+    pytest.importorskip("triton")
+    from pretend_cuda import pretend_cuda
+
+    with pretend_cuda():
+        yield "cuda"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    return request.param
+    """Without a GPU, "cuda" is the pretend one."""
+    is_real = request.param == "cpu" or torch.cuda.is_available()
+    return request.param if is_real else request.getfixturevalue("pretended")
 
 
 @pytest.fixture(params=["numba", "triton"])

@@ -161,3 +161,16 @@ def test_extra_attributes_and_subclasses_survive():
     data = fe.Transitions([0, 1], [0, 0], [1, 2], [1, 0])
     data.weights = torch.ones(7)
     assert data[1:].rewards.tolist() == [2]
+
+
+def test_a_function_that_only_later_writes_to_its_arguments_harms_nothing():
+    def clipping(x, u):
+        if len(x) == 3:
+            x[:, 1].clamp_(max=0.5)
+            u.zero_()
+        return torch.stack([x[:, 1], 0 * u + 1], 1)
+
+    step = fe.systems.pendulum().replace(dynamics=clipping).simulator(0.1)
+    x, u = torch.ones(3, 2, dtype=torch.float64), torch.ones(3, dtype=torch.float64)
+    assert step(x, u).next_states[0].tolist() == pytest.approx([1.05, 1.1])
+    assert x.min() == u.min() == 1

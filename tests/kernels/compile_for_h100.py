@@ -4,6 +4,9 @@ It is a script because the interpreter, which the other tests use, replaces the 
 """
 
 import math
+import re
+import subprocess
+import tempfile
 
 import torch
 import triton
@@ -12,8 +15,22 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from torchrl_fe.kernels import cuda
+from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import FlatRows, Grid
+from torchrl_fe.kernels.stages import Stage, Substep
+from torchrl_fe.models.trend import flat_trend, raw_features
+
+
+def registers(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    assert "STACK:0 " in usage, usage  # nothing is spilled
+    return re.search(r"REG:(\d+)", usage)[1]
 
 
 def compile_instead(kernel, *arguments, grid, warmup, num_warps, enable_fp_fusion, **constants):
@@ -22,17 +39,27 @@ def compile_instead(kernel, *arguments, grid, warmup, num_warps, enable_fp_fusio
     options = {"num_warps": num_warps, "enable_fp_fusion": enable_fp_fusion}
     built = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
     assert built.asm["cubin"]
+    if kernel.__name__ == "walk_kernel" and constants["K"] == 16:
+        print("registers", registers(built.asm["cubin"]))
     print(kernel.__name__, "fused" if "fma.rn" in built.asm["ptx"] else "unfused")
 
 
 triton.JITFunction.run = compile_instead
 for metric, dtype, k in (
     (Metric.euclidean(4), torch.float32, 1),
+    (Metric.euclidean(4), torch.float64, 16),
     (Metric((1.0, 2.0), (3.0, math.inf), math.inf), torch.float64, 10),
 ):
-    for count in (20, 5000):
-        sites = torch.rand(count, len(metric.weights))
-        cuda.Index(sites, [torch.arange(count)], metric).search(sites.to(dtype), k, False)
+    sites = torch.rand(5000, len(metric.weights), dtype=dtype)
+    found, separations = cuda.Index(sites, [torch.arange(5000)] * 3, metric).search(sites, k, k == 1)
+    weights = cuda.weigh(found, separations, metric, Averaging(k, k == 1, 0.2, 3.0))[0]
+    trend = flat_trend(sites, 3, metric)
+    cuda.displace(sites, raw_features(sites, metric), trend, found, weights, sites.double())
+faces, points, numbers = (torch.zeros(shape).double() for shape in ((6, 3), (9, 3), 9))
+for rates, steps in ((None, numbers[:1]), (numbers, numbers)):
+    substep = Substep(points, steps, points, numbers)
+    cuda.stage(faces, substep, points, rates, Stage(numbers, steps, rates is None))
+    cuda.probe(faces, substep, points, steps, numbers)
 values = torch.zeros(5, dtype=torch.float64)
 for k in (1, 10):
     rows = FlatRows(torch.zeros(5, 3).double(), torch.zeros(5, 3, k).int(), torch.zeros(5, 3, k).double())
@@ -42,6 +69,7 @@ for dtype in (torch.int32, torch.int64):
     first, codes = cuda.locate(grid, torch.zeros(150, 4), dtype)
     amounts, sums = torch.zeros(6, 150).double(), torch.zeros(5, 3, 6).double()
     cuda.accumulate(first, codes, torch.zeros(8).long(), first.long(), amounts, sums)
+    cuda.corners(first, codes, torch.zeros(8).long())
     cuda.curved(first, codes, torch.zeros(8).long(), torch.zeros(5, 5).double())
     codes = codes.view(5, 3, 10, 4)
     cuda.backup(rows._replace(codes=codes, moves=torch.zeros(8).long()), values, values.clone())

@@ -17,4 +17,6 @@ def test_every_triton_kernel_compiles_for_sm_90_without_fused_arithmetic():
     assert done.returncode == 0, done.stderr
     sources = (path.read_text() for path in Path(torchrl_fe.__file__).parent.glob("kernels/cuda/*.py"))
     kernels = {name for source in sources for name in re.findall(r"def (\w+_kernel)\(", source)}
-    assert set(done.stdout.splitlines()) == {f"{name} unfused" for name in kernels}
+    (count,) = re.findall(r"registers (\d+)", done.stdout)
+    assert int(count) <= 128  # for the walk, at k = 16 in 4-D and float64
+    assert set(done.stdout.splitlines()) == {f"registers {count}", *(f"{name} unfused" for name in kernels)}

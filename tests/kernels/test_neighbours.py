@@ -11,9 +11,10 @@ from scipy.spatial import cKDTree
 
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.kernels import select
-from torchrl_fe.kernels.averaging import Averaging
+from torchrl_fe.kernels.averaging import Averaging, Trend
 from torchrl_fe.kernels.cpu.runtime import run_all
 from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.models.trend import fit_trend, raw_features
 
 INF = math.inf
 F32, F64 = torch.float32, torch.float64
@@ -105,14 +106,34 @@ def test_a_failure_on_any_thread_reaches_the_caller(threads):
 
 
 @pytest.mark.parametrize("uniform", [False, True])
-def test_tuned_weights_equal_the_reference(uniform):
-    metric, groups = Metric.euclidean(2), (torch.arange(90) % 2).index_fill(0, torch.tensor([0, 1]), 2)
-    sites = lattice(90, 2, F32, 0) + 0.5 * (groups == 1)[:, None] * (torch.arange(90) > 30)[:, None]
+def test_tuned_weights_and_displacements_equal_the_reference(uniform, tuned):
+    metric, groups = Metric.euclidean(3), (torch.arange(90) % 2).index_fill(0, torch.tensor([0, 1]), 2)
+    sites = lattice(90, 3, F32, 0) + 0.5 * (groups == 1)[:, None] * (torch.arange(90) > 30)[:, None]
     sites[:4] = 0
-    found, separations = Neighbours(sites, groups, metric).search(torch.cat([sites, 2 * sites]), 5)
-    settings = metric, Averaging(5, uniform, 0.3, 2.0, 0.1)
-    first, second = (
-        select(name, sites.device).weigh(found.clone(), separations, *settings) for name in ("numba", "torch")
+    states = torch.cat([sites, 2 * sites])
+    search = Neighbours(sites, groups, metric).search(states, 5)
+    trend = fit_trend(sites, groups, torch.arange(3), sites.roll(1, 1).square(), metric)
+    outcomes = lattice(90, 5, F64, 1) + 0.5
+
+    def predicted(backend, device):
+        kernels = select(backend, device)
+        found, separations, x, steps, *terms = (
+            each.to(device, copy=True) for each in (*search, states, outcomes, *trend)
+        )
+        weights, costs = kernels.weigh(found, separations, metric, Averaging(5, uniform, 0.3, 2.0, 0.1))
+        moves = kernels.displace(x, raw_features(x, metric), Trend(*terms), found, weights, steps)
+        return [each.cpu() for each in (costs, weights, found, *moves)]
+
+    expected = predicted("torch", sites.device)
+    torch.testing.assert_close(predicted(**tuned), expected, rtol=1e-12, atol=1e-14)
+    assert expected[0].isinf().any()
+
+
+def test_many_queries_are_sorted_and_put_back(tuned, monkeypatch):
+    monkeypatch.setattr(f"{select(**tuned).Index.__module__}._SORT_ABOVE", 8)
+    sites, queries = np.random.default_rng(0).normal(size=(2, 300, 2))
+    index = Neighbours(
+        torch.tensor(sites, device=tuned["device"]), None, Metric.euclidean(2), tuned["backend"]
     )
-    torch.testing.assert_close(first, second, rtol=1e-13, atol=0)
-    assert first[1].isinf().any()
+    found = index.search(torch.tensor(queries[:40], device=tuned["device"]), 2)[0][:, 0]
+    np.testing.assert_array_equal(found.cpu(), cKDTree(sites).query(queries[:40], 2)[1])

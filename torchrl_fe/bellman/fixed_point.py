@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torchrl_fe.bellman.anderson import MEMORY, Anderson
 from torchrl_fe.bellman.operators import Operator
-from torchrl_fe.bellman.solution import NotConverged, Solution
+from torchrl_fe.bellman.solution import Solution
 from torchrl_fe.support.archives import Archive
+from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.monitoring import Callback, monitored
 
 RELATIVE_TOLERANCE = 1e-6

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.operators import Operator
-from torchrl_fe.bellman.solution import NotConverged, Solution
+from torchrl_fe.bellman.solution import Solution
 from torchrl_fe.support.archives import Archive
+from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.monitoring import monitored
 
 

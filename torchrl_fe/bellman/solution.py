@@ -11,7 +11,3 @@ class Solution(NamedTuple):
     values: Tensor  # [layers, size]: with a horizon, layer s has s steps to go; otherwise there is one
     sweeps: int
     error_bound: float | None  # on the distance to the operator's exact solution, where one is proven
-
-
-class NotConverged(RuntimeError):
-    """The solver could not prove that its values are within `tol` of the fixed point."""

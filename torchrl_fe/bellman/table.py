@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.assembly import Nodes, assemble, count_of
@@ -107,3 +108,8 @@ class Table:
 def bytes_held_here(table_bytes: float) -> float:
     """How much of a table that is about to be built falls to this process."""
     return table_bytes / current_ranks.get().size
+
+
+def on_any_rank(is_so: bool) -> bool:
+    """So that all take the same way, though their memory differs."""
+    return bool(current_ranks.get().reduce(torch.tensor(int(is_so)), "MAX"))

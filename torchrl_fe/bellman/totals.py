@@ -16,9 +16,10 @@ from torchrl_fe.bellman.best_rows import one_row_each
 from torchrl_fe.bellman.fixed_point import RELATIVE_TOLERANCE, solve_fixed_point
 from torchrl_fe.bellman.operators import Operator
 from torchrl_fe.bellman.rows import Rows
-from torchrl_fe.bellman.solution import NotConverged, Solution
+from torchrl_fe.bellman.solution import Solution
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.support.archives import Archive
+from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.monitoring import monitored
 
 _CROSSINGS = 4  # of the box, at the usual cost, as a first guess at what arriving costs

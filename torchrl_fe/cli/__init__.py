@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import typer
 
-from torchrl_fe.bellman.solution import NotConverged
-from torchrl_fe.cli import exporting, fitting, running, using
+from torchrl_fe.cli import commands
+from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.text import printable
 
 app = typer.Typer(
@@ -17,16 +17,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    fitting.fit,
-    using.act,
-    using.evaluate,
-    using.inspect,
-    running.run,
-    using.plot,
-    exporting.export,
+    commands.fit,
+    commands.act,
+    commands.evaluate,
+    commands.inspect,
+    commands.run,
+    commands.plot,
+    commands.export,
 ):
     # A state such as -0.5,0 looks like an option.
-    app.command(context_settings={"ignore_unknown_options": command is using.act})(command)
+    app.command(context_settings={"ignore_unknown_options": command is commands.act})(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

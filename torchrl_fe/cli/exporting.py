@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
-
-from torchrl_fe.cli.options import AllowedName, Json, PolicyFile, refuse_flags
+from torchrl_fe.cli.options import refuse_flags
 from torchrl_fe.cli.output import show
 from torchrl_fe.cli.user_code import find_problem, optional_function
 from torchrl_fe.evaluation.check import check
@@ -19,19 +17,15 @@ from torchrl_fe.support.settings import given
 
 
 def export(
-    policy_file: PolicyFile,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .c or .onnx file to write.")],
-    precision: Annotated[str, Option(help="The type of its inputs: float32 or float64.")] = "float32",
-    max_bytes: Annotated[int | None, Option(help="The flash that a C controller may take.")] = None,
-    system: Annotated[
-        str | None, Option(metavar="NAME|FILE.py:NAME", help="Report what --max-bytes costs in this problem.")
-    ] = None,
-    env: Annotated[
-        str | None, Option(metavar="ID", help="Report that in this Gymnasium environment.")
-    ] = None,
-    allowed: AllowedName = None,
-    dt: Annotated[float | None, Option(help="For a safe set, the control period of its filter.")] = None,
-    json: Json = False,
+    policy_file: Path,
+    output: Path,
+    precision: str,
+    max_bytes: int | None,
+    system: str | None,
+    env: str | None,
+    allowed: str | None,
+    dt: float | None,
+    json: bool,
 ) -> None:
     """Write a policy as a controller in C or ONNX."""
     if max_bytes is None:

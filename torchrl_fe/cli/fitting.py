@@ -3,19 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Argument, Option
-
-from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.cli.options import (
-    AllowedName,
-    DeviceName,
-    Json,
-    choose_device,
     flag,
-    reads_logs,
-    takes_settings,
 )
 from torchrl_fe.cli.output import show
 from torchrl_fe.cli.summaries import describe_estimate, describe_log, describe_policy, fit_in_words
@@ -28,7 +19,9 @@ from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.problems.transitions import Transitions, read_log
 from torchrl_fe.support.archives import POLICY_FILE
-from torchrl_fe.support.checks import require_choice
+from torchrl_fe.support.checks import as_device
+from torchrl_fe.support.errors import NotConverged
+from torchrl_fe.support.options import require_choice
 from torchrl_fe.support.outputs import require_writable
 from torchrl_fe.support.progress import show_progress
 from torchrl_fe.support.settings import given
@@ -40,21 +33,16 @@ _ALGORITHMS: dict[str, tuple[Callable[..., Policy], Any]] = {
 }
 
 
-@reads_logs
-@takes_settings(VoronoiSettings, FerlSettings)
 def fit(
-    logs: Annotated[list[Path], Argument(metavar="LOG...", help="Log files, or Minari folders.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="POLICY", help="Where to save the policy.")],
-    algorithm: Annotated[str, Option(help="vrl, or ferl to learn on a mesh.")] = "vrl",
-    allowed: AllowedName = None,
-    estimate: Annotated[bool, Option(help="Estimate the return from held-out episodes.")] = True,
-    estimate_steps: Annotated[
-        int | None, Option(min=1, help="Over how many; by default the longest episode's.")
-    ] = None,
-    details: Annotated[bool, Option("--details", help="Also list how the log was read and solved.")] = False,
-    device: DeviceName = None,
-    json: Json = False,
-    *,
+    logs: list[Path],
+    output: Path,
+    algorithm: str,
+    allowed: str | None,
+    estimate: bool,
+    estimate_steps: int | None,
+    details: bool,
+    device: str,
+    json: bool,
     settings: dict[str, Any],
     reading: dict[str, Any],
 ) -> None:
@@ -69,7 +57,7 @@ def fit(
     if estimate_steps is not None and not estimate:
         raise ValueError("--estimate-steps does not apply with --no-estimate; leave it out")
     with show_progress():
-        data = read_log(logs, **with_functions(reading, Path()), device=choose_device(device))
+        data = read_log(logs, **with_functions(reading, Path()), device=as_device(device))
         policy = learn(data, **options)
         policy.save(output)
         result: dict[str, Any] = {

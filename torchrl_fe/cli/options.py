@@ -8,13 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
-from torchrl_fe.support.checks import as_device, refuse_options
+from torchrl_fe.support.options import refuse_options
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-DeviceName = Annotated[str | None, typer.Option("--device", help="cpu or cuda; CUDA if there is one.")]
+DeviceName = Annotated[str, typer.Option("--device", help="cpu or cuda.")]
 PolicyFile = Annotated[Path, typer.Argument(metavar="POLICY", help="A saved policy.")]
 AllowedName = Annotated[
     str | None,
@@ -57,11 +56,6 @@ _READING = {name: _option(list[str], "COLUMNS", text) for name, text in _COLUMN_
     ),
 }
 _COMMA = re.compile(r",(?![^(\[]*[)\]])")  # not within a unit, as in "Flow (l/min, raw)"
-
-
-def choose_device(name: str | None) -> torch.device:
-    """The device that was named, or CUDA if there is a GPU."""
-    return as_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def numbers(name: str, text: str | None) -> list[float] | None:

@@ -2,19 +2,10 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 from torchrl_fe.cli.options import (
-    AllowedName,
-    DeviceName,
-    Json,
-    PolicyFile,
-    Time,
-    choose_device,
     numbers,
-    reads_logs,
     refuse_flags,
 )
 from torchrl_fe.cli.output import as_json, show
@@ -42,6 +33,7 @@ from torchrl_fe.policies.loading import load
 from torchrl_fe.policies.safety import SafeSet
 from torchrl_fe.problems.transitions import read_log
 from torchrl_fe.support.archives import looks_like_archive
+from torchrl_fe.support.checks import as_device
 from torchrl_fe.support.outputs import require_writable
 from torchrl_fe.support.progress import show_progress
 from torchrl_fe.support.text import csv_line
@@ -54,15 +46,10 @@ def _time(policy: Policy, t: float | None) -> float:
 
 
 def act(
-    policy_file: PolicyFile,
-    states: Annotated[str, Argument(metavar="STATES", help="A file of states, or one state as in 0.1,-2.")],
-    t: Time = None,
-    allowed: AllowedName = None,
-    device: DeviceName = None,
-    json: Json = False,
+    policy_file: Path, states: str, t: float | None, allowed: str | None, device: str, json: bool
 ) -> None:
     """Print the action for each state, one to a line."""
-    policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
+    policy = load(policy_file, as_device(device), allowed=optional_function(allowed))
     t = _time(policy, t)
     try:
         batch: Any = None if Path(states).is_file() else [numbers("STATES", states)]
@@ -78,21 +65,19 @@ def act(
 
 
 def evaluate(
-    policy_file: PolicyFile,
-    env: Annotated[str, Option(metavar="ID", help="A Gymnasium environment, such as CartPole-v1.")],
-    episodes: int = 100,
-    seed: int = 0,
-    gamma: Annotated[float | None, Option(help="Discount the returns.")] = None,
-    max_steps: Annotated[int, Option(help="Stop an episode that the environment does not.")] = 10_000,
-    action_names: Annotated[
-        str | None, Option(help="For word actions, their order there: left,right.")
-    ] = None,
-    allowed: AllowedName = None,
-    device: DeviceName = None,
-    json: Json = False,
+    policy_file: Path,
+    env: str,
+    episodes: int,
+    seed: int,
+    gamma: float | None,
+    max_steps: int,
+    action_names: str | None,
+    allowed: str | None,
+    device: str,
+    json: bool,
 ) -> None:
     """Score a policy on a Gymnasium environment."""
-    policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
+    policy = load(policy_file, as_device(device), allowed=optional_function(allowed))
     names = None if action_names is None else action_names.split(",")
     with show_progress():
         score = evaluation.evaluate(
@@ -104,18 +89,14 @@ def evaluate(
     show(result | ({"returns": score.returns.tolist()} if json else {}), json)
 
 
-@reads_logs
 def inspect(
-    files: Annotated[list[Path], Argument(metavar="LOG...|POLICY", help="Logs, or a saved policy.")],
-    at: Annotated[str | None, Option(help="Explain a policy's decision at this state, as in 0.1,-2.")] = None,
-    t: Time = None,
-    allowed: AllowedName = None,
-    sparsity: Annotated[bool, Option("--sparsity", help="Find the gaps in a log.")] = False,
-    picture: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Draw a log's columns there.")
-    ] = None,
-    json: Json = False,
-    *,
+    files: list[Path],
+    at: str | None,
+    t: float | None,
+    allowed: str | None,
+    sparsity: bool,
+    picture: Path | None,
+    json: bool,
     reading: dict[str, Any],
 ) -> None:
     """Show how a log is read, or how a policy was made."""
@@ -161,22 +142,22 @@ def _inspect_logs(
 
 
 def plot(
-    policy_file: PolicyFile,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .png, .svg or .pdf file.")],
-    axes: Annotated[str | None, Option(help="The state variables to draw over, as in 0,2.")] = None,
-    at: Annotated[str | None, Option(help="A state whose other variables are held, as in 0,0,0.1,0.")] = None,
-    coverage: Annotated[bool, Option("--coverage", help="Draw where there was data instead.")] = False,
-    t: Time = None,
-    allowed: AllowedName = None,
-    device: DeviceName = None,
-    json: Json = False,
+    policy_file: Path,
+    output: Path,
+    axes: str | None,
+    at: str | None,
+    coverage: bool,
+    t: float | None,
+    allowed: str | None,
+    device: str,
+    json: bool,
 ) -> None:
     """Draw a policy's values and actions, or a safe set."""
     require_writable(output, PICTURE_FILE)
     if coverage:
         refuse_flags("--coverage", t=t, allowed=allowed)
     chosen: Any = numbers("--axes", axes)
-    policy = load(policy_file, choose_device(device), allowed=optional_function(allowed))
+    policy = load(policy_file, as_device(device), allowed=optional_function(allowed))
     view: dict[str, Any] = {"axes": chosen, "at": numbers("--at", at)}
     draw: Any = plot_safe_set if isinstance(policy, SafeSet) else plot_policy
     save_figure(

@@ -13,7 +13,8 @@ from torchrl_fe.models.time_steps import time_step
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.safety import Guarded, SafeSet
 from torchrl_fe.problems.safety import SafetyProblem, model_of
-from torchrl_fe.support.checks import as_number, as_states
+from torchrl_fe.support.checks import as_states
+from torchrl_fe.support.options import as_number
 from torchrl_fe.support.progress import chunks
 
 _STARTS = 512

@@ -18,8 +18,10 @@ from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import FlatRows
 from torchrl_fe.models.actions import infer_actions
 from torchrl_fe.problems.transitions import Transitions
-from torchrl_fe.support.checks import as_count, as_number, as_states
+from torchrl_fe.support.checks import as_states
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.options import as_count, as_number
 
 _ALL_PAIRS_UP_TO = 4096  # rows of one action
 _CHECKED_NEIGHBOURS = 16
@@ -34,6 +36,7 @@ class Certificate:
     upper: Tensor  # no sequence of the log's actions earns more
 
 
+@ignoring_the_default_device
 def certify(
     data: Transitions,
     x0: Any,

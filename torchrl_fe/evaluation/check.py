@@ -21,8 +21,10 @@ from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.problems.control import ControlProblem, equation_of
 from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.problems.system import System
-from torchrl_fe.support.checks import as_count, as_number, as_states, refuse_options
+from torchrl_fe.support.checks import as_states
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.options import as_count, as_number, refuse_options
 
 _STARTS = 64
 _RANDOM_PATHS = 2048  # in all, where there is noise
@@ -36,6 +38,7 @@ _FORESEEN_IN_NOISE = 2e-3
 _STILL_PAYING = 0.01  # of the returns' size in a block, under no discount
 
 
+@ignoring_the_default_device
 def check(
     policy: Policy,
     problem: ControlProblem | System | SafetyProblem,

@@ -13,8 +13,8 @@ from torchrl_fe.models.actions import place_of_word
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.policies.base import Policy, require_policy
 from torchrl_fe.policies.trajectories import Returns
-from torchrl_fe.support.checks import as_count, as_names, as_number, refuse_options
 from torchrl_fe.support.monitoring import entry_point
+from torchrl_fe.support.options import as_count, as_names, as_number, refuse_options
 from torchrl_fe.support.progress import stage
 from torchrl_fe.support.ranks import current_ranks
 

@@ -11,6 +11,7 @@ from torchrl_fe.policies.base import Policy, require_policy
 from torchrl_fe.policies.lookahead import Lookahead
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.support.devices import ignoring_the_default_device
 
 _TRIAL_STARTS = 128
 _MOST_TRIAL_STEPS = 300
@@ -18,6 +19,7 @@ _OUTLOOKS = 4  # time constants of the discount
 _STANDARD_ERRORS = 2
 
 
+@ignoring_the_default_device
 def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:
     """A policy that simulates each action for `dt`, the control period, and then reads `policy`'s value.
 

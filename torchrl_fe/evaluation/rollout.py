@@ -1,24 +1,27 @@
 """Runs a policy in closed loop on a batch of initial states."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.laws.base import Time
 from torchrl_fe.models.constraints import Allowed
-from torchrl_fe.models.steps import StepFunction, is_sound, take_step
+from torchrl_fe.models.simulator import Simulator
+from torchrl_fe.models.steps import Step, StepFunction, is_sound, take_step
 from torchrl_fe.models.user_functions import UserFunction, takes_time
 from torchrl_fe.policies.base import Policy, require_policy
 from torchrl_fe.policies.trajectories import Recorder, Trajectories
 from torchrl_fe.problems.system import System
-from torchrl_fe.support.checks import as_count, as_states, refuse_options
+from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.discounting import NO_DISCOUNT, Discount, step_worth
 from torchrl_fe.support.monitoring import entry_point
+from torchrl_fe.support.options import as_count, refuse_options
 from torchrl_fe.support.progress import stage
 from torchrl_fe.support.ranks import current_ranks
 
-_STEPS_BETWEEN_WAITS = 32  # on a GPU, where looking at a result stalls the queue
 _ALMOST = 1 - 1e-3  # of a step; one that ends just at the horizon still fits
 
 
@@ -75,43 +78,48 @@ def _follow(
 ) -> Trajectories:
     recorder = Recorder(starts, policy.actions, steps)
     times = starts.new_zeros(len(starts), dtype=torch.float64)
-    broken = torch.zeros_like(recorder.running)
     late = torch.zeros_like(recorder.running)
     is_timed = takes_time(step, 2)
+    needs_times = is_timed or policy.horizon is not None or (final is not None and final.takes_time)
     memory = policy.memory
     remembered = times.new_zeros(len(starts), 0 if memory is None else memory.size)
     with stage("Rolling out") as reached:
         for number in range(steps):
-            states = recorder.current
-            late |= recorder.running & policy.expired(times)
+            # On a GPU a fault is seen only with its block, and until then the policy must get numbers.
+            states = recorder.current if starts.is_cpu else recorder.current.nan_to_num(0, 0, 0)
+            if policy.horizon is not None:
+                late |= recorder.running & policy.expired(times)
+                if starts.is_cpu:
+                    _require_in_time(late, policy, steps)
             if memory is None:
                 actions = policy.decide(states, times, recorder.running)
             else:
                 actions = policy.decide(memory.state(states, remembered), times, recorder.running)
                 remembered = memory.after(states, actions, remembered)
-            outcome = take_step(
+            outcome = _outcome(
                 step, states, actions, times.where(recorder.running, times.max()) if is_timed else 0.0
             )
-            is_ruled_out = outcome.terminated & (outcome.rewards == -torch.inf)
-            broken |= recorder.running & ~(is_sound(outcome) | is_ruled_out)
-            recorder.running &= ~broken  # which leaves it at the state where the fault arose
-            arrivals, rewards, ends, durations, terminal_rewards = outcome
-            paid = rewards if terminal_rewards is None else rewards + terminal_rewards.where(ends, 0)
-            worth = step_worth(rewards, ends, durations, terminal_rewards, discount)
-            recorder.add(actions, arrivals, paid, *worth, ends)
-            lasted = 1 if durations is None else durations.where(recorder.running, 0)
-            times += lasted
-            reached(number / steps)
-            looks = starts.is_cpu or number % _STEPS_BETWEEN_WAITS == 0
-            if looks and ((broken | late).any() or not recorder.running.any()):
-                break
-    if broken.any():
-        state = recorder.current[broken][0].tolist()
-        raise ValueError(f"step returned NaN, infinity or a negative duration from the state {state}")
-    if late.any():
-        raise ValueError(
-            f"steps = {steps} goes past the policy's horizon, {policy.horizon:g}; take fewer steps"
-        )
+            recorder.add(actions, outcome.next_states, outcome.terminated, outcome.rewards, *outcome[3:])
+            if needs_times:
+                lasted = 1 if outcome.durations is None else outcome.durations.where(recorder.running, 0)
+                times = times + lasted
+            is_over = starts.is_cpu and not (recorder.running.any() and math.isfinite(recorder.current.sum()))
+            if is_over or recorder.is_block_full:
+                faults = _settle(recorder, discount)
+                is_broken, is_late, goes_on = torch.stack(
+                    [faults.any(), late.any(), recorder.running.any()]
+                ).tolist()
+                if is_broken:
+                    when, row = faults.nonzero()[0].tolist()
+                    state = recorder.states[recorder.taken - len(faults) + when, row].tolist()
+                    raise ValueError(
+                        f"step returned NaN, infinity or a negative duration from the state {state}"
+                    )
+                if is_late:
+                    _require_in_time(late, policy, steps)
+                if not goes_on:
+                    break
+                reached(number / steps)
     if final is not None:
         running = recorder.running
         recorder.pay_at_the_end(
@@ -123,3 +131,29 @@ def _follow(
         no_step_fits = policy.expired(times + _ALMOST * lasted)
         recorder.pay_at_the_end(policy.law.final_values(recorder.current).where(no_step_fits, 0))
     return recorder.finish(starts.shape[:1])
+
+
+def _outcome(step: StepFunction, states: Tensor, actions: Tensor, t: Time) -> Step:
+    if isinstance(step, Simulator):
+        return step.of_sound_input(states, actions, t)
+    # Copies, since the function may write its next answer into the same tensors.
+    arrivals, *others = take_step(step, states, actions.clone(), t)
+    return Step(arrivals, *(None if field is None else field.clone() for field in others))  # type: ignore[arg-type]
+
+
+def _settle(recorder: Recorder, discount: Discount) -> Tensor:
+    """Credit a block of steps, and give `[steps, B]`: which of them were unsound."""
+    was_running, ends, rewards, durations, terminal_rewards = recorder.block()
+    arrivals = recorder.states[recorder.taken - len(was_running) + 1 : recorder.taken + 1]
+    block = Step(arrivals, rewards, ends, durations, terminal_rewards)
+    paid = rewards if terminal_rewards is None else rewards + terminal_rewards.where(ends, 0)
+    recorder.credit(was_running, paid, *step_worth(*block[1:], discount))
+    is_ruled_out = ends & (block.rewards == -torch.inf)
+    return was_running & ~(is_sound(block) | is_ruled_out)
+
+
+def _require_in_time(late: Tensor, policy: Policy, steps: int) -> None:
+    if late.any():
+        raise ValueError(
+            f"steps = {steps} goes past the policy's horizon, {policy.horizon:g}; take fewer steps"
+        )

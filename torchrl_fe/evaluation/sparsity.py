@@ -11,8 +11,9 @@ from torchrl_fe.geometry.metrics import choose_metric
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.models.actions import infer_actions
 from torchrl_fe.problems.transitions import Transitions
-from torchrl_fe.support.checks import as_count
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.options import as_count
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Sparsity:
     suggested_actions: Tensor
 
 
+@ignoring_the_default_device
 def sparsity(
     data: Transitions,
     domain: Box,

@@ -10,7 +10,7 @@ from torchrl_fe.export.compacting import Decide, Tabulator
 from torchrl_fe.export.precision import require_float32_suffices
 from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.controller import Controller
-from torchrl_fe.support.checks import as_count, refuse_options, require_choice
+from torchrl_fe.support.options import as_count, refuse_options, require_choice
 from torchrl_fe.support.outputs import FileKind, FilePath, as_path, replacing, require_writable, starts_as
 
 # The first fields of the message are the version of the format and the name of its producer.

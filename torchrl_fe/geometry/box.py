@@ -1,12 +1,18 @@
 """The region of state space that a problem lives in, and what happens at its faces."""
 
+import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.support.checks import as_count, as_floats, require_choice
+from torchrl_fe.support.checks import as_floats
+from torchrl_fe.support.devices import constant
+from torchrl_fe.support.options import as_count, require_choice
+
+_ROUNDINGS = 8  # by which a state that slides along an exit may be past it
 
 
 class Box:
@@ -78,6 +84,23 @@ class Box:
         """The axes that are not whole numbers."""
         return [axis for axis in range(self.dimension) if axis not in self.integer]
 
+    def faces_on(self, device: torch.device) -> Tensor:
+        """`[6, d]`, as `kernels.stages` has them."""
+        return constant(self._face_numbers, device)
+
+    @cached_property
+    def _face_numbers(self) -> tuple[tuple[float, ...], ...]:
+        columns = []
+        for axis, ((low, high), faces) in enumerate(zip(self._ends, self.faces, strict=True)):
+            is_whole = axis in self.integer
+            slack = _ROUNDINGS * math.ulp(1.0) * max(abs(low), abs(high))
+            exits = (
+                low - slack if faces[0] == "exit" else -math.inf,
+                high + slack if faces[1] == "exit" else math.inf,
+            )
+            columns.append((low, high, (high - low + is_whole) * (faces[0] == "periodic"), is_whole, *exits))
+        return tuple(zip(*columns, strict=True))
+
     def round_(self, states: Tensor) -> Tensor:
         """On the whole-number axes of `[..., d]`, in place. On a periodic one, `low` comes after `high`."""
         for axis in self.integer:
@@ -133,7 +156,7 @@ class Box:
         """Whether each state is past an exit by more than rounding. One that slides along a face is not."""
         left = states.new_zeros(states.shape[:-1], dtype=torch.bool)
         for column, (low, high), faces in zip(states.unbind(-1), self._ends, self.faces, strict=True):
-            slack = 8 * torch.finfo(states.dtype).eps * max(abs(low), abs(high))
+            slack = _ROUNDINGS * torch.finfo(states.dtype).eps * max(abs(low), abs(high))
             if faces[0] == "exit":
                 left |= column < low - slack
             if faces[1] == "exit":

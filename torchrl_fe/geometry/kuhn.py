@@ -13,7 +13,8 @@ from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.reading import Reading
 from torchrl_fe.kernels import reference
 from torchrl_fe.kernels.rows import MOST_AXES, MOVE_BITS, Grid, code_unit
-from torchrl_fe.support.checks import as_count
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_count
 
 MOST_VERTICES = 2**31 - 1
 _ON_A_VERTEX = 1e-6  # cells
@@ -88,6 +89,7 @@ class KuhnMesh(Mesh):
 
     code_type = torch.int32  # which places a point to 1e-8 of a cell
 
+    @ignoring_the_default_device
     def __init__(
         self,
         domain: Box,
@@ -190,3 +192,15 @@ class KuhnMesh(Mesh):
         """tau of Munos (1996), equation 3: the time from a vertex to the opposite face of a simplex."""
         rates = velocities / self.widths
         return 1 / (rates.amax(-1).clamp(min=0) - rates.amin(-1).clamp(max=0)).abs()
+
+    def greatest_nearby(self, values: Tensor, cells: int) -> Tensor:
+        """For each vertex, the greatest value within so many cells along every axis."""
+        grid = values.view(self.shape)
+        for axis in self.domain.continuous:
+            count = self.shape[axis]
+            places = torch.arange(-cells, count + cells, device=values.device)
+            places = places % count if self.domain.periodic[axis] else places.clamp(0, count - 1)
+            padded = grid.index_select(axis, places)
+            for offset in range(2 * cells + 1):
+                grid = grid.maximum(padded.narrow(axis, offset, count))
+        return grid.flatten()

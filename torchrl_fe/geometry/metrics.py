@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.support.checks import as_count, as_number, per_axis, require_choice
+from torchrl_fe.support.checks import per_axis
+from torchrl_fe.support.options import as_count, as_number, require_choice
 
 
 def choose_metric(states: Tensor, scale: Any, periods: Any, norm: Any) -> Metric:

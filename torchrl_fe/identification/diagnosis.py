@@ -19,6 +19,7 @@ from torchrl_fe.identification.simulators import LogSimulator
 from torchrl_fe.identification.study import Study
 from torchrl_fe.models.step_rewards import StepReward
 from torchrl_fe.problems.transitions import Transitions, require_transitions
+from torchrl_fe.support.devices import ignoring_the_default_device
 
 TOO_SMALL = "the log is too small for a model"
 
@@ -83,6 +84,7 @@ class Examination:
         return Diagnosis(self.study.feedback, hidden, slow)
 
 
+@ignoring_the_default_device
 def diagnose(data: Transitions, *, periods: Any = None) -> Diagnosis:
     """Test a log for a controller in the loop, for hidden state, for oversampling and for glitches.
 

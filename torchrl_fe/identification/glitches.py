@@ -171,7 +171,9 @@ def _follows_a_pattern(data: Transitions, rows: Tensor, peers: Tensor) -> bool:
     places = _places(data, sets.flatten(), among).unflatten(0, sets.shape)
     actions = data.actions.reshape(len(data), -1)[sets].double()
     nearest = torch.cdist(places, places).topk(2, largest=False).values[..., 1]
-    tightness = torch.cat([nearest.median(1).values[:, None], places.std(1), actions.std(1)], 1)
+    tightness = torch.cat(
+        [nearest.sort(1).values[:, (len(rows) - 1) // 2, None], places.std(1), actions.std(1)], 1
+    )
     as_tight = (tightness[1:] <= tightness[0]).double().mean(0)
     return bool(as_tight[0] < _CHANCE or as_tight.min() < _CHANCE / math.sqrt(len(as_tight)))
 

@@ -15,8 +15,9 @@ from torchrl_fe.identification.trials import course_of, spread_over
 from torchrl_fe.models.steps import Step
 from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions, require_transitions
-from torchrl_fe.support.checks import as_count
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import discount_for_steps, usual_duration
+from torchrl_fe.support.options import as_count
 
 _MOST_STARTS = 100
 
@@ -55,6 +56,7 @@ class _Stepper:
         return Step(arrivals, rewards, ends, durations)
 
 
+@ignoring_the_default_device
 def identify(
     data: Transitions, *, gamma: float | None = None, periods: Any = None, reward: Any = None, seed: int = 0
 ) -> IdentifiedSystem:

@@ -10,11 +10,14 @@ from torchrl_fe.interop.environments import open_environments
 from torchrl_fe.models.actions import as_action_set
 from torchrl_fe.models.user_functions import call_on_batch, require_function
 from torchrl_fe.problems.transitions import Transitions
-from torchrl_fe.support.checks import Device, as_count, as_number, as_tensor, refuse_options, require_finite
+from torchrl_fe.support.checks import Device, as_tensor, require_finite
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.options import as_count, as_number, refuse_options
 from torchrl_fe.support.progress import stage
 
 
+@ignoring_the_default_device
 def collect(
     env: Any,
     total_steps: int,

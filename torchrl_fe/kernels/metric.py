@@ -12,6 +12,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchrl_fe.support.devices import constant
+
 NO_ROW = 2**31 - 1  # pads an index; it ranks after every real row
 
 
@@ -35,12 +37,11 @@ class Metric:
         """Bring periodic coordinates into [-period / 2, period / 2], leaving those inside untouched."""
         if not self.wraps:
             return points
-        points = points.clone()
-        for axis, period in enumerate(self.periods):
-            if math.isfinite(period):
-                column = points[..., axis].double()
-                points[..., axis] = column - period * (column / period).round()
-        return points
+        periods = constant(self.periods, points.device)
+        lengths = constant(
+            tuple(period if math.isfinite(period) else 0.0 for period in self.periods), points.device
+        )
+        return torch.addcmul(points, (points / periods).round_(), lengths, value=-1).to(points.dtype)
 
     def separation(self, first: Tensor, second: Tensor) -> Tensor:
         """What wrapped points rank by: their distance, which under norm 2 is left squared."""

@@ -50,7 +50,11 @@ class Corners(NamedTuple):
         return (found * (self.weights if found.ndim == 2 else self.weights.unsqueeze(2))).sum(1)
 
     def interpolate(self, field: Tensor) -> Tensor:
-        return self.mean(self.read(field))
+        if field.ndim == 2 or field.dtype != self.weights.dtype:
+            return self.mean(self.read(field))
+        return torch.nn.functional.embedding_bag(
+            self.places, field.flatten(0, 1), per_sample_weights=self.weights, mode="sum"
+        )
 
 
 def corners_in_time(mesh: Mesh, states: Tensor, t: Time, horizon: float | None, steps: int) -> Corners:

@@ -15,9 +15,12 @@ from torchrl_fe.logs.episodes.parts import make_transitions, read_part
 from torchrl_fe.logs.formats.opening import open_columns
 from torchrl_fe.logs.recording import Recording
 from torchrl_fe.logs.table import option
-from torchrl_fe.support.checks import Device, as_count, as_names, as_number
+from torchrl_fe.support.checks import Device
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_count, as_names, as_number
 
 
+@ignoring_the_default_device
 def read_log(
     path: Any,
     *,

@@ -8,16 +8,10 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.models.actions import holds_words, place_of_word
-from torchrl_fe.support.checks import (
-    Device,
-    as_device,
-    as_flags,
-    as_floats,
-    as_names,
-    as_tensor,
-    require_finite,
-)
+from torchrl_fe.support.checks import Device, as_device, as_flags, as_floats, as_tensor, require_finite
 from torchrl_fe.support.copying import rebuilt
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_names
 
 
 class UserCode:
@@ -35,6 +29,7 @@ class Recording:
 
     reward_function: UserCode | None = None  # that gave the rewards
 
+    @ignoring_the_default_device
     def __init__(
         self,
         states: Any,

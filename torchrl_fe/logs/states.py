@@ -14,7 +14,8 @@ from torchrl_fe.logs.formats.opening import FilePath, open_table
 from torchrl_fe.logs.formats.text_files import UNNAMED
 from torchrl_fe.logs.formats.text_layout import is_number
 from torchrl_fe.logs.table import CUT_OFF, Table, listing
-from torchrl_fe.support.checks import as_count, as_floats
+from torchrl_fe.support.checks import as_floats
+from torchrl_fe.support.options import as_count
 
 
 def read_states(path: FilePath, dimension: int, names: Sequence[str] | None = None) -> Tensor:

@@ -22,6 +22,7 @@ from torchrl_fe.identification.trials import (
     spread_over,
     with_early_stops_as_ends,
 )
+from torchrl_fe.logs.recording import UserCode
 from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.methods.vrl.race import MOST_LOST, actor_of
 from torchrl_fe.models.constraints import permitted
@@ -29,11 +30,14 @@ from torchrl_fe.models.user_functions import call_on_batch, require_function
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Returns
 from torchrl_fe.problems.transitions import Transitions, require_transitions
-from torchrl_fe.support.checks import as_count, as_floats, refuse_options
+from torchrl_fe.support.checks import as_floats
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_count, refuse_options
 
 _MOST_STARTS = 100  # in each half
 _FEWEST_STARTS = 32
 _MOST_STEPS = 1000
+_SMALL_LOG = 60_000
 _FOR_THE_MODEL = ("periods", "reward", "allowed")  # the options that also apply to a policy that is given
 
 
@@ -49,6 +53,7 @@ class Estimate(Returns):
     doubt: str | None = None  # why the log cannot support a figure
 
 
+@ignoring_the_default_device
 def estimate_return(
     data: Transitions,
     learn: Callable[..., Policy] = fit_vrl,
@@ -76,7 +81,18 @@ def estimate_return(
             "does not apply to a policy that is given", **unused, learn=None if learn is fit_vrl else learn
         )
         require_function("policy", policy)
+    # A few hundred episodes are small work, which a GPU would only wait through. The user's own code stays there.
+    device = data.device
+    codes = data.reward_function, *options.values(), None if isinstance(policy, Policy) else policy
+    moves = (
+        learn is fit_vrl
+        and not options.get("device")
+        and not any(map(_is_users_code, codes))
+        and not getattr(policy, "mask", None)
+    )
+    data = data.to("cpu") if moves and len(data) <= _SMALL_LOG else data
     policy = learn(data, **options) if is_learned else policy
+    data = data.to("cpu") if moves else data
     data, reward = with_reward_function(data, options.get("reward"), options.get("periods"))
     data = with_early_stops_as_ends(without(find_outliers(data), data))
     study = _study_for(policy, data, options.get("periods"))
@@ -104,10 +120,19 @@ def estimate_return(
         both = Runs(*map(torch.cat, zip(*runs, strict=True)))
         if both.lost_share <= MOST_LOST:
             return Estimate(
-                both.returns, (runs[0].mean, runs[1].mean), *log, float((~both.finished).double().mean())
+                both.returns.to(device),
+                (runs[0].mean, runs[1].mean),
+                *log,
+                float((~both.finished).double().mean()),
             )
         doubt = f"in {both.lost_share:.0%} of its simulated episodes the policy goes where the log never did"
-    return Estimate(course.returns.new_full((1,), math.nan), (math.nan, math.nan), *log, math.nan, doubt)
+    return Estimate(
+        course.returns.new_full((1,), math.nan, device=device), (math.nan, math.nan), *log, math.nan, doubt
+    )
+
+
+def _is_users_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, UserCode)
 
 
 def _study_for(policy: Any, data: Transitions, periods: Any) -> Study:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.evaluation.check_results import Check
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.policies.mesh import MeshPolicy
-from torchrl_fe.support.checks import as_number
+from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.memory import TooLarge
 from torchrl_fe.support.monitoring import on_one_rank
+from torchrl_fe.support.options import as_number
 from torchrl_fe.support.progress import stage
 
 _ACCURACY = 0.01

@@ -16,7 +16,7 @@ from torchrl_fe.bellman.fixed_point import WORKING_VECTORS, approach_fixed_point
 from torchrl_fe.bellman.induction import require_sweeps
 from torchrl_fe.bellman.operators import Expectation
 from torchrl_fe.bellman.rows import Axis, Rows
-from torchrl_fe.bellman.solution import NotConverged, Solution
+from torchrl_fe.bellman.solution import Solution
 from torchrl_fe.bellman.table import Table, bytes_held_here
 from torchrl_fe.bellman.totals import favouring_progress, first_price, solve_totals, totals_report
 from torchrl_fe.laws.mesh import MeshLaw, Steering
@@ -24,6 +24,7 @@ from torchrl_fe.laws.stepwise import IMPOSSIBLE, Guard, StepwiseLaw
 from torchrl_fe.methods.layers import LASTING, Layers, extended
 from torchrl_fe.models.discrete import Chain
 from torchrl_fe.models.limits import FAR, TOUCHING, Limits
+from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.monitoring import monitored
 

@@ -81,8 +81,7 @@ def actions_at(actions: Actions, rows: Tensor) -> Actions:
 
 def every_pair(states: Tensor, actions: Actions) -> tuple[Tensor, Tensor]:
     """Each state under each action, `[B * m, ...]`, with the action changing fastest."""
-    # Column-major, as the integrators work.
-    repeated = states.T[:, :, None].expand(-1, -1, len(actions)).flatten(1).T
+    repeated = states[:, None].expand(-1, len(actions), -1).flatten(0, 1)
     if isinstance(actions, OwnActions):
         return repeated, actions.each.flatten(0, 1)
     return repeated, actions.to(states.device).repeat(len(states), *[1] * (actions.ndim - 1))

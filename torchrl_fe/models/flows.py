@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -31,6 +32,15 @@ class Flow:
     @property
     def has_terminal_set(self) -> bool:
         return False
+
+    @property
+    def has_running_reward(self) -> bool:
+        return True
+
+    @property
+    def unchecked(self) -> Self:
+        """The same flow, but not looking whether its answers are finite, since that waits for a GPU."""
+        return self
 
     @property
     def can_end(self) -> bool:
@@ -82,6 +92,15 @@ class Equation(Flow):
             return self
         functions: dict[str, Any] = {name: function.at(t) for name, function in self._functions.items()}
         return dataclasses.replace(self, is_timed=False, **functions)
+
+    @cached_property
+    def unchecked(self) -> Self:  # type: ignore[override]
+        functions: dict[str, Any] = {name: function.unchecked() for name, function in self._functions.items()}
+        return dataclasses.replace(self, **functions)
+
+    @property
+    def has_running_reward(self) -> bool:
+        return self.running_reward.function is not None
 
     @property
     def has_limits(self) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,22 +10,16 @@ from torch import Tensor
 
 from torchrl_fe.models.base import Barrier
 from torchrl_fe.models.flows import Flow
+from torchrl_fe.models.runge_kutta import MIDPOINT, RungeKutta, Substepper, Taken
+from torchrl_fe.models.user_functions import ArgumentsChanged
+from torchrl_fe.support.devices import constant
 from torchrl_fe.support.discounting import NO_DISCOUNT, Discount
 
 _BITS = 44  # to which an end is located within a substep
-_FEW_STATES = 512  # cost no more to test at 15 times than at one, which gains 4 bits a round
-
-
-class RungeKutta(NamedTuple):
-    """An explicit rule in which each stage is reached along the slope of the one before it."""
-
-    order: int
-    times: tuple[float, ...]  # of the stages, as shares of the step
-    weights: tuple[float, ...]
-
-
-MIDPOINT = RungeKutta(order=2, times=(0.0, 0.5), weights=(0.0, 1.0))
-RUNGE_KUTTA_4 = RungeKutta(order=4, times=(0.0, 0.5, 0.5, 1.0), weights=(1 / 6, 1 / 3, 1 / 3, 1 / 6))
+_FIRST_BITS = 16  # where a second fit follows
+_POINTS_PER_CALL = {"cpu": 1 << 16}  # of the terminal set's function, so that its work stays in the cache
+_FEW_STATES = {"cpu": 1 << 8}  # cost no more to test at 15 times than at one, which gains 4 bits a round
+MANY_ON_A_DEVICE = 1 << 17  # trajectories; with so many, a wait costs less than work on all of them
 
 
 class Arrival(NamedTuple):
@@ -51,12 +44,25 @@ class Arrival(NamedTuple):
         )
 
 
+class _Followed(NamedTuple):
+    """Up to the start of the substep in which each trajectory ends or halts, if it does."""
+
+    states: Tensor
+    rewards: Tensor
+    durations: Tensor
+    lead: (
+        Tensor | None
+    )  # the share of that substep that is left at the first look that found an end; -1 if none did
+
+
 @dataclass(frozen=True)
 class Integrator:
-    """Ends are looked for after every substep, and then located inside it.
+    """Ends are looked for along a parabola through each substep, and then located on it.
 
     A trajectory that the `barrier` stops gets a reward of -inf. In a partial flow, one that would enter an
     unknown place halts before that substep, without ending.
+
+    The user's answers are checked once, at the end: one that is not finite leaves NaN in the reward.
     """
 
     flow: Flow
@@ -64,19 +70,27 @@ class Integrator:
     discount: Discount = NO_DISCOUNT
     barrier: Barrier | None = None
     t: float = 0.0  # at the start
+    looks: int = 1  # so many of the substeps that are asked for are integrated as one, and only looked at
+    bits: int = _BITS  # to which a second-order rule locates an end between two looks
+    may_wait: bool = True  # if not, it keeps to masks and fixed shapes, and the caller must look for NaN
 
     def advance(self, states: Tensor, actions: Tensor, durations: float | Tensor, substeps: int) -> Arrival:
         """Hold each action for its duration."""
         if self.flow.is_timed:
             return self._advance_in_time(states, actions, durations, substeps)
-        # Column-major, because most of the work is on one axis at a time.
-        states = states.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True).T
-        step = torch.as_tensor(durations, dtype=torch.float64, device=states.device) / substeps
-        if self.flow.can_end:
-            return self._advance_among_ends(states, actions, step, substeps)
-        states, rewards, taken = self._follow(self.flow.domain.confine_(states), actions, step, substeps)
-        nothing = torch.zeros_like(rewards)
-        return Arrival(states, rewards, taken * step, nothing.bool(), nothing)
+        states = states.to(torch.float64).contiguous()
+        unchecked = dataclasses.replace(self, flow=self.flow.unchecked)
+        try:
+            arrival = unchecked._advance(states, actions.clone(), durations, substeps)
+        except ArgumentsChanged:
+            return self.advance(states, actions, durations, substeps)
+        if not self.may_wait or self.flow.unchecked is self.flow:
+            return arrival
+        total = arrival.rewards.sum() + arrival.terminal_rewards.sum()
+        if math.isfinite(total) or (self.barrier is not None and total == -math.inf):
+            return arrival
+        # This raises, unless only a long substep reached into an obstacle where the flow is singular.
+        return dataclasses.replace(self, looks=1)._advance(states, actions, durations, substeps)
 
     def _advance_in_time(
         self, states: Tensor, actions: Tensor, durations: float | Tensor, substeps: int
@@ -85,114 +99,162 @@ class Integrator:
         longest = durations if isinstance(durations, float | int) else float(durations.max())
         total = None
         for number in range(substeps):
-            held = dataclasses.replace(self, flow=self.flow.at(self.t + (number + 0.5) * longest / substeps))
+            held = dataclasses.replace(
+                self, flow=self.flow.at(self.t + (number + 0.5) * longest / substeps), looks=1
+            )
             piece = held.advance(states if total is None else total.states, actions, durations / substeps, 1)
             total = piece if total is None else total.then(piece, self.discount)
         assert total is not None
         return total
 
-    def _advance_among_ends(self, states: Tensor, actions: Tensor, step: Tensor, substeps: int) -> Arrival:
-        ended = self._stops(states)
-        self.flow.domain.confine_(states)
-        rewards, elapsed, terminal_rewards = states.new_zeros(3, len(states))
-        free = (~ended).nonzero()[:, 0]  # the dynamics may be singular inside an obstacle
-        actions = actions[free]
-        step = step[free] if step.ndim else step
-        states[free], rewards[free], taken = self._follow(states.T[:, free].T, actions, step, substeps)
-        elapsed[free] = taken * step
-        hits = (taken < substeps).nonzero()[:, 0]
-        if len(hits):
-            rows = free[hits]
-            last_steps = step.expand(len(free))[hits]
-            states[rows], last_reward, last_time = self._finish(states[rows], actions[hits], last_steps)
-            rewards[rows] += self.discount.after(elapsed[rows]) * last_reward
-            elapsed[rows] += last_time
-            ended[rows] = True
-        terminal_rewards[ended] = self.flow.terminal_rewards(states[ended])
-        return Arrival(states, rewards, elapsed, ended, terminal_rewards)
+    def _advance(self, states: Tensor, actions: Tensor, durations: float | Tensor, substeps: int) -> Arrival:
+        count = math.ceil(substeps / self.looks)
+        length = durations / count
+        length = length.double().expand(len(states)).contiguous() if isinstance(length, Tensor) else length
+        stepper = Substepper(self.flow, self.rule, self.discount, actions, length)
+        states, has_left = stepper.confined(states)
+        if not self.flow.can_end:
+            followed = self._follow(stepper, states, count)
+            return Arrival(*followed[:3], has_left[0], torch.zeros_like(followed.rewards))
+        is_over = self._stops(states, has_left)[0]
+        looks = math.ceil(substeps / count)
+        if self.may_wait:
+            return self._among_ends_by_rows(stepper, states, is_over, count, looks)
+        followed = self._follow(stepper, states, count, looks, ~is_over)
+        assert followed.lead is not None
+        ends = followed.lead >= 0
+        points, rewards, time = self._finish(stepper, followed.states, followed.lead.clamp(min=0), looks)
+        states = points.where(ends[:, None], followed.states)
+        rewards = rewards * self.discount.after(followed.durations) if self.discount.rate else rewards
+        ended = is_over | ends
+        return Arrival(
+            states,
+            followed.rewards + rewards.where(ends, 0),
+            followed.durations + time.where(ends, 0),
+            ended,
+            self.flow.terminal_rewards(states).where(ended, 0),
+        )
 
-    def _stops(self, points: Tensor) -> Tensor:
-        domain = self.flow.domain
-        left = domain.has_left(points)
+    def _among_ends_by_rows(
+        self, stepper: Substepper, states: Tensor, ended: Tensor, count: int, looks: int
+    ) -> Arrival:
+        """Only the trajectories that need it are followed, and finished."""
+        free = (~ended).nonzero()[:, 0]
+        rewards, durations, terminal_rewards = states.new_zeros(3, len(states))
+        if len(free):
+            stepper = _for_rows(stepper, free)
+            followed = self._follow(stepper, states.index_select(0, free), count, looks)
+            for whole, part in zip((states, rewards, durations), followed, strict=False):
+                whole.index_copy_(0, free, part)
+            assert followed.lead is not None
+            hits = (followed.lead >= 0).nonzero()[:, 0]
+            if len(hits):
+                rows = free[hits]
+                states[rows], reward, time = self._finish(
+                    _for_rows(stepper, hits), states[rows], followed.lead[hits], looks
+                )
+                rewards[rows] += self.discount.after(durations[rows]) * reward
+                durations[rows] += time
+                ended.index_fill_(0, rows, True)
+        rows = ended.nonzero()[:, 0]
+        terminal_rewards[rows] = self.flow.terminal_rewards(states[rows])
+        return Arrival(states, rewards, durations, ended, terminal_rewards)
+
+    def _stops(self, points: Tensor, has_left: Tensor) -> Tensor:
         if not self.flow.has_terminal_set:
-            return left
-        return left | self.flow.in_terminal_set(domain.confine_(points.clone()))
+            return has_left
+        return has_left | self.flow.in_terminal_set(points).view_as(has_left)
 
-    def _substep(self, states: Tensor, actions: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The end, not yet brought back into the box; the discounted reward; and the first velocity."""
-        length = step[..., None]
-        point = end = states
-        reward = None
-        slopes: list[Tensor] = []
-        for time, weight, worth in zip(self.rule.times, self.rule.weights, self._worths(step), strict=True):
-            if slopes:
-                point = self.flow.domain.confine_(torch.addcmul(states, slopes[-1], length, value=time))
-            if not weight:
-                slopes.append(self.flow.velocities(point, actions))
-                continue
-            slope, reward_rate = self.flow.rates(point, actions)
-            slopes.append(slope)
-            end = torch.addcmul(end, slope, length, value=weight)
-            reward = reward_rate * worth if reward is None else reward.addcmul_(reward_rate, worth)
-        assert reward is not None
-        return end, reward, slopes[0]
-
-    def _worths(self, step: Tensor) -> Sequence[Tensor]:
-        """What a reward rate of 1 at each stage adds. They sum so that a constant rate is integrated exactly."""
-        whole = self.discount.during(step)
-        if not self.discount.rate or 1 in self.rule.weights:
-            return [whole if weight in (0, 1) else weight * whole for weight in self.rule.weights]
-        shares = [
-            weight * self.discount.after(time * step) for time, weight in zip(*self.rule[1:], strict=True)
-        ]
-        return [share * whole / sum(shares) for share in shares]
+    def _lead(self, stepper: Substepper, taken: Taken, shares: Tensor, ticks: tuple[float, ...]) -> Tensor:
+        """The largest tick before `shares` at which each trajectory has ended, or -1."""
+        size = max(1, _POINTS_PER_CALL.get(shares.device.type, 1 << 24) // (len(taken.arrivals) or 1))
+        lead = None
+        for start in range(0, len(ticks), size):
+            some = ticks[start : start + size]
+            stopped = self._stops(*stepper.look(taken, shares, some))
+            found = torch.where(
+                stopped, constant(some, shares.device)[:, None], constant(-1.0, shares.device)
+            )
+            found = found[0] if len(some) == 1 else found.amax(0)
+            lead = found if lead is None else lead.maximum(found)
+        assert lead is not None
+        return lead
 
     def _follow(
-        self, states: Tensor, actions: Tensor, step: Tensor, substeps: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The states, rewards and number of whole substeps before each trajectory would end or halt."""
-        can_stop = self.flow.can_end or self.flow.is_partial
-        rewards = states.new_zeros(len(states))
-        taken = torch.full_like(rewards, 0 if can_stop else substeps)
-        running = torch.ones_like(rewards, dtype=torch.bool)
-        for number in range(substeps):
+        self, stepper: Substepper, states: Tensor, count: int, looks: int = 1, running: Tensor | None = None
+    ) -> _Followed:
+        flow = self.flow
+        rewards = nothing = states.new_zeros(len(states))
+        can_stop = flow.can_end or flow.is_partial
+        is_plain = not can_stop and not self.discount.rate
+        taken = nothing
+        lead = nothing - 1 if flow.can_end else None
+        running = torch.ones_like(nothing, dtype=torch.bool) if can_stop and running is None else running
+        whole = constant((1.0,), states.device)
+        for number in range(count):
             if self.barrier is not None and number and len(states):
-                rewards.masked_fill_(self.barrier(states, actions), -math.inf)
-            end, reward, _ = self._substep(states, actions, step)
-            if can_stop:
-                running &= ~(end[:, 0].isnan() if self.flow.is_partial else self._stops(end))
-                taken += running
-                end = states.where(~running[:, None], end)
-                reward = reward.where(running, 0)
-            states = self.flow.domain.confine_(end)
-            rewards.addcmul_(reward, self.discount.after(number * step))
-        return states, rewards, taken
+                rewards = rewards.masked_fill(self.barrier(states, stepper.actions), -math.inf)
+            step = stepper.take(states, rewards if is_plain else nothing)
+            earned = step.substep.rewards
+            if running is None:
+                states = step.arrivals
+            else:
+                if lead is None:
+                    running = running & ~earned.isnan()
+                else:
+                    found = self._lead(stepper, step, whole, tuple(look / looks for look in range(looks)))
+                    lead = found.where(running, lead)
+                    running = running & (found < 0)
+                taken = taken + running
+                states = step.arrivals.where(running[:, None], states)
+                earned = earned.where(running, nothing)
+            rewards = earned if is_plain else _added(rewards, earned, self.discount, number * stepper.length)
+        durations = taken * stepper.steps if can_stop else torch.add(nothing, stepper.steps, alpha=count)
+        return _Followed(states, rewards, durations, lead)
 
-    def _finish(self, states: Tensor, actions: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The point, reward and time at which trajectories end, given that they do within `step`."""
-        point, time, _ = self._first_stop(states, actions, step, step)
-        if self.rule.order > 2:  # stages past the end blurred that fit, so fit again up to it
-            better, better_time, found = self._first_stop(states, actions, time, 1.1 * time)
-            point = better.where(found[:, None], point)
-            time = better_time.where(found, time)
-        return self.flow.domain.confine_(point), self._substep(states, actions, time)[1], time
-
-    def _first_stop(
-        self, states: Tensor, actions: Tensor, step: Tensor, limit: Tensor
+    def _finish(
+        self, stepper: Substepper, states: Tensor, lead: Tensor, looks: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Search along a parabola through the substep. The point given is on the terminal side."""
-        end, _, velocities = self._substep(states, actions, step)
-        bend = ((end - states) / step[:, None] - velocities) / step[:, None]
+        """The point, reward and time at which trajectories end, given that they do within one substep.
 
-        def position(times: Tensor) -> Tensor:
-            return torch.addcmul(states, times[..., None], torch.addcmul(velocities, times[..., None], bend))
+        The point is on the terminal side.
+        """
+        nothing = torch.zeros_like(lead)
+        refits = self.rule.order > 2
+        taken = stepper.take(states, nothing)
+        bits = _FIRST_BITS if refits else self.bits
+        share = self._earliest(stepper, taken, 1 - lead, 1 / looks, bits)
+        points = stepper.look(taken, share, (0.0,))[0]
+        time = share * stepper.steps
+        if refits:  # stages past the end blurred that fit, so fit again up to it
+            stepper = dataclasses.replace(stepper, length=time)
+            taken = stepper.take(states, nothing)
+            latest = 1 + 0.1 / looks
+            is_found = self._lead(stepper, taken, constant((latest,), states.device), (0.0,)) >= 0
+            share = self._earliest(stepper, taken, nothing + latest, min(latest, 2 / looks), _BITS - 4)
+            points = stepper.look(taken, share, (0.0,))[0].where(is_found[:, None], points)
+            time = time * share.where(is_found, 1)
+        if not self.flow.has_running_reward:
+            return points, 0 * taken.substep.rewards, time
+        return points, dataclasses.replace(stepper, length=time).take(states, nothing).substep.rewards, time
 
-        bits = 4 if len(states) < _FEW_STATES else 1
-        earlier = torch.arange(1, 1 << bits, device=states.device)[:, None]
-        found = self._stops(position(limit))
-        time = width = limit
-        for _ in range(_BITS // bits):
-            width = width / (1 << bits)
-            stopped = self._stops(position(time - earlier * width).flatten(0, 1)).view(len(earlier), -1)
-            time = time - width * (earlier * stopped).amax(0)
-        return position(time).where((time != step)[:, None], end), time, found
+    def _earliest(self, stepper: Substepper, taken: Taken, shares: Tensor, width: float, bits: int) -> Tensor:
+        """Narrows down where each trajectory ends, within `width` before `shares` of the substep."""
+        is_few = not self.may_wait or len(shares) < _FEW_STATES.get(shares.device.type, MANY_ON_A_DEVICE)
+        parts = 16 if is_few else 2
+        for _ in range(math.ceil(bits / math.log2(parts))):
+            width /= parts
+            ticks = tuple(part * width for part in range(1, parts))
+            shares = shares - self._lead(stepper, taken, shares, ticks).clamp_(min=0)
+        return shares
+
+
+def _for_rows(stepper: Substepper, rows: Tensor) -> Substepper:
+    length = stepper.length[rows] if isinstance(stepper.length, Tensor) else stepper.length
+    return dataclasses.replace(stepper, actions=stepper.actions.index_select(0, rows), length=length)
+
+
+def _added(rewards: Tensor, earned: Tensor, discount: Discount, delay: float | Tensor) -> Tensor:
+    if isinstance(delay, Tensor):
+        return torch.addcmul(rewards, earned, discount.after(delay))
+    return torch.add(rewards, earned, alpha=math.exp(-discount.rate * delay))

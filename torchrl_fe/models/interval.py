@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchrl_fe.models.actions import as_action_set
 from torchrl_fe.support.checks import as_floats
+from torchrl_fe.support.devices import ignoring_the_default_device
 
 _LEVELS = {1: 5, 2: 3, 3: 3, 4: 3}  # for each number of an action, by how many it has
 _FINER_LEVELS = {1: 9, 2: 5}
@@ -21,6 +22,7 @@ class Interval:
         levels: a few evenly spaced actions, from which a search for the best one starts.
     """
 
+    @ignoring_the_default_device
     def __init__(self, low: Any, high: Any) -> None:
         ends = [as_floats(name, end, "cpu").double() for name, end in (("low", low), ("high", high))]
         if max(end.ndim for end in ends) > 1 or len({len(end) for end in ends if end.ndim}) > 1:

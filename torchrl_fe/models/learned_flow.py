@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchrl_fe.models.base import Barrier, Model, Outcomes, OwnActions, every_pair
 from torchrl_fe.models.flows import Flow
-from torchrl_fe.models.integration import MIDPOINT, Integrator
+from torchrl_fe.models.integration import Integrator
 from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.learned_crossing import Crossing, LearnedCrossing, as_pairs
+from torchrl_fe.models.runge_kutta import MIDPOINT
 from torchrl_fe.models.scales import Scales, is_steady
 from torchrl_fe.models.time_steps import LONG_AND_SHORT, TimeStep, longer_steps
 
@@ -59,7 +60,7 @@ class LearnedFlow(Flow):
         cells = self.mesh.cells
         speeds = (self._means[self._seen][:, 1:] / self.mesh.widths).abs()
         speeds = speeds if len(speeds) else speeds.new_zeros(1, self.mesh.dimension)
-        top = speeds.kthvalue(math.ceil(_TOP_SPEED * len(speeds)), 0).values
+        top = speeds.T.sort().values[:, math.ceil(_TOP_SPEED * len(speeds)) - 1]
         scales = Scales(top.cpu() / torch.tensor(cells), is_steady(speeds, top))
         durations = longer_steps(scales, cells, rate, LONG_AND_SHORT)
         return [TimeStep(dt, max(1, math.ceil(dt * float(top.max()) - 1e-6))) for dt in durations]

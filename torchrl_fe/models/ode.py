@@ -1,16 +1,19 @@
 """The model of an ordinary differential equation: each action is held for one time step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.integration import MIDPOINT, Arrival, Integrator, RungeKutta
+from torchrl_fe.models.integration import Arrival, Integrator
+from torchrl_fe.models.runge_kutta import MIDPOINT, RungeKutta
 from torchrl_fe.models.time_steps import TimeStep
 from torchrl_fe.support.discounting import Discount
+
+_ROUGH_BITS = 10  # of half a cell, which is finer than a long substep knows the path
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,14 @@ class OdeModel(EquationModel):
     """The semi-Lagrangian step: through the real flow by the midpoint rule, with the reward on the way."""
 
     rule: RungeKutta = MIDPOINT
+    looks: int = 1  # as in `Integrator`
 
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
         discount = self.equation.discount
-        integrator = Integrator(self.equation, self.rule, discount, barrier, t)
+        integrator = Integrator(self.equation, self.rule, discount, barrier, t, self.looks)
+        integrator = integrator if self.looks == 1 else replace(integrator, bits=_ROUGH_BITS)
         arrival = integrator.advance(*every_pair(states, actions), *self.time_step)
         return as_outcomes([(1.0, arrival)], len(actions), discount)
 

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from torchrl_fe.models.actions import as_action_set
 from torchrl_fe.models.interval import Interval
-from torchrl_fe.support.checks import as_count, as_floats, as_number, as_switch
+from torchrl_fe.support.checks import as_floats
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_count, as_number, as_switch
 
 _DIRECTIONS = 4096  # in which the reach of a list is measured
 
 
+@ignoring_the_default_device
 def points_in_box(low: Any, high: Any) -> Tensor:
     """The centre of a box and its corners: `[3]` for numbers, and `[1 + 2^c, c]` for lists."""
     box = Interval(low, high)
@@ -21,6 +24,7 @@ def points_in_box(low: Any, high: Any) -> Tensor:
     return torch.cat([box.limits.mean(0, keepdim=True), corners]).view(-1, *box.low.shape)
 
 
+@ignoring_the_default_device
 def points_in_ball(
     radius: float, centre: Any = (0, 0), count: int | None = None, enclosing: bool = False
 ) -> Tensor:

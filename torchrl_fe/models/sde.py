@@ -10,8 +10,9 @@ from torch import Tensor
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.models.base import Barrier, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation, StraightLines
-from torchrl_fe.models.integration import MIDPOINT, Arrival, Integrator
+from torchrl_fe.models.integration import Arrival, Integrator
 from torchrl_fe.models.ode import EquationModel, as_outcomes
+from torchrl_fe.models.runge_kutta import MIDPOINT
 
 _NEWTON_STEPS = 3
 _FURTHEST = 10

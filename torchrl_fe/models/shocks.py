@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.models.user_functions import call_on_batch, with_time
-from torchrl_fe.support.checks import as_count, as_floats
+from torchrl_fe.support.checks import as_floats
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_count
 
 _ROUNDING = 1e-6  # of a sum of chances
 
@@ -22,6 +24,7 @@ class Shocks:
         probabilities: `[K]`, or a function `(x, u) -> [B, K]`. By default all are equal.
     """
 
+    @ignoring_the_default_device
     def __init__(self, values: Any, probabilities: Any = None) -> None:
         self.values = as_floats("values", values, "cpu").double().clone()
         count = len(self.values) if self.values.ndim else 0
@@ -33,6 +36,7 @@ class Shocks:
             self.probabilities = _checked("probabilities", as_floats("probabilities", given, "cpu"), (count,))
 
     @classmethod
+    @ignoring_the_default_device
     def gaussian(cls, mean: Any = 0.0, std: Any = 1.0, count: int = 7) -> Self:
         """Gauss-Hermite points, which get the moments right up to the power 2 count - 1.
 
@@ -47,6 +51,7 @@ class Shocks:
         return cls(values, (weights / weights.sum())[places].prod(1))
 
     @classmethod
+    @ignoring_the_default_device
     def markov(cls, matrix: Any, axis: int) -> Self:
         """`w` is the next mode, 0, 1, ..., of a chain whose present mode is the state variable `axis`.
 

@@ -7,24 +7,28 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.integration import RUNGE_KUTTA_4, Arrival, Integrator
+from torchrl_fe.models.integration import MANY_ON_A_DEVICE, Arrival, Integrator
 from torchrl_fe.models.modes import draw_jumps
+from torchrl_fe.models.runge_kutta import RUNGE_KUTTA_4
 from torchrl_fe.models.scales import measure_scales
 from torchrl_fe.models.sde import diffuse
 from torchrl_fe.models.steps import Step
-from torchrl_fe.support.checks import as_count, as_floats, as_number, as_states
+from torchrl_fe.support.checks import as_floats, as_states
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_count, as_number
 from torchrl_fe.support.ranks import current_ranks
 
 _MEASURED_CELLS = 64
 _SUBSTEPS_PER_JUMP = 50
-_SUBSTEPS_PER_BOX = 32
+_SUBSTEPS_PER_BOX = 24
+_SUBSTEPS_PER_BOX_OF_NOISE = 32
 _SUBSTEPS_PER_BOX_AMONG_OBSTACLES = 512
 
 
 class Simulator:
     """Fourth-order Runge-Kutta. A step that ends early says how long it took, so returns discount rightly.
 
-    By default a substep crosses at most 1/32 of the box, or 1/512 if there is a terminal set to jump over.
+    By default a substep crosses at most 1/24 of the box, and a terminal set is looked for every 1/512.
     """
 
     def __init__(self, equation: Equation, dt: float, substeps: int | None = None, seed: int = 0) -> None:
@@ -32,17 +36,31 @@ class Simulator:
         self.dt = as_number("dt", dt)
         self.seed = as_count("seed", seed, least=0)
         self.substeps = None if substeps is None else as_count("substeps", substeps)
-        self._generator: torch.Generator | None = None
+        self._looks = 1
+        self._generators: dict[torch.device, torch.Generator] = {}
 
     @property
     def takes_time(self) -> bool:
-        return bool(self.equation.timed_functions)
+        return self.equation.is_timed
 
+    @ignoring_the_default_device
     def __call__(self, x: Any, u: Any, dt: Tensor | None = None, t: Any = 0.0) -> Step:
         """`dt` gives each state a duration of its own, up to the simulator's. `t` is when the step starts."""
+        states, batch = as_states("x", x, self.equation.domain.dimension, None)
+        step = self._step(states, as_floats("u", u, states.device), batch, dt, t, may_wait=True)
+        return Step(*(field.reshape(batch + field.shape[1:]).contiguous() for field in step))  # type: ignore[union-attr]
+
+    def of_sound_input(self, states: Tensor, actions: Tensor, t: Any) -> Step:
+        """For a caller whose batch is finite, and who looks for NaN in the rewards. It need not wait for a GPU."""
+        if states.shape[1] != self.equation.domain.dimension:
+            return self(states, actions)
+        may_wait = states.is_cpu or (self.equation.can_end and len(states) >= MANY_ON_A_DEVICE)
+        return self._step(states, actions, states.shape[:1], None, t, may_wait)
+
+    def _step(
+        self, states: Tensor, actions: Tensor, batch: torch.Size, dt: Tensor | None, t: Any, may_wait: bool
+    ) -> Step:
         equation = self.equation
-        states, batch = as_states("x", x, equation.domain.dimension, None)
-        actions = as_floats("u", u, states.device)
         shape = equation.actions.shape[1:]
         if actions.shape != batch + shape:
             raise ValueError(f"u has shape {list(actions.shape)}; these states need {list(batch + shape)}")
@@ -50,18 +68,19 @@ class Simulator:
         times = as_floats("t", t, states.device).expand(batch).flatten() if self.takes_time else None
         arrival = None
         for start in [0.0] if times is None else times.unique().tolist():
-            found = self._arrival(states, actions, self.dt if dt is None else dt, start)
+            found = self._arrival(states, actions, self.dt if dt is None else dt, start, may_wait)
             arrival = found if arrival is None or times is None else arrival.unless(times == start, found)
         assert arrival is not None
-        step = Step(
+        return Step(
             arrival.states, arrival.rewards, arrival.ended, arrival.durations, arrival.terminal_rewards
         )
-        return Step(*(field.reshape(batch + field.shape[1:]).contiguous() for field in step))  # type: ignore[union-attr]
 
-    def _arrival(self, states: Tensor, actions: Tensor, durations: float | Tensor, t: float) -> Arrival:
+    def _arrival(
+        self, states: Tensor, actions: Tensor, durations: float | Tensor, t: float, may_wait: bool
+    ) -> Arrival:
         equation = self.equation
         if self.substeps is None:  # not before now, since the functions may hold tensors on this device
-            self.substeps = self._choose_substeps(states.device)
+            self.substeps, self._looks = self._choose_substeps(states.device)
         paid = None
         if equation.switch.function is not None:
             states, paid = equation.at(t).switched(
@@ -70,7 +89,7 @@ class Simulator:
         if equation.has_noise or equation.jumps.function is not None:
             arrival = self._random_path(states.double(), actions, durations / self.substeps, t)
         else:
-            arrival = Integrator(equation, RUNGE_KUTTA_4, t=t).advance(
+            arrival = Integrator(equation, RUNGE_KUTTA_4, t=t, looks=self._looks, may_wait=may_wait).advance(
                 states, actions, durations, self.substeps
             )
         if paid is None:
@@ -83,28 +102,31 @@ class Simulator:
         """In each substep the flow, then the noise, then any jump."""
         assert self.substeps is not None
         seed = self.seed + (current_ranks.get().rank << 20)  # or every rank would draw the same paths
-        self._generator = self._generator or torch.Generator(states.device).manual_seed(seed)
+        if states.device not in self._generators:
+            self._generators[states.device] = torch.Generator(states.device).manual_seed(seed)
+        generator = self._generators[states.device]
         zeros = states.new_zeros(len(states))
         total = Arrival(states, zeros, zeros, zeros.bool(), zeros)
         for number in range(self.substeps):
             equation = self.equation.at(t + (number + 0.5) * self.dt / self.substeps)
             moved = Integrator(equation, RUNGE_KUTTA_4).advance(total.states, actions, step, 1)
             if equation.has_noise:
-                moved = diffuse(equation, total.states, actions, moved, self._generator)
+                moved = diffuse(equation, total.states, actions, moved, generator)
             if equation.jumps.function is not None:
-                moved = draw_jumps(equation, actions, moved, self._generator)
+                moved = draw_jumps(equation, actions, moved, generator)
             total = total.then(moved)
         return total
 
-    def _choose_substeps(self, device: torch.device) -> int:
+    def _choose_substeps(self, device: torch.device) -> tuple[int, int]:
+        """How often it looks for an end in a step, and how many of those looks fall in one Runge-Kutta substep."""
         scales = measure_scales(self.equation, [_MEASURED_CELLS] * self.equation.domain.dimension, device)
-        per_box = max(_SUBSTEPS_PER_BOX, _MEASURED_CELLS / scales.smooth_cells)
-        if self.equation.has_terminal_set or per_box > _SUBSTEPS_PER_BOX_AMONG_OBSTACLES:
-            per_box = _SUBSTEPS_PER_BOX_AMONG_OBSTACLES
-        for_speed = per_box * float(scales.speeds.max())
-        for_noise = _SUBSTEPS_PER_BOX**2 * scales.diffusion
-        for_jumps = _SUBSTEPS_PER_JUMP * scales.jump_rate
-        return max(
-            1 + self.takes_time,
-            math.ceil(self.dt * max(for_speed, 8 * scales.variation, for_noise, for_jumps)),
-        )
+        for_noise = _SUBSTEPS_PER_BOX_OF_NOISE**2 * scales.diffusion
+        otherwise = max(8 * scales.variation, for_noise, _SUBSTEPS_PER_JUMP * scales.jump_rate)
+
+        def count(per_box: float) -> int:
+            for_speed = min(per_box, _SUBSTEPS_PER_BOX_AMONG_OBSTACLES) * float(scales.speeds.max())
+            return max(1 + self.takes_time, math.ceil(self.dt * max(for_speed, otherwise)))
+
+        smooth = count(max(_SUBSTEPS_PER_BOX, _MEASURED_CELLS / scales.smooth_cells))
+        looks = math.ceil(count(math.inf) / smooth) if self.equation.has_terminal_set else 1
+        return smooth * looks, looks

@@ -8,7 +8,9 @@ import torch
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.models.shocks import Shocks
 from torchrl_fe.models.steps import Step, StepFunction, take_step
-from torchrl_fe.support.checks import as_count, as_floats, as_states
+from torchrl_fe.support.checks import as_floats, as_states
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_count
 from torchrl_fe.support.ranks import current_ranks
 
 
@@ -25,6 +27,7 @@ class Stepper:
         self._seed = as_count("seed", seed, least=0)
         self._generator: torch.Generator | None = None
 
+    @ignoring_the_default_device
     def __call__(self, x: Any, u: Any, w: Any = None, t: Any = 0.0) -> Step:
         """`w` takes the place of drawn shocks."""
         states = as_states("x", x, self._domain.dimension, None)[0].double()

@@ -58,7 +58,7 @@ def take_shared_step(step: StepFunction, states: Tensor, actions: Tensor) -> Ste
 
 def is_sound(step: Step) -> Tensor:
     """`[B]`: whether all that the step reports is finite, and takes no negative time."""
-    sound = step.next_states.isfinite().all(1) & step.rewards.isfinite()
+    sound = step.next_states.isfinite().all(-1) & step.rewards.isfinite()
     if step.durations is not None:
         sound &= (step.durations >= 0) & (step.durations < torch.inf)
     if step.terminal_rewards is not None:

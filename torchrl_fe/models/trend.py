@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrl_fe.kernels.averaging import Trend
 from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.support.devices import constant
 
 _RIDGE = 1e-6
 _MOST_FITTED_ROWS = 1 << 16
@@ -20,9 +21,14 @@ def raw_features(states: Tensor, metric: Metric) -> Tensor:
     """The states, with a sine and a cosine in place of each periodic axis, and then a 1."""
     states = states.double()
     if metric.wraps:
-        periods = states.new_tensor(metric.periods)
-        angles = (states * (math.tau / periods))[:, periods.isfinite()]
-        states = torch.cat([states[:, periods.isinf()], angles.sin(), angles.cos()], 1)
+        device = states.device
+        wrapping = tuple(axis for axis, period in enumerate(metric.periods) if math.isfinite(period))
+        plain = tuple(axis for axis in range(len(metric.periods)) if axis not in wrapping)
+        frequencies = constant(tuple(math.tau / metric.periods[axis] for axis in wrapping), device)
+        angles = states.index_select(1, constant(wrapping, device, torch.long)) * frequencies
+        states = torch.cat(
+            [states.index_select(1, constant(plain, device, torch.long)), angles.sin(), angles.cos()], 1
+        )
     return torch.nn.functional.pad(states, (0, 1), value=1.0)
 
 

@@ -70,12 +70,21 @@ def call_on_batch(
     try:
         return function(*arguments)
     except suspects as error:
+        if not arguments[0].is_cpu and "cuda" in str(error).lower():
+            raise ValueError(
+                f"{name} raised {type(error).__name__}: {error}; it gets tensors on {arguments[0].device}, so move "
+                "its own there with .to(x), or work on the CPU"
+            ) from error
         raise ValueError(f"{name} raised {type(error).__name__}: {error}; {_batching(arguments)}") from error
 
 
 def _batching(arguments: tuple[Tensor, ...]) -> str:
     shapes = " and ".join(f"{name} {list(batch.shape)}" for name, batch in zip("xu", arguments, strict=False))
     return f"it is called with a batch of states, {shapes}, so write x[:, 0] for x[0] and reduce with dim=1"
+
+
+class ArgumentsChanged(Exception):
+    """A function wrote to arguments that were not copies. It gets copies from now on."""
 
 
 class UserFunction:
@@ -111,6 +120,17 @@ class UserFunction:
         self._time = 0.0
         self._original = self
         self._tried = False
+        self._is_checked = True
+        self._only_reads: bool | None = None  # its arguments, as far as has been seen
+
+    def unchecked(self) -> "UserFunction":
+        """The function, for a caller that sees to it that its answers are finite, and that can start again.
+
+        One that has never written to its arguments is given no copies, and may then raise `ArgumentsChanged`.
+        """
+        twin = copy.copy(self)
+        twin._is_checked = False
+        return twin
 
     def at(self, t: float) -> "UserFunction":
         """The function at that time. Without this it is the one at time 0."""
@@ -133,15 +153,23 @@ class UserFunction:
 
     def _answer(self, arguments: tuple[Tensor, ...]) -> Tensor:
         assert self.function is not None
-        given = [_own_copy(argument).to(self._dtype) for argument in arguments]
+        original = self._original
+        is_trusted = not self._is_checked and original._only_reads is True
+        given = [_prepared(argument, self._dtype, is_trusted) for argument in arguments]
+        writes = _writes(given)
         # Once it has worked on a batch, its errors are its own.
-        suspects = () if self._original._tried else (Exception,)
+        suspects = () if original._tried else (Exception,)
         function = with_time(self.function, len(given), self._time) if self.takes_time else self.function
         returned = call_on_batch(self.name, function, *given, suspects=suspects)
+        # NumPy's writes are not counted.
+        only_read = writes is not None and writes == _writes(given) and isinstance(returned, Tensor)
+        original._only_reads = only_read and original._only_reads is not False
+        if is_trusted and writes is not None and not only_read:
+            raise ArgumentsChanged
         returned = returned if self._packed is None else self._packed(returned, arguments[0])
         answer = self._shaped(as_tensor(f"the result of {self.name}", returned, given[0].device), arguments)
         if self._answer_type == torch.float64:
-            return self._finite(answer.double(), arguments)
+            return self._finite(answer.double(), arguments) if self._is_checked else answer.double()
         if (
             isinstance(returned, Tensor) and not returned.ndim
         ):  # such a test is nearly always false for a batch
@@ -154,7 +182,9 @@ class UserFunction:
 
     def _shaped(self, answer: Tensor, arguments: tuple[Tensor, ...]) -> Tensor:
         states = arguments[0]
-        wanted = (len(states), *self._shape)
+        wanted = (states.shape[0], *self._shape)
+        if answer.shape == wanted:
+            return answer
         if not answer.ndim and not self._shape:
             return answer.expand(len(states))
         sizes = zip(wanted, answer.shape, strict=False)
@@ -212,6 +242,15 @@ def clearance_function(name: str, function: Any, dtype: torch.dtype = torch.floa
     return UserFunction(name, function, (), dtype, packed=as_numbers)
 
 
-def _own_copy(batch: Tensor) -> Tensor:
-    """A contiguous copy, which the function may change or view as it likes. Stacking is the quickest."""
-    return batch.clone() if batch.is_contiguous() or batch.ndim == 1 else torch.stack(batch.unbind(1), 1)
+def _prepared(batch: Tensor, dtype: torch.dtype, is_trusted: bool) -> Tensor:
+    """Contiguous, so that the function may view it as it likes, and a copy unless it is trusted not to change it."""
+    if not batch.is_contiguous():  # on the CPU, stacking is the quickest
+        batch = torch.stack(batch.unbind(1), 1) if batch.ndim > 1 and batch.is_cpu else batch.contiguous()
+    elif batch.dtype == dtype and (not is_trusted or batch.is_inference()):
+        return batch.clone()
+    return batch if batch.dtype == dtype else batch.to(dtype)
+
+
+def _writes(batches: list[Tensor]) -> list[int] | None:
+    """Torch's count of the writes to each, if it keeps one."""
+    return None if torch.is_inference_mode_enabled() else [batch._version for batch in batches]

@@ -7,11 +7,13 @@ from torchrl_fe.plots.figures import new_figure
 from torchrl_fe.plots.slices import Slice
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.mesh import MeshPolicy
+from torchrl_fe.support.devices import ignoring_the_default_device
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@ignoring_the_default_device
 def plot_coverage(policy: Policy, *, axes: Sequence[int] | None = None, at: Any = None) -> "Figure":
     """The share of actions that were seen at each state, on a slice chosen as in `plot_policy`."""
     if not isinstance(policy, MeshPolicy) or not hasattr(policy, "visited"):

@@ -9,7 +9,8 @@ from torchrl_fe.plots.figures import new_figure, state_labels
 from torchrl_fe.plots.slices import Slice
 from torchrl_fe.policies.base import Policy, require_policy
 from torchrl_fe.policies.trajectories import Trajectories
-from torchrl_fe.support.checks import as_number, refuse_options
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_number, refuse_options
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,6 +21,7 @@ _MOST_PATHS = 4
 _STEPS_SHOWN = 145  # about, over all the paths; more would be a blur
 
 
+@ignoring_the_default_device
 def plot_over_time(
     policy: Policy, trajectories: Trajectories, *, dt: float = 1.0, axis: int | None = None, at: Any = None
 ) -> "Figure":

@@ -12,11 +12,13 @@ from torchrl_fe.plots.trajectories import a_few, cut_at_seams
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.policies.voronoi import VoronoiPolicy
+from torchrl_fe.support.devices import ignoring_the_default_device
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@ignoring_the_default_device
 def plot_policy(
     policy: Policy,
     trajectories: Trajectories | None = None,

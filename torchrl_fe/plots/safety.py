@@ -14,6 +14,7 @@ from torchrl_fe.plots.slices import Slice
 from torchrl_fe.plots.trajectories import a_few
 from torchrl_fe.policies.safety import SafeSet
 from torchrl_fe.policies.trajectories import Trajectories
+from torchrl_fe.support.devices import ignoring_the_default_device
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,6 +32,7 @@ _REGIONS = {
 }
 
 
+@ignoring_the_default_device
 def plot_safe_set(
     safe: SafeSet,
     trajectories: Trajectories | Check | None = None,

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.plots.figures import state_labels
-from torchrl_fe.support.checks import as_count, as_states
+from torchrl_fe.support.checks import as_states
+from torchrl_fe.support.options import as_count
 
 
 class Slice:

@@ -18,8 +18,10 @@ from torchrl_fe.models.constraints import Allowed, on_observations, permitted
 from torchrl_fe.models.user_functions import require_function
 from torchrl_fe.policies.module import TensorsAndSettings
 from torchrl_fe.support.archives import POLICY_FILE, Archive, write_archive
-from torchrl_fe.support.checks import as_floats, as_states, refuse_options
+from torchrl_fe.support.checks import as_floats, as_states
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.options import refuse_options
 from torchrl_fe.support.outputs import FilePath
 
 _CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
@@ -139,6 +141,7 @@ class Policy(TensorsAndSettings):
             )
         return self
 
+    @ignoring_the_default_device
     def save(self, path: FilePath) -> None:
         """Write a safetensors file that `fe.load` reads. It replaces only a policy, whole or not at all."""
         self._require_only_data("saved")
@@ -169,6 +172,7 @@ class Policy(TensorsAndSettings):
         """
         return self._export(self.controller, path, precision, max_bytes, score)
 
+    @ignoring_the_default_device
     def _export(
         self, controller: Callable[[], Controller], path: FilePath, precision: str, max_bytes: Any, score: Any
     ) -> dict[str, Any]:
@@ -238,6 +242,7 @@ class Policy(TensorsAndSettings):
             return torch.zeros_like(times, dtype=torch.bool)
         return times >= self.horizon * (1 - _CLOCK_ROUNDING / self.steps)
 
+    @ignoring_the_default_device
     def _answer(self, question: Callable[[Tensor, Time], Tensor], x: Any, t: Any) -> Tensor:
         if torch.jit.is_tracing():  # a trace would keep the example's answers as constants
             raise ValueError("a policy cannot be traced; use policy.export to run it without Python")

@@ -12,6 +12,7 @@ from torchrl_fe.policies.safety import Guarded, SafeSet
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.archives import read_archive
 from torchrl_fe.support.checks import Device, as_device
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.outputs import FilePath
 
 _KINDS: dict[str, type[Policy]] = {
@@ -19,6 +20,7 @@ _KINDS: dict[str, type[Policy]] = {
 }
 
 
+@ignoring_the_default_device
 def load(path: FilePath, device: Device = None, *, allowed: Allowed | None = None) -> Policy:
     """Read a policy that `policy.save` wrote, onto the CPU unless told otherwise. No code is run."""
     kind, tensors, contents = read_archive(path)

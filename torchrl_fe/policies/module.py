@@ -8,6 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from torchrl_fe.support.checks import as_device
+from torchrl_fe.support.devices import ignoring_the_default_device
+
 _EXTRA_STATE = "_extra_state"  # torch's name for it in a state dict
 _WRITES = attrgetter("_version")  # torch's count of the writes to a tensor
 
@@ -62,7 +65,7 @@ class TensorsAndSettings(torch.nn.Module):
         snapshot = self._cache.snapshot
         if snapshot is not None and snapshot.is_of(self._buffers.values(), self.backend):
             return snapshot.derived
-        return self._remember(self._derive())
+        return self._remember(ignoring_the_default_device(self._derive)())
 
     def _remember(self, derived: Any) -> Any:
         self._cache.snapshot = _Snapshot(derived, self._buffers.values(), self.backend)
@@ -76,6 +79,13 @@ class TensorsAndSettings(torch.nn.Module):
         twin = type(self).__new__(type(self))
         vars(twin).update(vars(self), _buffers=dict(self._buffers), _modules=dict(self._modules))
         return twin
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """As torch's, but only to the CPU or a CUDA GPU."""
+        for target in (*args, kwargs.get("device")):
+            if isinstance(target, str | torch.device) and str(target) != "meta":
+                as_device(target)
+        return super().to(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a change of device but not of type: rounding would merge states and corrupt the values."""

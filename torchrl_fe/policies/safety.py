@@ -16,8 +16,10 @@ from torchrl_fe.laws.safety import SafetyLaw
 from torchrl_fe.models.user_functions import call_on_batch, require_function, with_time
 from torchrl_fe.policies.base import Policy, common_settings
 from torchrl_fe.support.archives import Archive
-from torchrl_fe.support.checks import as_floats, as_number
+from torchrl_fe.support.checks import as_floats
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import NO_DISCOUNT
+from torchrl_fe.support.options import as_number
 from torchrl_fe.support.outputs import FilePath
 
 HOLDS = 3  # time steps, that the table for a long control period holds each action for
@@ -74,6 +76,7 @@ class SafeSet(Policy):
         """Whether each state is in the set, by the margin that makes the filter hold in closed loop."""
         return self._answer(self._derived().contains, x, t)
 
+    @ignoring_the_default_device
     def filter(self, x: Any, proposed: Any, dt: float | None = None, t: Any = 0) -> Tensor:
         """Each proposed action if it is safe, and otherwise the safest. It is first clipped to the actions' range.
 

@@ -16,7 +16,8 @@ from torchrl_fe.models.predictors import Displacement, Jumps, Predictor, SiteSte
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.explanation import Explanation, remoteness
 from torchrl_fe.policies.trajectories import Recorder, Trajectories
-from torchrl_fe.support.checks import as_count
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.options import as_count
 
 _MEDIAN_SAMPLE = 4096
 # The name in a file of each field of `SiteSteps`.
@@ -46,7 +47,8 @@ class VoronoiPolicy(Policy):
         """`cells` is the matrix V of Algorithm 1, given where it alone can carry a plan from step to step."""
         predictor = law.predictor
         sites = predictor.sites
-        middle = sites.points[:: len(sites.points) // _MEDIAN_SAMPLE + 1].median(0).values
+        middle = sites.points[:: len(sites.points) // _MEDIAN_SAMPLE + 1].sort(0).values
+        middle = middle[(len(middle) - 1) // 2]  # CUDA has no deterministic median
         low, high = torch.stack([torch.stack(axis.aminmax()) for axis in sites.points.T], 1)
         # The keys are the names in a file.
         tensors = {
@@ -107,12 +109,14 @@ class VoronoiPolicy(Policy):
     def steps(self) -> int:
         return len(self.values)
 
+    @ignoring_the_default_device
     def nearest_rows(self, x: Any) -> Tensor:
         """`[..., m]`: for each action, the row of the log whose Voronoi cell holds (x, action)."""
         states, batch = self._as_states("x", x)
         found = self.predictor.sites.neighbours.search(states, 1)[0]
         return self.predictor.steps.log_rows[found].long().reshape(*batch, len(self.actions))
 
+    @ignoring_the_default_device
     def remoteness(self, x: Any) -> Tensor:
         """How far each state is from the logged ones, as a multiple of what counts as outside the data."""
         states, batch = self._as_states("x", x)
@@ -122,6 +126,7 @@ class VoronoiPolicy(Policy):
             sites = dataclasses.replace(sites, points=sites.points[:count], groups=groups)
         return remoteness(sites, self.bounds, states, self.settings.get("site_copies", 1)).reshape(batch)
 
+    @ignoring_the_default_device
     def explain(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Explanation:
         """The decision at each state, with the logged rows that predict what each action would do there."""
         states, batch = self._as_states("x", x)
@@ -136,6 +141,7 @@ class VoronoiPolicy(Policy):
             outside=self.remoteness(x) > 1,  # type: ignore[misc]
         )
 
+    @ignoring_the_default_device
     def plan(self, x0: Any, steps: int | None = None, *, allowed: Allowed | None = None) -> Trajectories:
         """The best actions in the model, from each initial state (equations 24-26).
 
@@ -168,7 +174,10 @@ class VoronoiPolicy(Policy):
             rewards = predictor.steps.rewards[site]
             discounts = predictor.steps.discounts[site]
             actions = self.decide(recorder.current, t) if self.is_continuous else self.actions[column]
-            recorder.add(actions, arrivals, rewards, rewards, discounts, discounts == 0)
+            recorder.add(actions, arrivals, discounts == 0, rewards, discounts)
+            if recorder.is_block_full:
+                was_running, _, rewards, discounts = recorder.block()
+                recorder.credit(was_running, rewards, rewards, discounts)
         return recorder.finish(batch)
 
     def _options_at(self, states: Tensor, t: Time) -> tuple[Tensor, Tensor]:

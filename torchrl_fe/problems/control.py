@@ -15,9 +15,10 @@ from torchrl_fe.models.interval import Interval, as_actions, levels_and_interval
 from torchrl_fe.models.modes import packed_jumps, packed_switch
 from torchrl_fe.models.simulator import Simulator
 from torchrl_fe.models.user_functions import UserFunction, clearance_function, require_function
-from torchrl_fe.support.checks import as_names, as_states, require_choice
+from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.copying import rebuilt
 from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.options import as_names, require_choice
 
 _OF_ACTIONS = ("dynamics", "running_reward", "noise", "switch", "jumps")
 _OPTIONAL_FUNCTIONS = (

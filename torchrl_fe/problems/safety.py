@@ -13,8 +13,9 @@ from torchrl_fe.models.safety import SafetyModel
 from torchrl_fe.models.time_steps import TimeStep
 from torchrl_fe.models.user_functions import clearance_function, require_function
 from torchrl_fe.problems.control import ControlProblem, equation_of
-from torchrl_fe.support.checks import as_names, as_states
+from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.copying import rebuilt
+from torchrl_fe.support.options import as_names
 
 
 class SafetyProblem:

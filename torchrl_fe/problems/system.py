@@ -15,9 +15,11 @@ from torchrl_fe.models.stepper import Stepper
 from torchrl_fe.models.steps import StepFunction, take_step
 from torchrl_fe.models.user_functions import require_function, takes_time
 from torchrl_fe.problems.transitions import Transitions
-from torchrl_fe.support.checks import Device, as_count, as_device, as_names, as_states
+from torchrl_fe.support.checks import Device, as_device, as_states
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.options import as_count, as_names
 
 
 class System:
@@ -114,6 +116,7 @@ class System:
         for feature in (feature for feature, is_there in found.items() if is_there):
             raise ValueError(f"{method} cannot honour the system's {feature}; {remedy}")
 
+    @ignoring_the_default_device
     def sample(self, count: int, seed: int = 0, device: Device = None) -> Transitions:
         """One step from each of `count` uniform states, taking the actions in turn, or drawn from an interval.
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.support.archives import CHECKPOINT, CHECKPOINT_FILE, Archive, read_archive, write_archive
-from torchrl_fe.support.checks import as_number
+from torchrl_fe.support.options import as_number
 from torchrl_fe.support.outputs import FilePath, as_path, require_writable
 from torchrl_fe.support.ranks import Ranks
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchrl_fe.support.checks import as_number
+from torchrl_fe.support.options import as_number
 
 DEFAULT_GAMMA = 0.99  # for each usual step
 _NEXT_TO_NOTHING = 0.01  # a discount for one step below this is a mistake about the clock's unit

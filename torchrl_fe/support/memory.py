@@ -10,6 +10,7 @@ _ALWAYS_FITS = 1 << 26
 # Estimates count what lasts. The chunk in hand, the threads' heaps and the compiler need this much beside it.
 _MOST_SCRATCH = 1 << 29
 _SCRATCH_PER_BYTE = 2
+_LARGER_ON_A_GPU = 5  # whose chunks must fill it
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -26,9 +27,10 @@ class TooLarge(ValueError):
 
 def require_memory(needed: float, device: torch.device | str, work: str, remedy: str) -> None:
     """Raise unless `needed` bytes, and the scratch space that goes with them, are free."""
-    if needed <= _ALWAYS_FITS:
+    larger = _LARGER_ON_A_GPU if torch.device(device).type == "cuda" else 1
+    if needed <= _ALWAYS_FITS / larger:
         return
-    needed += min(_SCRATCH_PER_BYTE * needed, _MOST_SCRATCH)
+    needed += larger * min(_SCRATCH_PER_BYTE * needed, _MOST_SCRATCH)
     free, where = free_memory(torch.device(device))
     if needed > free:
         raise TooLarge(

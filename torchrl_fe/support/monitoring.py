@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.checkpoints import Checkpoint, CheckpointWriter
+from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.progress import stage
 from torchrl_fe.support.ranks import ALONE, Ranks, current_ranks
 
@@ -83,4 +84,4 @@ def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
             result.report["resumed_from"] = str(checkpoint.path)
         return result
 
-    return call
+    return ignoring_the_default_device(call)

@@ -38,7 +38,7 @@ class Ranks:
         """All `total` rows, from each rank's shard of them."""
         if self.size == 1:
             return part
-        padded = part.new_empty(self._rows_each(total), *part.shape[1:], device=self._wire())
+        padded = part.new_empty(self._rows_each(total), *part.shape[1:], device=self._wire(part))
         padded[: len(part)] = part
         whole = padded.new_empty(self.size, *padded.shape)
         # As bytes, since not every backend carries every type.
@@ -56,7 +56,7 @@ class Ranks:
         """The "SUM", "MIN" or "MAX" over all ranks."""
         if self.size == 1:
             return tensor
-        carried = tensor.to(self._wire(), copy=True)
+        carried = tensor.to(self._wire(tensor), copy=True)
         dist.all_reduce(carried, getattr(dist.ReduceOp, operation), self.group)
         return carried.to(tensor.device)
 
@@ -67,8 +67,12 @@ class Ranks:
             dist.broadcast_object_list(found, dist.get_global_rank(self.group, 0), self.group)
         return found[0]
 
-    def _wire(self) -> torch.device:
-        return torch.device("cuda" if "nccl" in dist.get_backend(self.group) else "cpu")
+    def _wire(self, tensor: Tensor) -> torch.device:
+        """Where it travels. A group that was made with no backend's name may have NCCL alone."""
+        backends = dist.get_backend_config(self.group)
+        if "cuda:nccl" in backends and (tensor.is_cuda or "cpu:" not in backends):
+            return tensor.device if tensor.is_cuda else torch.device("cuda")
+        return torch.device("cpu")
 
 
 ALONE = Ranks()

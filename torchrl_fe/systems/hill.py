@@ -6,6 +6,7 @@ from torch import Tensor
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.problems.system import System
+from torchrl_fe.support.devices import ignoring_the_default_device
 
 _GRAVITY = 9.81
 _FORCES = [-4.0, 4.0]
@@ -49,6 +50,7 @@ def _starts() -> Tensor:
     return torch.cartesian_prod(0.125 * steps, 0.375 * steps)
 
 
+@ignoring_the_default_device
 def car_on_the_hill() -> System:
     """Forces of -4 or 4, held for 0.1 s. Passing position 1 pays 1; leaving the box otherwise pays -1."""
     domain = Box([-1, -3], [1, 3], boundary="exit")

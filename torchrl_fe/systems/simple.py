@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.support.devices import ignoring_the_default_device
 
 
 def line(right_prize: float = 2.0, gamma: float = 0.3) -> ControlProblem:
@@ -26,6 +27,7 @@ def least_time(states: Tensor) -> Tensor:
     return side * speed + (4 * side * position + 2 * speed**2).clamp(min=0).sqrt()
 
 
+@ignoring_the_default_device
 def double_integrator(radius: float = 0.25) -> ControlProblem:
     """A target: stop at the origin soonest. On [-1, 1]^2, V = 0.5^(least time).
 

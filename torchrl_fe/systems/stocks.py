@@ -9,6 +9,7 @@ from torchrl_fe.geometry.box import Box
 from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.shocks import Shocks
 from torchrl_fe.problems.system import System
+from torchrl_fe.support.devices import ignoring_the_default_device
 
 _MOST_DEMAND = 40
 
@@ -19,6 +20,7 @@ def hourly_price(t: Tensor) -> Tensor:
     return 50 - 14 * torch.cos(angle - 0.8) - 17 * torch.cos(2 * angle - 0.9)
 
 
+@ignoring_the_default_device
 def battery(capacity: float = 10.0, power: float = 3.0, efficiency: float = 0.92) -> System:
     """Buy cheap and sell dear, hour by hour. The action is the change of the charge."""
 
@@ -31,6 +33,7 @@ def battery(capacity: float = 10.0, power: float = 3.0, efficiency: float = 0.92
     return System(step, Interval(-power, power), box, 1, starts=starts, state_names=["charge"])
 
 
+@ignoring_the_default_device
 def inventory(room: int = 20, largest_order: int = 15, mean_demand: float = 4.0) -> System:
     """An order costs 10, and 2 a unit. A unit costs 0.5 if it is left over, and 8 if it is missed."""
     demands = torch.arange(_MOST_DEMAND + 1, dtype=torch.float64)
@@ -62,6 +65,7 @@ def income_chain(modes: int, persistence: float = 0.9, spread: float = 0.4) -> t
     return (spread * math.sqrt(modes - 1) * torch.linspace(-1, 1, modes, dtype=torch.float64)).exp(), matrix
 
 
+@ignoring_the_default_device
 def savings(modes: int = 7, interest: float = 0.02, gamma: float = 0.96, most: float = 30.0) -> System:
     """A household with the utility -1/c and a random income. The action is the share of its cash that it spends."""
     incomes, matrix = income_chain(modes)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.problems.control import ControlProblem
-from torchrl_fe.support.checks import as_count, as_number
+from torchrl_fe.support.options import as_count, as_number
 
 
 def pendulum(count: int = 1, gusts: float = 0.0) -> ControlProblem:

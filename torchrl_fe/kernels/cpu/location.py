@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numba.cpython.unsafe.tuple import tuple_setitem
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -24,17 +25,25 @@ def _split(coordinate: float, ends: NDArray, counts: NDArray, axis: int) -> tupl
 def _locate(
     points: NDArray, ends: NDArray, counts: NDArray, unit: int, axes: tuple, first: NDArray, codes: NDArray
 ) -> None:
+    fractions = axes
     for point in range(len(points)):
         vertex = 0
+        seams = 0
         for axis in range(len(axes)):
             cell, fraction = _split(points[point, axis], ends, counts, axis)
+            fractions = tuple_setitem(fractions, axis, fraction)  # a tuple stays in registers
             vertex += cell * counts[2, axis]
+            seams |= (cell + 1 == counts[1, axis]) << axis
+        for axis in range(len(axes)):
             rank = 0  # counting sorts a few numbers without a branch
             for other in range(len(axes)):
-                rival = _split(points[point, other], ends, counts, other)[1]
-                rank += rival >= fraction if other < axis else rival > fraction
-            move = axis + len(axes) * (cell + 1 == counts[1, axis])
-            codes[point, np.uint64(rank)] = int(fraction * unit + 0.5) << MOVE_BITS | move
+                rank += (
+                    fractions[other] >= fractions[axis]
+                    if other < axis
+                    else fractions[other] > fractions[axis]
+                )
+            move = axis + len(axes) * (seams >> axis & 1)
+            codes[point, np.uint64(rank)] = int(fractions[axis] * unit + 0.5) << MOVE_BITS | move
         first[point] = vertex
 
 
@@ -43,7 +52,7 @@ def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tens
     coordinates = points.double().contiguous().numpy()
     first = np.empty(len(coordinates), np.int32)
     codes = np.empty(coordinates.shape, np.int32 if dtype == torch.int32 else np.int64)
-    fixed = grid.ends.numpy(), grid.counts.numpy(), code_unit(dtype), (0,) * coordinates.shape[1]
+    fixed = grid.ends.numpy(), grid.counts.numpy(), code_unit(dtype), (0.0,) * coordinates.shape[1]
 
     def work(span: tuple[int, int]) -> None:
         part = slice(*span)

@@ -5,10 +5,11 @@ import os
 from torchrl_fe.kernels.cuda.accumulation import accumulate
 from torchrl_fe.kernels.cuda.backups import backup
 from torchrl_fe.kernels.cuda.curving import curved
-from torchrl_fe.kernels.cuda.location import locate
+from torchrl_fe.kernels.cuda.location import corners, locate
 from torchrl_fe.kernels.cuda.neighbours import Index
+from torchrl_fe.kernels.cuda.stages import probe, stage
 from torchrl_fe.kernels.cuda.tree import spatial_order
-from torchrl_fe.kernels.reference import corners, displace, weigh
+from torchrl_fe.kernels.cuda.weighing import displace, weigh
 
 DEVICES = ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
 
@@ -21,6 +22,8 @@ __all__ = [
     "curved",
     "displace",
     "locate",
+    "probe",
     "spatial_order",
+    "stage",
     "weigh",
 ]

@@ -58,3 +58,41 @@ def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tens
     constants = {"D": dimension, "UNIT": float(code_unit(dtype)), "SHIFT": MOVE_BITS, "BLOCK": 256}
     launch(locate_kernel, count, points.contiguous(), *grid, first, codes, warps=4, **constants)
     return first, codes
+
+
+@triton.jit(do_not_specialize=["count"])
+def corners_kernel(
+    first: tl.tensor,
+    codes: tl.tensor,
+    moves: tl.tensor,
+    vertices: tl.tensor,
+    weights: tl.tensor,
+    count: tl.tensor,
+    D: tl.constexpr,
+    UNIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The device side of `corners`."""
+    point = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = point < count
+    vertex = tl.load(first + point, live, 0).to(tl.int64)
+    above = tl.full([BLOCK], UNIT, tl.int64)
+    for corner in tl.static_range(D + 1):
+        code = tl.load(codes + point * D + corner, live & (corner < D), 0).to(tl.int64)
+        tl.store(vertices + point * (D + 1) + corner, vertex, live)
+        tl.store(
+            weights + point * (D + 1) + corner, (above - (code >> SHIFT)).to(tl.float64) * (1 / UNIT), live
+        )
+        vertex += tl.load(moves + (code & (1 << SHIFT) - 1))
+        above = code >> SHIFT
+
+
+def corners(first: Tensor, codes: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
+    """As `reference.corners`."""
+    count, dimension = codes.shape
+    vertices = moves.new_empty(count, dimension + 1)
+    weights = torch.empty_like(vertices, dtype=torch.float64)
+    constants = {"D": dimension, "UNIT": code_unit(codes.dtype), "SHIFT": MOVE_BITS, "BLOCK": 256}
+    launch(corners_kernel, count, first, codes, moves, vertices, weights, warps=4, **constants)
+    return vertices, weights

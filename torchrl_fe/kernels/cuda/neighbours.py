@@ -1,7 +1,6 @@
-"""Exact k nearest neighbours in Triton: one query to a lane, which walks the tree or scans all sites."""
+"""Exact k nearest neighbours in Triton. A lane walks one tree for one query, and keeps the best in registers."""
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -12,10 +11,11 @@ from torchrl_fe.kernels import metric as rule
 from torchrl_fe.kernels.cuda.launch import launch
 from torchrl_fe.kernels.cuda.tree import LEAF, build_tree
 from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.support.devices import constant
 
 NO_ROW = tl.constexpr(rule.NO_ROW)
-_SCAN_TILE = 32
 _WARP = 32  # a program is one warp, so that its lanes can agree to go on without shared memory
+_SORT_ABOVE = 1 << 12  # queries
 
 
 def tree_pays(sites: int, dimension: int) -> bool:
@@ -35,19 +35,18 @@ def _combine(total: tl.tensor, gap: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _to_sites(
+def _to_site(
     query: tl.tensor,
-    sites: tl.tensor,
-    real: tl.tensor,
+    site: tl.tensor,
     axes: tl.tensor,
     D: tl.constexpr,
     NORM: tl.constexpr,
     WRAPS: tl.constexpr,
 ) -> tl.tensor:
-    """Separations `[BLOCK, tile]`. `axes` points at the d weights and then the d periods."""
-    total = tl.zeros([1, 1], axes.dtype.element_ty)
+    """The separation. `axes` points at the d weights and then the d periods."""
+    total = tl.zeros(query.shape, axes.dtype.element_ty)
     for axis in tl.static_range(D):
-        gap = tl.abs(tl.load(query + axis)[:, None] - tl.load(sites + axis, real, 0).to(total.dtype))
+        gap = tl.abs(tl.load(query + axis) - tl.load(site + axis).to(total.dtype))
         if WRAPS:
             gap = tl.minimum(gap, tl.maximum(tl.load(axes + D + axis) - gap, 0))
         total = _combine(total, gap * tl.load(axes + axis), NORM)
@@ -64,7 +63,7 @@ def _to_box(
     WRAPS: tl.constexpr,
 ) -> tl.tensor:
     """Never more than the separation of a site inside, since every rounding here is monotone."""
-    total = tl.zeros([1], axes.dtype.element_ty)
+    total = tl.zeros(query.shape, axes.dtype.element_ty)
     for axis in tl.static_range(D):
         x = tl.load(query + axis)
         low = tl.load(box + axis).to(x.dtype)
@@ -80,67 +79,28 @@ def _to_box(
 def _precedes(
     separation: tl.tensor, row: tl.tensor, other_separation: tl.tensor, other_row: tl.tensor
 ) -> tl.tensor:
-    return (row < NO_ROW) & (
-        (separation < other_separation) | ((separation == other_separation) & (row < other_row))
-    )
+    return (separation < other_separation) | ((separation == other_separation) & (row < other_row))
 
 
 @triton.jit
-def _last(best: tl.tensor, best_rows: tl.tensor) -> tl.tensor:
-    bound = tl.max(best, 1)
-    return bound, tl.max(tl.where(best == bound[:, None], best_rows, -1), 1)
-
-
-@triton.jit
-def _first(separations: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    least = tl.min(tl.where(rows < NO_ROW, separations, float("inf")), 1)
-    return least, tl.min(tl.where(separations == least[:, None], rows, NO_ROW), 1)
-
-
-@triton.jit
-def _empty_list(k: tl.tensor, axes: tl.tensor, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    """Slots past k are held at -1, so they are never the last. FlatRows are distinct, so they name a slot."""
-    slot = tl.broadcast_to(tl.arange(0, SLOTS)[None, :], BLOCK, SLOTS)
-    return tl.where(slot < k, float("inf"), -1.0).to(axes.dtype.element_ty), NO_ROW - 1 - slot
-
-
-@triton.jit
-def _admit(separations: tl.tensor, rows: tl.tensor, best: tl.tensor, best_rows: tl.tensor) -> tl.tensor:
-    """Let each site that precedes the last of the unsorted k best take its place."""
-    bound, bound_row = _last(best, best_rows)
-    least, row = _first(separations, rows)
-    better = _precedes(least, row, bound, bound_row)
-    while tl.max(better.to(tl.int32)) > 0:
-        replaced = better[:, None] & (best_rows == bound_row[:, None])
-        best = tl.where(replaced, least[:, None], best)
-        best_rows = tl.where(replaced, row[:, None], best_rows)
-        rows = tl.where(rows == row[:, None], NO_ROW, rows)
-        bound, bound_row = _last(best, best_rows)
-        least, row = _first(separations, rows)
-        better = _precedes(least, row, bound, bound_row)
-    return best, best_rows
-
-
-@triton.jit
-def _report(
-    found: tl.tensor,
-    separations: tl.tensor,
-    place: tl.tensor,
-    live: tl.tensor,
-    best: tl.tensor,
-    best_rows: tl.tensor,
-    k: tl.tensor,
-) -> None:
-    slot = tl.arange(0, best.shape[1])[None, :]
-    target = place[:, None] * k + slot
-    wanted = live[:, None] & (slot < k)
-    tl.store(found + target, best_rows, wanted)
-    tl.store(separations + target, best, wanted)
+def _admit(
+    separation: tl.tensor, row: tl.tensor, best: tl.tuple, best_rows: tl.tuple, K: tl.constexpr
+) -> tuple:
+    """Insert a site into the sorted best. Whichever of two comes later is carried on to the next place."""
+    kept = ()
+    kept_rows = ()
+    for slot in tl.static_range(K):
+        swaps = _precedes(separation, row, best[slot], best_rows[slot])
+        kept = kept + (tl.where(swaps, separation, best[slot]),)  # noqa: RUF005
+        kept_rows = kept_rows + (tl.where(swaps, row, best_rows[slot]),)  # noqa: RUF005
+        separation = tl.where(swaps, best[slot], separation)
+        row = tl.where(swaps, best_rows[slot], row)
+    return kept, kept_rows
 
 
 @triton.jit
 def _skip(step: tl.tensor, above: tl.tensor, moving: tl.tensor) -> tl.tensor:
-    """Move past a subtree in depth-first order. `above` is the node's height; the walk ends at step 1."""
+    """Move past a subtree in depth-first order. `above` is the node's height; step 0 marks a finished lane."""
     following = step + 1
     # The lowest set bit, as a float, holds the number of trailing zeros in its exponent.
     climb = ((following & -following).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
@@ -149,138 +109,160 @@ def _skip(step: tl.tensor, above: tl.tensor, moving: tl.tensor) -> tl.tensor:
     return tl.where(moving & (step == 1), 0, step), above
 
 
-@triton.jit(do_not_specialize=["height", "leaf_size", "k", "count"])
+@triton.jit
+def _home(query: tl.tensor, cut_axes: tl.tensor, cut_values: tl.tensor, height: tl.tensor) -> tl.tensor:
+    """The leaf whose cell holds each query."""
+    node = tl.full(query.shape, 1, tl.int32)
+    depth = height * 0
+    while depth < height:  # Triton 3.6's interpreter cannot take `range` of a tensor
+        node = 2 * node + (tl.load(query + tl.load(cut_axes + node)) > tl.load(cut_values + node)).to(
+            tl.int32
+        )
+        depth += 1
+    return node - (1 << height)
+
+
+@triton.jit(do_not_specialize=["count"])
+def home_kernel(
+    queries: tl.tensor,
+    layout: tl.tensor,
+    cut_axes: tl.tensor,
+    cut_values: tl.tensor,
+    homes: tl.tensor,
+    count: tl.tensor,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """In the first group's tree."""
+    number = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), count - 1)
+    tl.store(homes + number, _home(queries + number * D, cut_axes, cut_values, tl.load(layout).to(tl.int32)))
+
+
+@triton.jit(do_not_specialize=["groups", "query_count", "count"])
 def walk_kernel(
     queries: tl.tensor,
     order: tl.tensor,
-    homes: tl.tensor,
+    layout: tl.tensor,
     sites: tl.tensor,
     site_rows: tl.tensor,
     boxes: tl.tensor,
     box_rows: tl.tensor,
+    cut_axes: tl.tensor,
+    cut_values: tl.tensor,
     axes: tl.tensor,
     found: tl.tensor,
     separations: tl.tensor,
-    height: tl.tensor,
-    leaf_size: tl.tensor,
-    k: tl.tensor,
+    groups: tl.tensor,
+    query_count: tl.tensor,
     count: tl.tensor,
     D: tl.constexpr,
+    K: tl.constexpr,
     NORM: tl.constexpr,
     WRAPS: tl.constexpr,
-    SLOTS: tl.constexpr,
-    TILE: tl.constexpr,
+    IS_SORTED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Walk the heap with no stack, nearest side first: the node at a step is the step XOR the home path."""
-    number = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live = number < count
-    place = tl.load(order + number, live, 0)
+    group = tl.program_id(0) % groups
+    number = (tl.program_id(0) // groups).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = number < query_count
+    place = tl.load(order + number, live, 0) if IS_SORTED else tl.where(live, number, 0)
     query = queries + place * D
-    home = tl.load(homes + number, live, 0)
-    best, best_rows = _empty_list(k, axes, BLOCK, SLOTS)
+    height = tl.load(layout + 4 * group).to(tl.int32)
+    leaf_size = tl.load(layout + 4 * group + 1)
+    first_site = tl.load(layout + 4 * group + 2)
+    first_leaf = tl.load(layout + 4 * group + 3)
+    home = _home(query, cut_axes + first_leaf, cut_values + first_leaf, height)
+    best = ()
+    best_rows = ()
+    for _ in tl.static_range(K):
+        best = best + (tl.full([BLOCK], float("inf"), axes.dtype.element_ty),)  # noqa: RUF005
+        best_rows = best_rows + (tl.full([BLOCK], NO_ROW, tl.int32),)  # noqa: RUF005
     step = live.to(tl.int32)
-    above = tl.zeros([BLOCK], tl.int32) + height  # step 0 marks a finished lane
+    above = tl.zeros([BLOCK], tl.int32) + height
     while tl.max(step) > 0:
-        bound, bound_row = _last(best, best_rows)
         seeking = step > 0
         # Lanes wait for each other at the leaves, so that they read them together.
         while tl.max(seeking.to(tl.int32)) > 0:
-            node = tl.where(seeking, step ^ (home >> above), 1).to(tl.int64)
+            node = 2 * first_leaf + tl.where(seeking, step ^ (home >> above), 1)
             gap = _to_box(query, boxes + node * (2 * D), axes, D, NORM, WRAPS)
-            enters = seeking & _precedes(gap, tl.load(box_rows + node), bound, bound_row)
+            enters = seeking & _precedes(gap, tl.load(box_rows + node), best[K - 1], best_rows[K - 1])
             descends = enters & (above > 0)
             step, above = _skip(step, above, seeking & ~enters)
             step = tl.where(descends, 2 * step, step)
             above = tl.where(descends, above - 1, above)
             seeking = descends | (seeking & ~enters & (step > 0))
-        member = tl.arange(0, TILE)[None, :]
-        site = ((step ^ home) - (1 << height)).to(tl.int64)[:, None] * leaf_size + member
-        real = (step > 0)[:, None] & (member < leaf_size)
-        gaps = _to_sites(query, sites + site * D, real, axes, D, NORM, WRAPS)
-        best, best_rows = _admit(gaps, tl.load(site_rows + site, real, NO_ROW), best, best_rows)
+        leaf = first_site + tl.where(step > 0, (step ^ home) - (1 << height), 0).to(tl.int64) * leaf_size
+        member = leaf_size * 0
+        while member < leaf_size:
+            row = tl.load(site_rows + leaf + member, step > 0, NO_ROW)
+            separation = tl.where(
+                row < NO_ROW, _to_site(query, sites + (leaf + member) * D, axes, D, NORM, WRAPS), float("inf")
+            )
+            if tl.max(_precedes(separation, row, best[K - 1], best_rows[K - 1]).to(tl.int32)) > 0:
+                best, best_rows = _admit(separation, row, best, best_rows, K)
+            member += 1
         step, above = _skip(step, above, step > 0)
-    _report(found, separations, place, live, best, best_rows, k)
-
-
-@triton.jit(do_not_specialize=["site_count", "k", "count"])
-def scan_kernel(
-    queries: tl.tensor,
-    sites: tl.tensor,
-    site_rows: tl.tensor,
-    axes: tl.tensor,
-    found: tl.tensor,
-    separations: tl.tensor,
-    site_count: tl.tensor,
-    k: tl.tensor,
-    count: tl.tensor,
-    D: tl.constexpr,
-    NORM: tl.constexpr,
-    WRAPS: tl.constexpr,
-    SLOTS: tl.constexpr,
-    TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Compare each query with every site."""
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live = place < count
-    query = queries + tl.where(live, place, 0) * D
-    best, best_rows = _empty_list(k, axes, BLOCK, SLOTS)
-    start = site_count * 0
-    while start < site_count:  # Triton 3.6's interpreter cannot take `range` of an argument
-        site = start.to(tl.int64) + tl.arange(0, TILE)[None, :]
-        gaps = _to_sites(query, sites + site * D, site < site_count, axes, D, NORM, WRAPS)
-        rows = tl.broadcast_to(tl.load(site_rows + site, site < site_count, NO_ROW), BLOCK, TILE)
-        best, best_rows = _admit(gaps, rows, best, best_rows)
-        start += TILE
-    _report(found, separations, place, live, best, best_rows, k)
+    for slot in tl.static_range(K):
+        target = (place * groups + group) * K + slot
+        tl.store(found + target, tl.where(best_rows[slot] < NO_ROW, best_rows[slot], -1), live)
+        tl.store(separations + target, best[slot], live)
 
 
 class Index:
-    """As `reference.Index`."""
+    """As `reference.Index`. The trees of all groups lie one after another, and one launch searches them all."""
 
     def __init__(self, sites: Tensor, members: list[Tensor], metric: Metric) -> None:
         self.metric = metric
-        self.sizes = [len(rows) for rows in members]
-        self.axes = sites.new_tensor(metric.weights + metric.periods, dtype=torch.float64)
-        # A scan reads a tree of one leaf.
-        self.trees = [
+        # A tree of one leaf is a scan.
+        trees = [
             build_tree(sites[rows], rows, metric, LEAF if tree_pays(len(rows), sites.shape[1]) else len(rows))
             for rows in members
         ]
+        layout = []
+        first_site = first_leaf = 0
+        for tree in trees:
+            layout.append((tree.height, tree.sites.shape[1], first_site, first_leaf))
+            first_site += tree.site_rows.numel()
+            first_leaf += len(tree.sites)
+        self._layout = sites.new_tensor(layout, dtype=torch.int64)
+        self._forest = [
+            torch.cat([field.flatten() for field in fields]) for fields in zip(*trees, strict=True)
+        ]
 
     def search(self, queries: Tensor, k: int, ordered: bool) -> tuple[Tensor, Tensor]:
-        shape = (len(queries), len(self.trees), k)
-        found = torch.full(shape, -1, dtype=torch.int32, device=queries.device)
-        separations = queries.new_full(shape, math.inf)
-        for group, size in enumerate(self.sizes):
-            count = min(k, size)
-            found[:, group, :count], separations[:, group, :count] = self._search_group(group, queries, count)
-        return found, separations
-
-    def _search_group(self, group: int, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        tree = self.trees[group]
-        (count, dimension) = queries.shape
-        norm = self.metric.norm
-        found = queries.new_empty(count, k, dtype=torch.int32)
-        separations = queries.new_empty(count, k)
-        shared = self.axes.to(queries.dtype), found, separations
-        constants: dict[str, Any] = {
-            "D": dimension,
-            "NORM": int(norm) if norm <= 2 else 0,
-            "WRAPS": self.metric.wraps,
-            "SLOTS": triton.next_power_of_2(k),
-            "BLOCK": _WARP,
-        }
-        if tree.height:
-            homes, order = tree.home_leaves(queries).sort()
-            arguments: tuple = *tree[:4], *shared, tree.height, tree.sites.shape[1], k
-            launch(walk_kernel, count, queries, order, homes, *arguments, TILE=LEAF, warps=1, **constants)
-        else:
-            arguments = *tree[:2], *shared, self.sizes[group], k
-            launch(scan_kernel, count, queries, *arguments, TILE=_SCAN_TILE, warps=4, **constants)
-        if k > 1:
-            found, by_row = found.sort()
-            separations, by_separation = separations.gather(1, by_row).sort(stable=True)
-            found = found.gather(1, by_separation)
+        count, dimension = queries.shape
+        metric = self.metric
+        groups = len(self._layout)
+        found = queries.new_empty(count, groups, k, dtype=torch.int32)
+        separations = queries.new_empty(count, groups, k)
+        is_sorted = count > _SORT_ABOVE and not ordered
+        order = self._layout
+        if is_sorted:  # so that the lanes of a warp take nearly the same way
+            homes = found.new_empty(count)
+            launch(
+                home_kernel,
+                count,
+                queries,
+                self._layout,
+                *self._forest[4:],
+                homes,
+                D=dimension,
+                BLOCK=256,
+                warps=4,
+            )
+            order = homes.argsort()
+        axes = constant(metric.weights + metric.periods, queries.device, queries.dtype)
+        launch(
+            walk_kernel,
+            groups * triton.cdiv(count, _WARP) * _WARP,
+            *(queries, order, self._layout, *self._forest, axes, found, separations, groups, count),
+            D=dimension,
+            K=k,
+            NORM=int(metric.norm) if metric.norm <= 2 else 0,
+            WRAPS=metric.wraps,
+            IS_SORTED=is_sorted,
+            BLOCK=_WARP,
+            warps=1,
+        )
         return found, separations

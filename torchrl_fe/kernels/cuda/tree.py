@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.kernels.metric import NO_ROW, Metric
+from torchrl_fe.support.devices import constant
 
 LEAF = 8  # sites in a leaf, at most
 _QUERY_CELL = 256
@@ -28,13 +29,6 @@ class Tree(NamedTuple):
     def height(self) -> int:
         return len(self.sites).bit_length() - 1
 
-    def home_leaves(self, queries: Tensor) -> Tensor:
-        """The leaf whose cell holds each query."""
-        node = torch.ones(len(queries), dtype=torch.long, device=queries.device)
-        for _ in range(self.height):
-            node = 2 * node + (queries.gather(1, self.cut_axes[node, None])[:, 0] > self.cut_values[node])
-        return (node - len(self.sites)).int()
-
 
 def build_tree(sites: Tensor, rows: Tensor, metric: Metric, leaf: int = LEAF) -> Tree:
     """Over `sites`, which the search will know by their `rows`."""
@@ -45,7 +39,7 @@ def build_tree(sites: Tensor, rows: Tensor, metric: Metric, leaf: int = LEAF) ->
     places = torch.arange(leaves * -(-count // leaves), device=sites.device)
     sites = sites[places % count]
     rows = rows[places % count].int().masked_fill(places >= count, NO_ROW)
-    weights = sites.new_tensor(metric.weights)
+    weights = constant(metric.weights, sites.device, sites.dtype)
     boxes = sites.new_zeros(2 * leaves, 2, dimension)
     box_rows = rows.new_zeros(2 * leaves)
     cut_axes = places.new_zeros(leaves)

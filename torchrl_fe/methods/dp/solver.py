@@ -25,8 +25,9 @@ from torchrl_fe.models.user_functions import UserFunction, clearance_function, r
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.system import System
-from torchrl_fe.support.checks import Device, as_count, as_device, as_number, refuse_options
+from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.monitoring import entry_point
+from torchrl_fe.support.options import as_count, as_number, refuse_options
 
 _MARGIN = 1e-6  # cells, against rounding, where an action can be as near a limit as it likes
 _TRIED_STATES = 64

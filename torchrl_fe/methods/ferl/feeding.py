@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.methods.ferl import drivers
 from torchrl_fe.methods.ferl.exploration import optimistic_chooser
 from torchrl_fe.methods.ferl.learner import FERL
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.support.errors import NotConverged
 
 _PLANS = 64  # how often optimism looks again at what is still unseen
 _STEPS_PER_CROSSING = 16  # that a batch must hold of each trajectory, for whole crossings to lie within it

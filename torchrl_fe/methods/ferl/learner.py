@@ -29,19 +29,19 @@ from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.support.archives import LEARNER, LEARNER_FILE, Archive, read_archive, write_archive
 from torchrl_fe.support.checkpoints import stages_in
-from torchrl_fe.support.checks import (
-    Device,
+from torchrl_fe.support.checks import Device, as_device
+from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.discounting import Discount, require_sensible, usual_duration
+from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.monitoring import entry_point
+from torchrl_fe.support.options import (
     as_count,
-    as_device,
     as_names,
     as_number,
     as_switch,
     refuse_options,
     require_choice,
 )
-from torchrl_fe.support.discounting import Discount, require_sensible, usual_duration
-from torchrl_fe.support.memory import require_memory
-from torchrl_fe.support.monitoring import entry_point
 from torchrl_fe.support.outputs import FilePath
 from torchrl_fe.support.progress import chunks
 
@@ -72,6 +72,7 @@ class FERL:
             of vertex-action pairs, and at least 1,024.
     """
 
+    @ignoring_the_default_device
     def __init__(
         self,
         domain: Box,
@@ -242,6 +243,7 @@ class FERL:
             commands[None], search.interval
         ), report
 
+    @ignoring_the_default_device
     def refine(self, cells: Any = None) -> Self:
         """Move to a finer mesh, by default of twice the cells, keeping what was learned (Remark 3)."""
         cells = [2 * count for count in self.cells] if cells is None else cells
@@ -260,6 +262,7 @@ class FERL:
         write_archive(path, LEARNER_FILE, self.state())
 
     @classmethod
+    @ignoring_the_default_device
     def load(cls, path: FilePath, device: Device = None) -> Self:
         """Read a saved learner, or the one in a checkpoint of `learn_ferl`."""
         archive = read_archive(path)

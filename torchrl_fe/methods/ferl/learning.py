@@ -27,8 +27,9 @@ from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.support.archives import checksum
 from torchrl_fe.support.checkpoints import signature_of
-from torchrl_fe.support.checks import Device, as_count, as_number
+from torchrl_fe.support.checks import Device
 from torchrl_fe.support.monitoring import entry_point, monitored, on_one_rank
+from torchrl_fe.support.options import as_count, as_number
 from torchrl_fe.support.settings import given
 
 _CURVE_POINTS = 12  # each after sqrt(2) times the segments of the one before

@@ -18,8 +18,9 @@ from torchrl_fe.models.scales import time_to_cross_a_cell
 from torchrl_fe.problems.control import ControlProblem, equation_of
 from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions
-from torchrl_fe.support.checks import as_number, as_states, refuse_options
+from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.discounting import DEFAULT_GAMMA, discount_for_steps, usual_duration
+from torchrl_fe.support.options import as_number, refuse_options
 from torchrl_fe.support.settings import given
 
 _SEGMENTS_PER_PAIR = 4  # that a log's default mesh aims for

@@ -8,13 +8,14 @@ from torch import Tensor
 from torchrl_fe.bellman.assembly import assemble
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.methods.hjb.best_rows_only import solve_with_best_rows
 from torchrl_fe.methods.hjb.coarse_start import coarse_start
 from torchrl_fe.methods.hjb.for_ever import ForEver
 from torchrl_fe.methods.hjb.ranking import ranked
 from torchrl_fe.methods.hjb.refinement import refine
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, solve_over_time
+from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, rows_to_keep, solve_over_time
 from torchrl_fe.methods.hjb.usual_actions import Pilot, with_usual_actions
 
 _SAMPLED_VERTICES = 512
@@ -49,15 +50,20 @@ def _solve_for_ever(task: Task, offered: Scheme, settings: HjbSettings, start: T
     equation = task.equation
     needs_both = equation.can_end or task.allowed or equation.switch.function or offered.one_cell is not None
     scheme = offered if needs_both else offered.first(1)
+    is_too_large = rows_to_keep(task, scheme) is not None
     if start is None and equation.discount.rate:
         count = len(scheme.models)
         start = coarse_start(task, scheme.mesh, lambda coarse: semi_lagrangian(task, coarse).first(count))
-    problem = ForEver.solve(task, scheme, settings, start)
-    if len(scheme.models) < len(offered.models) and _shorter_step_pays(offered, problem.values):
+    if not is_too_large:  # otherwise both steps are taken at once, which costs less than solving twice
+        problem = ForEver.solve(task, scheme, settings, start)
+        if len(scheme.models) == len(offered.models) or not _shorter_step_pays(offered, problem.values):
+            return ranked(problem, settings)
         start = problem.values
         del problem
-        problem = ForEver.solve(task, offered, settings, start)
-    return ranked(problem, settings)
+    kept = rows_to_keep(task, offered)
+    if kept is None:
+        return ranked(ForEver.solve(task, offered, settings, start), settings)
+    return solve_with_best_rows(task, offered, kept, settings, start)
 
 
 def _shorter_step_pays(scheme: Scheme, values: Tensor) -> bool:

@@ -12,9 +12,9 @@ from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, wrapped_models
 from torchrl_fe.methods.stepwise import Stepwise
 from torchrl_fe.models.base import every_pair
 from torchrl_fe.models.disturbances import Disturbed
-from torchrl_fe.models.integration import MIDPOINT, RUNGE_KUTTA_4
 from torchrl_fe.models.limits import TOUCHING, Limits
 from torchrl_fe.models.ode import EquationModel, OdeModel
+from torchrl_fe.models.runge_kutta import MIDPOINT, RUNGE_KUTTA_4
 from torchrl_fe.models.scales import measure_scales, widest
 from torchrl_fe.models.sde import SdeModel
 from torchrl_fe.models.time_steps import steps_in, substeps_per_time, time_step

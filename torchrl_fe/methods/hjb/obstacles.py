@@ -34,7 +34,7 @@ def cautious_table(scheme: Scheme, table: Table, values: Tensor) -> Table | None
     def with_risks(rows: Rows, vertices: slice) -> Rows:
         short = rows.map(lambda tensor: tensor[:, -1:].clone(memory_format=torch.contiguous_format))
         going_on = short.discounts() > 0
-        near = (~going_on).flatten(1).any(1).nonzero()[:, 0]
+        near = ((~going_on).flatten(1).any(1) & going_on.flatten(1).any(1)).nonzero()[:, 0]
         risks = (
             _crash_risks(scheme.models[-1], scheme.mesh, near + vertices.start, crash)[:, None]
             * going_on[near]
@@ -65,7 +65,7 @@ def _crash_risks(model: EquationModel, mesh: Mesh, vertices: Tensor, crash: Tens
         around = equation.domain.confine_(
             mesh.states(vertices[part]) + _REACH * offsets[:, None] * mesh.widths
         )
-        arrival = Integrator(equation).advance(
+        arrival = Integrator(equation, looks=getattr(model, "looks", 1), bits=2).advance(
             *every_pair(around.flatten(0, 1), equation.actions), *model.time_step
         )
         crashed = equation.in_terminal_set(arrival.states) & (arrival.terminal_rewards < crash)

@@ -35,8 +35,9 @@ from torchrl_fe.methods.hjb.tables import (
 )
 from torchrl_fe.models.base import Barrier, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation, StraightLines
-from torchrl_fe.models.integration import MIDPOINT, Integrator
+from torchrl_fe.models.integration import Integrator
 from torchrl_fe.models.ode import EquationModel, as_outcomes
+from torchrl_fe.models.runge_kutta import MIDPOINT
 from torchrl_fe.models.scales import measure_scales
 from torchrl_fe.models.time_steps import FORGOTTEN, TimeStep, steps_in, substeps_per_time, time_step
 

@@ -8,6 +8,7 @@ import torch
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
 from torchrl_fe.methods.hjb.tables import Scheme, Task
+from torchrl_fe.models.compiling import WORTH_COMPILING, CompiledOde, may_compile
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.limits import Limits
 from torchrl_fe.models.modes import JumpChain, Jumping, Switching
@@ -27,6 +28,7 @@ _NOISE_STRIDE = 0.7  # the longest jump by noise, in sqrt(cells) cells, where al
 _OWN_NOISE_STRIDE = 0.2  # and where each has its own
 _SHARE_WITH_A_HORIZON = (1 / 3,)  # of the longer step; layers in time allow only one length
 _SUBSTEPS_PER_VARIATION = 4
+_MOST_LOOKS = 4  # for the terminal set in a substep, which is then two cells long
 _CARE_OF_JUMPS = 4  # a step holds at most one, so two must be rare
 _SUBSTEPS_PER_CELL_AT_A_JUMP = 4
 
@@ -50,13 +52,21 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
     looks_on_the_way = equation.has_terminal_set or (task.allowed is not None and dt is None)
     per_time = substeps_per_time(scales, mesh.resolution, looks_on_the_way)
     per_time = max(per_time, _SUBSTEPS_PER_VARIATION * scales.variation)
+    looks = 1
+    if equation.has_terminal_set and task.allowed is None and goals.jumps is None:
+        smooth = max(
+            substeps_per_time(scales, mesh.resolution, False), _SUBSTEPS_PER_VARIATION * scales.variation
+        )
+        looks = min(max(int(per_time / max(smooth, 1e-300)), 1), _MOST_LOOKS)
     has_own_clocks = scales.diffusion > 0 and dt is None and horizon is None and task.allowed is None
     clock = _row_clock(task, mesh, scales, durations[0]) if has_own_clocks else None
 
     def model(duration: float, substeps_in_unit_time: float) -> EquationModel:
         step = time_step(duration, substeps_in_unit_time)
         if not equation.has_noise:
-            return OdeModel(equation, step)
+            is_large = mesh.size * len(equation.actions) * step.substeps >= WORTH_COMPILING
+            kind = CompiledOde if is_large and may_compile(equation, mesh.device) else OdeModel
+            return kind(equation, step, looks=looks)
         # A jump looks for the terminal set every half a cell.
         checks = math.ceil(2 * max(mesh.resolution) * math.sqrt(scales.diffusion * durations[0])) or 1
         return SdeModel(equation, step, checks, scales.noise_sources, mesh, clock)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torchrl_fe.support.checks import as_count, as_number, require_choice
+from torchrl_fe.support.options import as_count, as_number, require_choice
 from torchrl_fe.support.settings import given
 
 _CHECKS: dict[str, Any] = {"dt": as_number, "horizon": as_number, "tol": as_number, "max_sweeps": as_count}

@@ -27,8 +27,9 @@ from torchrl_fe.models.user_functions import UserFunction, clearance_function, r
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem, equation_of
-from torchrl_fe.support.checks import Device, as_count, as_device, refuse_options
+from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.monitoring import entry_point
+from torchrl_fe.support.options import as_count, refuse_options
 
 
 @entry_point
@@ -211,7 +212,9 @@ def _require_room(task: Task, cells: list[int], settings: HjbSettings, device: t
     m = len(task.equation.actions)
     vertices = math.prod(vertex_shape(task.equation.domain, cells))
     if settings.max_vertices is None:
-        require_room(task, vertices, bytes_held_here(m * (20 + 4 * dimension)), device)
+        row = 20 + 4 * dimension
+        keeps_few = task.may_keep_best_rows and settings.horizon is None and settings.method == "default"
+        require_room(task, vertices, bytes_held_here(row * (1 if keeps_few else m)), device)
         return settings
     budget = as_count("max_vertices", settings.max_vertices, least=vertices)
     require_room(task, budget, 2 * m * (20 + 12 * dimension), device)  # two time steps, and whole

@@ -13,21 +13,28 @@ from torchrl_fe.bellman.induction import require_sweeps, solve_backwards
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.search import ActionSearch
 from torchrl_fe.bellman.solution import Solution
-from torchrl_fe.bellman.table import Table, bytes_held_here
+from torchrl_fe.bellman.table import Table, bytes_held_here, on_any_rank
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.hjb.goals import Goals
 from torchrl_fe.methods.hjb.rest import Rest
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.visibility import Sighted, require_visible_rewards, require_visible_targets
+from torchrl_fe.methods.hjb.visibility import (
+    Sighted,
+    cells_near_ends,
+    require_visible_rewards,
+    require_visible_targets,
+)
 from torchrl_fe.models.base import Model
 from torchrl_fe.models.constraints import PERMITTED, UNCONSTRAINED_REWARDS, Allowed, Constrained
 from torchrl_fe.models.disturbances import Disturbances
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.models.user_functions import UserFunction
-from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.memory import TooLarge, require_memory
 from torchrl_fe.support.progress import chunks
+
+_MOST_KEPT = 4
 
 
 class Task(NamedTuple):
@@ -54,6 +61,19 @@ class Task(NamedTuple):
         return bool(
             self.timed_functions or self.equation.has_limits or self.final_clearance.function or self.joint
         )
+
+    @property
+    def may_keep_best_rows(self) -> bool:
+        """Whether a discounted fixed point is all that its table is needed for."""
+        equation = self.equation
+        needs_all = (
+            equation.interval
+            or equation.has_terminal_set
+            or equation.has_modes
+            or self.allowed
+            or self.is_stepwise
+        )
+        return bool(equation.discount.rate) and not needs_all
 
     def final_values(self, mesh: Mesh, horizon: float) -> Tensor:
         """At each vertex."""
@@ -89,7 +109,8 @@ def wrapped_models(task: Task, scheme: Scheme) -> list[Model]:
     """The scheme's models, with the obstacles and the constraints of the task."""
     models: list[Model] = list(scheme.models)
     if task.equation.has_terminal_set:
-        models = [Sighted(model, scheme.mesh) for model in scheme.models]
+        near_ends = cells_near_ends(task.equation, scheme.mesh)
+        models = [Sighted(model, scheme.mesh, near_ends) for model in scheme.models]
     if task.allowed is not None:
         # The shortest step is never stopped on the way, so that an allowed action always has a row.
         models = [Constrained(model, task.allowed, on_the_way=model is not models[-1]) for model in models]
@@ -103,7 +124,9 @@ def build_table(task: Task, scheme: Scheme, whole: bool = False) -> Table:
     )
     if task.allowed is not None:
         table.close_dead_ends(scheme.steps)
-    return table if task.rest is None or scheme.steps else _resting(task, scheme.mesh, table)
+    if not scheme.steps:
+        let_rest(task, scheme.mesh, table.rows, table.shard)
+    return table
 
 
 def _nearest_vertices(states: Tensor, mesh: Mesh) -> Tensor:
@@ -111,10 +134,11 @@ def _nearest_vertices(states: Tensor, mesh: Mesh) -> Tensor:
     return vertices.gather(1, weights.argmax(1, keepdim=True))[:, 0]
 
 
-def _resting(task: Task, mesh: Mesh, table: Table) -> Table:
+def let_rest(task: Task, mesh: Mesh, rows: Rows, nodes: slice) -> None:
     """A set point's vertex can stay where it is. One row says so exactly, and ends with all that it will earn."""
     rest = task.rest
-    assert rest is not None
+    if rest is None:
+        return
     vertices = _nearest_vertices(rest.states, mesh)
     # The vertex nearest to a point on the edge of a goal may lie outside it.
     counts = task.equation.running_reward(mesh.states(vertices), rest.actions) >= rest.rate - rest.leeway
@@ -122,15 +146,14 @@ def _resting(task: Task, mesh: Mesh, table: Table) -> Table:
     levels = task.equation.actions.to(mesh.device)
     gaps = rest.actions[:, None].double() - levels
     columns = gaps.reshape(len(vertices), len(levels), -1).norm(dim=2).argmin(1)
-    vertices = vertices - table.shard.start
-    counts &= (vertices >= 0) & (vertices < len(table.rows))
+    vertices = vertices - nodes.start
+    counts &= (vertices >= 0) & (vertices < len(rows))
     vertices = vertices[counts]
     columns = columns[counts]
-    is_allowed = table.rows.rewards[vertices, -1, columns] > -math.inf
-    rows = vertices[is_allowed], slice(None), columns[is_allowed]
-    table.rows.rewards[rows] = rest.rate / (task.equation.discount.rate or 1.0)
-    table.rows.weights[rows] = 0
-    return table
+    is_allowed = rows.rewards[vertices, -1, columns] > -math.inf
+    resting = vertices[is_allowed], slice(None), columns[is_allowed]
+    rows.rewards[resting] = rest.rate / (task.equation.discount.rate or 1.0)
+    rows.weights[resting] = 0
 
 
 def search_for(task: Task, scheme: Scheme) -> ActionSearch | None:
@@ -142,14 +165,52 @@ def search_for(task: Task, scheme: Scheme) -> ActionSearch | None:
 def build_checked_table(task: Task, scheme: Scheme) -> Table:
     """The same, unless it cannot fit in memory, or the mesh misses a target."""
     mesh = scheme.mesh
-    choices = len(scheme.models) * (len(task.equation.actions) + 5 * bool(task.equation.interval))
-    row_bytes = choices * (8 + scheme.models[0].outcome_count * mesh.bytes_per_point)
-    require_room(task, mesh.size, bytes_held_here(row_bytes), mesh.device, scheme.steps)
+    _require_room_for_the_table(task, scheme)
     if scheme.goals is not None:
         require_visible_rewards(task.equation, scheme.goals)
     table = build_table(task, scheme)
     require_visible_targets(scheme.models[0], mesh, table, task.final_reward.function is not None)
     return table
+
+
+def _bytes_per_row(scheme: Scheme) -> int:
+    return 8 + scheme.models[0].outcome_count * scheme.mesh.bytes_per_point
+
+
+def _require_room_for_the_table(task: Task, scheme: Scheme) -> None:
+    choices = len(scheme.models) * (len(task.equation.actions) + 5 * bool(task.equation.interval))
+    require_room(
+        task,
+        scheme.mesh.size,
+        bytes_held_here(choices * _bytes_per_row(scheme)),
+        scheme.mesh.device,
+        scheme.steps,
+    )
+
+
+def rows_to_keep(task: Task, scheme: Scheme) -> int | None:
+    """None if the whole table fits. Otherwise how many of its best rows each vertex can keep, beside Q."""
+    if not task.may_keep_best_rows or scheme.one_cell is not None:
+        return None
+    count = len(task.equation.actions)
+    most = min(_MOST_KEPT, max(1, len(scheme.models) * count // _MOST_KEPT))
+    for kept in (None, *range(most, 0, -1)):
+        try:
+            if kept is None:
+                _require_room_for_the_table(task, scheme)
+            else:  # Q and the solver's vectors are never held together
+                row_bytes = 8 * max(0, count + 2 - WORKING_VECTORS) + bytes_held_here(
+                    kept * _bytes_per_row(scheme)
+                )
+                require_room(task, scheme.mesh.size, row_bytes, scheme.mesh.device)
+        except TooLarge:
+            if kept == 1:
+                raise
+            on_any_rank(True)
+        else:
+            if not on_any_rank(False):
+                return kept
+    return 1
 
 
 def require_room(task: Task, vertices: int, row_bytes: float, device: torch.device, steps: int = 0) -> None:

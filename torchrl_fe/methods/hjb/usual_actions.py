@@ -9,13 +9,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.methods.hjb.tables import Solved, Task
 from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.scales import measure_scales
 from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.errors import NotConverged
 
 Pilot = Callable[[Task, KuhnMesh], Solved]
 

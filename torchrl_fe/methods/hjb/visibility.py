@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.table import Table
+from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.goals import Goals, usual_action
 from torchrl_fe.methods.mesh_choice import Unseen
 from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.integration import MIDPOINT, Integrator
+from torchrl_fe.models.integration import Integrator
 from torchrl_fe.models.ode import EquationModel
+from torchrl_fe.models.runge_kutta import MIDPOINT
+from torchrl_fe.support.progress import chunks
 
 _PROBES = 1 << 18
 _FEW_PROBES = 1 << 11
 _FEW_PEAKS = 64
+_POINTS_PER_CELL = 4
 _LEAST_WIDTH = 0.4  # cells
 _NARROW = 0.1  # of the box
 _MET = "terminal rewards met"  # a note [B, 2]: minus the lowest, and the highest
@@ -32,6 +36,7 @@ class Sighted(Model):
 
     model: EquationModel
     mesh: Mesh
+    near_ends: Tensor | None = None  # as `cells_near_ends` gives it; elsewhere nothing is hidden
 
     @property
     def actions(self) -> Tensor:  # type: ignore[override]
@@ -42,12 +47,23 @@ class Sighted(Model):
     ) -> Outcomes:
         outcomes = self.model.outcomes(states, actions, t, barrier)
         equation = self.model.equation.at(t + self.model.time_step.dt)
-        weights = self._visible_weights(equation, outcomes.arrivals.flatten(0, 2))
+        weights = self._visible_weights(
+            equation, outcomes.arrivals.flatten(0, 2), outcomes.weights.flatten() > 0
+        )
         notes = {**outcomes.notes, _MET: self._rewards_met(equation, outcomes)}
         return outcomes._replace(corner_weights=weights.unflatten(0, outcomes.weights.shape), notes=notes)
 
-    def _visible_weights(self, equation: Equation, points: Tensor) -> Tensor:
+    def _visible_weights(self, equation: Equation, points: Tensor, goes_on: Tensor) -> Tensor:
         vertices, weights = self.mesh.corners(points)
+        if self.near_ends is None:
+            return self._without_hidden(equation, points, vertices, weights)
+        rows = (self.near_ends[vertices[:, 0]] & goes_on).nonzero()[:, 0]
+        near = (field.index_select(0, rows) for field in (points, vertices, weights))
+        return weights.index_copy_(0, rows, self._without_hidden(equation, *near))
+
+    def _without_hidden(
+        self, equation: Equation, points: Tensor, vertices: Tensor, weights: Tensor
+    ) -> Tensor:
         ends = self.mesh.states(vertices)
         ways = equation.domain.displacement(points[:, None], ends)
         hidden = torch.zeros_like(weights, dtype=torch.bool)
@@ -68,6 +84,28 @@ class Sighted(Model):
         paid = equation.terminal_rewards(arrivals[inside])
         met = paid.new_full((len(outcomes.ended), 2), -math.inf)
         return met.scatter_reduce_(0, ends[inside, :1].expand(-1, 2), torch.stack([-paid, paid], 1), "amax")
+
+
+def cells_near_ends(equation: Equation, mesh: Mesh) -> Tensor | None:
+    """`[vertices]`: whether the terminal set may reach into the cell above each. None where that would not pay.
+
+    From three axes up a cell has so many neighbours that a few random points in each find even a thin wall.
+    """
+    if (
+        not isinstance(mesh, KuhnMesh)
+        or len(mesh.domain.continuous) < 3
+        or equation.is_timed
+        or mesh.device.type != "cpu"
+    ):
+        return None
+    generator = torch.Generator().manual_seed(0)
+    found = torch.zeros(mesh.size, dtype=torch.bool)
+    for part in chunks("Looking for obstacles", mesh.size, _PROBES // 16):
+        corners = mesh.states(part)
+        shares = torch.rand(_POINTS_PER_CELL, *corners.shape, generator=generator) - 0.5
+        points = equation.domain.confine_(torch.addcmul(corners, shares, mesh.widths).flatten(0, 1))
+        found[part] = equation.in_terminal_set(points).view(_POINTS_PER_CELL, -1).any(0)
+    return mesh.greatest_nearby(found, 1)
 
 
 def require_visible_targets(model: EquationModel, mesh: Mesh, table: Table, has_final_reward: bool) -> None:

@@ -3,7 +3,6 @@
 The zero then lies on the unsafe side if the jump is higher than it is deep.
 """
 
-import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
@@ -17,25 +16,12 @@ _MOST = 50.0
 
 def depth_scale(mesh: KuhnMesh, values: Tensor, unit: float) -> float:
     """How many times a negative clearance must count, for each jump to be deep enough. 1 if they all are."""
-    heights = greatest_nearby(mesh, values, _SPREAD)
-    depths = greatest_nearby(mesh, -values, 2 * _SPREAD)
-    is_at_the_edge = (values < 0) & (greatest_nearby(mesh, values, 1) >= 0)
+    heights = mesh.greatest_nearby(values, _SPREAD)
+    depths = mesh.greatest_nearby(-values, 2 * _SPREAD)
+    is_at_the_edge = (values < 0) & (mesh.greatest_nearby(values, 1) >= 0)
     heights, depths = heights[is_at_the_edge], depths[is_at_the_edge]
     slopes = (heights / (_SPREAD * unit)).where(heights > depths, 0)
     is_a_cliff = slopes > _STEEP
     if is_a_cliff.sum() <= _MUCH * len(slopes):
         is_a_cliff = slopes > 2 * _STEEP
     return min(_DEEPER * float((heights / depths)[is_a_cliff].max()), _MOST) if is_a_cliff.any() else 1.0
-
-
-def greatest_nearby(mesh: KuhnMesh, values: Tensor, cells: int) -> Tensor:
-    """For each vertex, the greatest value within so many cells along every axis."""
-    grid = values.view(mesh.shape)
-    for axis in mesh.domain.continuous:
-        count = mesh.shape[axis]
-        places = torch.arange(-cells, count + cells, device=values.device)
-        places = places % count if mesh.domain.periodic[axis] else places.clamp(0, count - 1)
-        padded = grid.index_select(axis, places)
-        for offset in range(2 * cells + 1):
-            grid = grid.maximum(padded.narrow(axis, offset, count))
-    return grid.flatten()

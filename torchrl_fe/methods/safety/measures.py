@@ -6,7 +6,6 @@ import math
 import torch
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.methods.safety.cliffs import greatest_nearby
 from torchrl_fe.models.limits import changes_over_a_cell
 from torchrl_fe.models.safety import SafetyModel
 from torchrl_fe.models.user_functions import UserFunction, clearance_function
@@ -65,16 +64,12 @@ def cells_per_substep(model: SafetyModel, mesh: KuhnMesh, times: list[float], un
                 "clearance has only two values, which do not say where in a cell the edge lies; "
                 "return a signed distance"
             )
-        deepest = greatest_nearby(mesh, -field, 2)
+        deepest = mesh.greatest_nearby(-field, 2)
         is_thin |= bool(((field < unit / 2) & (deepest == -field) & (deepest < unit) & (low < high)).any())
-        slopes = (greatest_nearby(mesh, field, 1) + greatest_nearby(mesh, -field, 1))[
+        slopes = (mesh.greatest_nearby(field, 1) + mesh.greatest_nearby(-field, 1))[
             (field < 0) & (field > -unit)
         ]
-        if (
-            t == 0
-            and len(slopes)
-            and _UNLIKE_PARTS * slopes.kthvalue(len(slopes) // 10 + 1).values < 2 * unit
-        ):
+        if t == 0 and len(slopes) and _UNLIKE_PARTS * slopes.sort().values[len(slopes) // 10] < 2 * unit:
             _log.warning(
                 "Parts of the clearance change far more over a cell than others, so the margin is too wide for "
                 "those. Divide each part by its own scale, or even out the cells"

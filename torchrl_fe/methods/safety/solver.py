@@ -21,9 +21,10 @@ from torchrl_fe.models.time_steps import STRIDE, TimeStep, longer_steps, steps_i
 from torchrl_fe.models.user_functions import require_horizon, takes_time
 from torchrl_fe.policies.safety import HOLDS, SafeSet
 from torchrl_fe.problems.safety import SafetyProblem, model_of
-from torchrl_fe.support.checks import Device, as_count, as_device, as_number
+from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.monitoring import entry_point
+from torchrl_fe.support.options import as_count, as_number
 
 _STRIDE = 0.55  # the time step, in sqrt(cells) cells at top speed
 _STRIDE_TO_A_TARGET = 2.0  # cells; a longer one could not turn round an obstacle

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.solution import NotConverged
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.bellman.worst_case import safety_q_values
 from torchrl_fe.geometry.kuhn import KuhnMesh
@@ -16,6 +15,7 @@ from torchrl_fe.models.disturbances import Disturbed
 from torchrl_fe.models.safety import SafetyModel
 from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.support.archives import Archive
+from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.monitoring import monitored
 
 _SETTLED = 0.1  # these four are in changes of the clearance over a cell

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torchrl_fe.support.checks import as_count, as_number, as_switch, refuse_options, require_choice
+from torchrl_fe.support.options import as_count, as_number, as_switch, refuse_options, require_choice
 from torchrl_fe.support.settings import given, option
 
 # Algorithm 1: the one nearest transition, in the states' own units, with nothing added.

@@ -22,8 +22,8 @@ from torchrl_fe.models.actions import (
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.models.step_rewards import StepReward
 from torchrl_fe.problems.transitions import Transitions
-from torchrl_fe.support.checks import as_count, as_number
 from torchrl_fe.support.discounting import NO_DISCOUNT, Discount, discount_for_steps, usual_duration
+from torchrl_fe.support.options import as_count, as_number
 
 _CLOCK_JITTER = 0.05  # by which the steps of a horizon may differ
 
