@@ -12,8 +12,9 @@ INTERNAL = {
     *("absorb", "present_policy", "state", "restore", "segments_per_update"),
     *("decide", "expired", "law", "free_law", "predictor", "from_law", "extra_repr"),
     *("archive", "controller", "filter_for", "as_proposed", "jointly", "held", "round_", "stop_at_walls_"),
-    *("confine_", "reflect_", "has_left", "pushes_on", "holds", "displacement"),
+    *("confine_", "reflect_", "has_left", "pushes_on", "holds", "displacement", "faces_on"),
     *("locate", "read", "exact", "nearest_vertex", "anchor", "credit", "simplex_along", "crossing_time"),
+    "greatest_nearby",
 }
 _SECTION = re.compile(r"^(Args|Attributes):\n((?:    .*\n?)+)", re.M)
 

@@ -9,6 +9,7 @@ import harness
 
 PROGRAMS = {
     "importing torch alone": "import torch",
+    "--help": "import sys; from torchrl_fe.cli import main; sys.argv[1:] = ['--help']; main()",
     "fit_vrl": "import torchrl_fe as fe; fe.fit_vrl(fe.systems.car_on_the_hill().sample(5000, 0, '{}')).act([0, 0])",
     "solve_hjb": "import torchrl_fe as fe; fe.solve_hjb(fe.systems.pendulum(), 128, device='{}').act([0, 0])",
 }
@@ -17,7 +18,10 @@ PROGRAMS = {
 def seconds(program, cache):
     environment = os.environ | {"NUMBA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
     return harness.timed(
-        lambda: subprocess.run([sys.executable, "-c", program], env=environment, check=True), 1
+        lambda: subprocess.run(
+            [sys.executable, "-c", program], env=environment, check=True, stdout=subprocess.DEVNULL
+        ),
+        1,
     )[0]
 
 

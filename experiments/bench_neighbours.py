@@ -58,21 +58,22 @@ def on_the_cpu(count=200_000):
     return results
 
 
-def on_a_gpu(device, count=10**6, share=50):
+def on_a_gpu(device, count=10**6, share=50, with_cupy=True):
     """`cdist` is timed on a share of the queries and scaled up."""
-    import cupy
-    from cupyx.scipy.spatial import KDTree
-
     sites, queries = torch.tensor(gaussian(count, 4), dtype=torch.float32, device=device)
     work = {
         "ours": lambda: ours(sites, queries, 1)[:, 0],
-        "cupy": lambda: torch.as_tensor(
-            KDTree(cupy.asarray(sites)).query(cupy.asarray(queries))[1], device=device
-        ),
         "cdist": lambda: torch.cat(
             [torch.cdist(part, sites).argmin(1) for part in queries[: count // share].split(1024)]
         ),
     }
+    if with_cupy:
+        import cupy
+        from cupyx.scipy.spatial import KDTree
+
+        work["cupy"] = lambda: torch.as_tensor(
+            KDTree(cupy.asarray(sites)).query(cupy.asarray(queries))[1], device=device
+        )
     runs = {name: harness.timed(run) for name, run in work.items()}
     agreement = {
         name: float((found == runs["ours"][1][: len(found)]).double().mean())

@@ -1,7 +1,6 @@
 """The whole of Algorithm 1 (4-D, 2 actions, T = 50) against SciPy's k-d tree with NumPy."""
 
 import os
-import tempfile
 
 import harness
 import numpy as np
@@ -13,12 +12,13 @@ import torchrl_fe as fe
 HORIZON = 50
 
 
-def make_log(count):
-    """Uniform states of a noiseless nonlinear system, in random order."""
+def make_log(count, scattered=False):
+    """Uniform states of a noiseless nonlinear system, in random order. Scattered next states land anywhere."""
     random = np.random.default_rng(0)
     states, actions = random.uniform(-1, 1, (count, 4)), random.integers(2, size=count)
     drift = np.sin(3 * np.roll(states, 1, axis=1)) + (2 * actions[:, None] - 1) * [0, 1, 0, 0.5]
-    return states, actions, -(states**2).sum(1), np.clip(states + 0.1 * drift, -1, 1)
+    next_states = random.uniform(-1, 1, (count, 4)) if scattered else np.clip(states + 0.1 * drift, -1, 1)
+    return states, actions, -(states**2).sum(1), next_states
 
 
 def fit(log, device):
@@ -37,41 +37,35 @@ def fit_with_scipy(states, actions, rewards, next_states):
     return layers[-1]
 
 
-def first_fit(device, cache):
-    os.environ["NUMBA_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
-    return harness.timed(lambda: fit(make_log(1000), device), repeats=1)[0]
-
-
-def memory(count, device):
-    """Above an interpreter that has only imported the package: the log, numba and the fit."""
-    before = harness.resident_gigabytes()
-    fit(make_log(count), device)
-    return (
-        torch.cuda.max_memory_allocated() / 1e9
-        if device.type == "cuda"
-        else harness.peak_gigabytes() - before
-    )
-
-
-def main(device, count=10**6):
-    with tempfile.TemporaryDirectory() as cache:
-        compiling, cached = (harness.in_new_process(first_fit, device, cache) for _ in range(2))
+def against_scipy(count, device, scattered=False, processor=None):
+    """In a process of its own, since numba reads the processor when it is imported."""
+    if processor is not None:
+        os.environ.update(NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="")
     fit(make_log(1000), device)
-    sizes = (count // 10, count, count * 10)
-    seconds = [harness.timed(lambda log=make_log(size): fit(log, device), 3)[0] for size in sizes]  # noqa: B008
-    log = make_log(count)
-    peer, expected = harness.timed(lambda: fit_with_scipy(*log))
-    found = fit(log, device).q_values(log[0]).cpu().numpy()[np.arange(count), log[1]]
-    np.testing.assert_array_equal(found, expected)
-    results = {
-        "transitions": sizes,
-        "seconds": seconds,
-        "growth_for_ten_times_the_data": [seconds[1] / seconds[0], seconds[2] / seconds[1]],
-        "gigabytes": [harness.in_new_process(memory, size, device) for size in sizes],
-        "scipy_seconds": peer,
-        "times_faster": peer / seconds[1],
-        "first_fit_seconds": {"compiling": compiling, "from_the_cache": cached},
+    log = make_log(count, scattered)
+    repeats = 1 if count > 10**6 else 3
+    seconds, policy = harness.timed(lambda: fit(log, device), repeats)
+    peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else harness.peak_gigabytes()
+    some = np.arange(100_000)
+    found = policy.q_values(log[0][some]).cpu().numpy()[some, log[1][some]]
+    del policy
+    peer, expected = harness.timed(lambda: fit_with_scipy(*log), min(repeats, 2))
+    np.testing.assert_array_equal(found, expected[some])
+    return {"seconds": seconds, "peak_gigabytes": peak, "scipy_seconds": peer, "times_faster": peer / seconds}
+
+
+def main(device):
+    cases = {
+        "100k": (10**5, device),
+        "1M": (10**6, device),
+        "1M, scattered": (10**6, device, True),
+        "1M, AVX2": (10**6, device, False, "haswell"),
+        "10M": (10**7, device),
     }
+    results = {}
+    for name, case in cases.items():
+        results[name] = harness.in_new_process(against_scipy, *case)
+        print(name, results[name], flush=True)
     harness.record("paper_fit", device, results, peers=["scipy"])
 
 

@@ -6,18 +6,10 @@ from pathlib import Path
 
 import harness
 
-ON_A_GPU_ALSO = [
-    ["bench_pendulum.py", "--count", "2", "--meshes", "32"],
-    ["bench_mesh_size.py", "--count", "3", "--meshes", "16"],
-]
-
 if __name__ == "__main__":
-    device, folder = harness.parser(__doc__).parse_args().device, Path(__file__).parent
-    commands = [[path.name] for path in sorted(folder.glob("bench_*.py"))] + ON_A_GPU_ALSO * (
-        device.type == "cuda"
-    )
+    device = harness.parser(__doc__).parse_args().device
     runs = [
-        subprocess.run([sys.executable, folder / name, *options, "--device", str(device)])
-        for name, *options in commands
+        subprocess.run([sys.executable, path, "--device", str(device)])
+        for path in sorted(Path(__file__).parent.glob("bench_*.py"))
     ]
     sys.exit(any(run.returncode for run in runs))

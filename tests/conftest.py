@@ -31,6 +31,12 @@ def device(request):
     return request.param if is_real else request.getfixturevalue("pretended")
 
 
+@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
+def real_device(request):
+    """For work that is too long for the pretend GPU."""
+    return request.param
+
+
 @pytest.fixture(params=["numba", "triton"])
 def tuned(request):
     """Options that select a tuned backend. Without a GPU, Triton runs in its interpreter."""

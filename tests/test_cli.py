@@ -96,7 +96,7 @@ def test_errors_take_one_line(command, tmp_path, line, message):
 
 
 def test_importing_the_package_loads_no_heavy_library():
-    code = "import sys, torchrl_fe; print(*{name.split('.')[0] for name in sys.modules})"
+    code = "import sys, torchrl_fe; torchrl_fe.Box; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "torch" in loaded.split()
     assert not {"numba", "pandas", "matplotlib", "gymnasium", "typer", "pydantic"} & set(loaded.split())

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -83,6 +83,25 @@ def test_an_estimate_is_small_work_for_the_cpu(pretended):
     assert tally.launches.total() < 100
     assert estimate.returns.device == GPU
     assert estimate.mean == fe.estimate_return(cart_pole_log(), neighbours=16, steps=9).mean
+
+
+STEERED = fe.systems.double_integrator().replace(actions=fe.Interval(-1, 1))
+METHODS = {
+    "paper": partial(fe.solve_hjb, fe.systems.double_integrator(), 12, method="paper"),
+    "noise": partial(fe.solve_hjb, fe.systems.pendulum(gusts=0.3), 12),
+    "refined": partial(fe.solve_hjb, fe.systems.pendulum(), 4, max_vertices=100),
+    "interval": partial(fe.solve_hjb, STEERED, 12),
+    "least time": partial(fe.solve_hjb, STEERED.replace(gamma=1, running_reward=lambda x, u: -1), 12),
+    "horizon": partial(fe.solve_hjb, fe.systems.cart_pole(), 4, horizon=0.2),
+    "replay": partial(fe.learn_ferl, fe.systems.car_on_the_hill().sample(900), 6),
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_each_method_gives_the_values_of_the_cpu(name, device):
+    found, expected = METHODS[name](device=device), METHODS[name]()
+    assert found.device.type == device
+    torch.testing.assert_close(found.values.amax(2).cpu(), expected.values.amax(2), rtol=1e-3, atol=1e-3)
 
 
 def test_what_a_log_shows_and_the_choice_of_a_policy(device):

@@ -44,7 +44,8 @@ def x(policy):
 def test_a_saved_policy_acts_the_same(policy, x, tmp_path, device):
     policy.save(tmp_path / "policy.safetensors")
     loaded = fe.load(tmp_path / "policy.safetensors", device)
-    torch.testing.assert_close(loaded.q_values(x, t=1).cpu(), policy.q_values(x, t=1), rtol=0, atol=1e-12)
+    tolerance = 1e-12 if device == "cpu" else 1e-9  # a GPU sums in another order
+    torch.testing.assert_close(loaded.q_values(x, t=1).cpu(), policy.q_values(x, t=1), rtol=0, atol=tolerance)
     assert (loaded.report, loaded.action_names, loaded.state_names) == (
         policy.report,
         policy.action_names,

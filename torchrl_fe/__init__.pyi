@@ -1,4 +1,4 @@
-from . import systems
+from . import logs, systems
 from .evaluation.certificate import certify
 from .evaluation.check import check
 from .evaluation.check_results import Check
@@ -79,6 +79,7 @@ __all__ = [
     "identify",
     "learn_ferl",
     "load",
+    "logs",
     "lookahead",
     "plot_check",
     "plot_coverage",

@@ -53,8 +53,8 @@ def test_theorem_4_bounds_the_largest_error():
         (problems.leaving_a_cube, 4, (3, 6), 0.015),
     ],
 )
-def test_the_other_methods_converge(device, method, make, dimension, meshes, error):
-    found, _ = errors(make(dimension), method, meshes, 150, device)
+def test_the_other_methods_converge(real_device, method, make, dimension, meshes, error):
+    found, _ = errors(make(dimension), method, meshes, 150, real_device)
     assert problems.fitted_order(meshes, found) > 0.75
     assert found[-1] < error
 

@@ -45,9 +45,9 @@ def optimum(gamma, x=STARTS):
         (0.9, 128, 0, 100),
     ],
 )
-def test_the_regulator_is_riccatis(device, gamma, cells, offset, limit):
+def test_the_regulator_is_riccatis(real_device, gamma, cells, offset, limit):
     problem = regulator(gamma, fe.Interval(-limit, limit), offset)
-    result = fe.check(fe.solve_hjb(problem, cells, device=device), problem)
+    result = fe.check(fe.solve_hjb(problem, cells, device=real_device), problem)
     torch.testing.assert_close(result.earned.cpu(), optimum(gamma), rtol=0.01, atol=0)
     torch.testing.assert_close(result.promised.cpu(), optimum(gamma), rtol=0.05, atol=0)
 

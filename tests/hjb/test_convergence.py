@@ -43,10 +43,12 @@ CASES = {
         ("manufactured 4-D", "default", 0.85, 0.065),
     ],
 )
-def test_order_and_final_error(device, case, method, order, error):
+def test_order_and_final_error(real_device, case, method, order, error):
     make, meshes = CASES[case]
     problem, x, exact = make()
-    values = [fe.solve_hjb(problem, cells, method=method, device=device).value(x).cpu() for cells in meshes]
+    values = [
+        fe.solve_hjb(problem, cells, method=method, device=real_device).value(x).cpu() for cells in meshes
+    ]
     errors = [(value - exact).abs().mean() for value in values]
     assert problems.fitted_order(meshes, errors) >= order
     assert errors[-1] <= error

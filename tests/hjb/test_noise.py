@@ -70,10 +70,11 @@ def leaving_a_disc():
         (leaving_a_disc, (16, 32, 64), 0.4, 0.02),  # about 1/2, since V has a kink inside the edge cells
     ],
 )
-def test_order_and_final_error(device, case, meshes, order, error):
+def test_order_and_final_error(real_device, case, meshes, order, error):
     problem, x, exact = case()
     errors = [
-        (fe.solve_hjb(problem, cells, device=device).value(x).cpu() - exact).abs().mean() for cells in meshes
+        (fe.solve_hjb(problem, cells, device=real_device).value(x).cpu() - exact).abs().mean()
+        for cells in meshes
     ]
     assert problems.fitted_order(meshes, errors) > order
     assert errors[-1] < error

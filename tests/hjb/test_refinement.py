@@ -35,9 +35,9 @@ def test_an_uneven_tree_fills_the_box_and_interpolates_linear_functions_exactly(
     torch.testing.assert_close(tree.interpolate(tree.states(), points), points)
 
 
-def test_refinement_beats_a_uniform_mesh_of_four_times_the_vertices(device):
+def test_refinement_beats_a_uniform_mesh_of_four_times_the_vertices(real_device):
     problem, x, exact = problems.double_integrator()
-    refined = fe.solve_hjb(problem, 16, max_vertices=129**2 // 4, device=device)
+    refined = fe.solve_hjb(problem, 16, max_vertices=129**2 // 4, device=real_device)
     assert 0.9 * 129**2 / 4 < refined.report["vertices"] <= 129**2 // 4
     assert (refined.value(x).cpu() - exact).abs().mean() < (
         fe.solve_hjb(problem, 128).value(x) - exact

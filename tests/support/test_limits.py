@@ -13,11 +13,12 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits ar
 
 TOO_LARGE = """
 import psutil, resource, torchrl_fe as fe
+problem, solve = fe.systems.pendulum(2), fe.solve_hjb
 used = psutil.Process().memory_info()
 limit = used.{used} + 10**9
 resource.setrlimit(resource.{kind}, (limit, limit))
 try:
-    fe.solve_hjb(fe.systems.pendulum(2), 40)
+    solve(problem, 80)
 except ValueError as error:
     print(error)
 """

@@ -89,8 +89,6 @@ def _follow(
             states = recorder.current if starts.is_cpu else recorder.current.nan_to_num(0, 0, 0)
             if policy.horizon is not None:
                 late |= recorder.running & policy.expired(times)
-                if starts.is_cpu:
-                    _require_in_time(late, policy, steps)
             if memory is None:
                 actions = policy.decide(states, times, recorder.running)
             else:
@@ -104,6 +102,7 @@ def _follow(
                 lasted = 1 if outcome.durations is None else outcome.durations.where(recorder.running, 0)
                 times = times + lasted
             is_over = starts.is_cpu and not (recorder.running.any() and math.isfinite(recorder.current.sum()))
+            is_over = is_over or (starts.is_cpu and policy.horizon is not None and bool(late.any()))
             if is_over or recorder.is_block_full:
                 faults = _settle(recorder, discount)
                 is_broken, is_late, goes_on = torch.stack(
@@ -116,7 +115,9 @@ def _follow(
                         f"step returned NaN, infinity or a negative duration from the state {state}"
                     )
                 if is_late:
-                    _require_in_time(late, policy, steps)
+                    raise ValueError(
+                        f"steps = {steps} goes past the policy's horizon, {policy.horizon:g}; take fewer steps"
+                    )
                 if not goes_on:
                     break
                 reached(number / steps)
@@ -150,10 +151,3 @@ def _settle(recorder: Recorder, discount: Discount) -> Tensor:
     recorder.credit(was_running, paid, *step_worth(*block[1:], discount))
     is_ruled_out = ends & (block.rewards == -torch.inf)
     return was_running & ~(is_sound(block) | is_ruled_out)
-
-
-def _require_in_time(late: Tensor, policy: Policy, steps: int) -> None:
-    if late.any():
-        raise ValueError(
-            f"steps = {steps} goes past the policy's horizon, {policy.horizon:g}; take fewer steps"
-        )

@@ -144,7 +144,7 @@ class Integrator:
         if len(free):
             stepper = _for_rows(stepper, free)
             followed = self._follow(stepper, states.index_select(0, free), count, looks)
-            for whole, part in zip((states, rewards, durations), followed, strict=False):
+            for whole, part in zip((states, rewards, durations), followed[:3], strict=True):
                 whole.index_copy_(0, free, part)
             assert followed.lead is not None
             hits = (followed.lead >= 0).nonzero()[:, 0]

@@ -13,7 +13,7 @@ from torchrl_fe.models.runge_kutta import MIDPOINT, RungeKutta
 from torchrl_fe.models.time_steps import TimeStep
 from torchrl_fe.support.discounting import Discount
 
-_ROUGH_BITS = 10  # of half a cell, which is finer than a long substep knows the path
+_ROUGH_BITS = 12  # of half a cell, which is finer than a long substep knows the path
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,17 @@ class OdeModel(EquationModel):
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
         discount = self.equation.discount
-        integrator = Integrator(self.equation, self.rule, discount, barrier, t, self.looks)
-        integrator = integrator if self.looks == 1 else replace(integrator, bits=_ROUGH_BITS)
+        integrator = mesh_integrator(self.equation, barrier, t, self.looks, self.rule)
         arrival = integrator.advance(*every_pair(states, actions), *self.time_step)
         return as_outcomes([(1.0, arrival)], len(actions), discount)
+
+
+def mesh_integrator(
+    equation: Equation, barrier: Barrier | None, t: float, looks: int, rule: RungeKutta = MIDPOINT
+) -> Integrator:
+    """An integrator that locates ends no more finely than its substeps know the path."""
+    integrator = Integrator(equation, rule, equation.discount, barrier, t, looks)
+    return integrator if looks == 1 else replace(integrator, bits=_ROUGH_BITS)
 
 
 def as_outcomes(

@@ -11,8 +11,7 @@ from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.models.base import Barrier, Outcomes, every_pair
 from torchrl_fe.models.flows import Equation, StraightLines
 from torchrl_fe.models.integration import Arrival, Integrator
-from torchrl_fe.models.ode import EquationModel, as_outcomes
-from torchrl_fe.models.runge_kutta import MIDPOINT
+from torchrl_fe.models.ode import EquationModel, as_outcomes, mesh_integrator
 
 _NEWTON_STEPS = 3
 _FURTHEST = 10
@@ -49,6 +48,7 @@ class SdeModel(EquationModel):
     sources: int  # q
     mesh: Mesh
     clock: RowClock | None = None  # in place of the shared time step
+    looks: int = 1  # as in `Integrator`
 
     @property
     def outcome_count(self) -> int:
@@ -61,7 +61,7 @@ class SdeModel(EquationModel):
         starts, held = every_pair(states, actions)
         noise = _noise_outside_the_terminal_set(equation, starts, held)
         dt = self._durations(starts, held, noise)
-        integrator = Integrator(self.equation, MIDPOINT, equation.discount, barrier, t)
+        integrator = mesh_integrator(self.equation, barrier, t, self.looks)
         calm = integrator.advance(starts, held, dt, self.time_step.substeps)
         jumps = (noise.shape[2] * dt[:, None]).sqrt() * noise.permute(2, 0, 1)
         jumps = jumps * self._shortening(calm.states, jumps)[:, None]

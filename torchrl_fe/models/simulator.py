@@ -20,15 +20,16 @@ from torchrl_fe.support.ranks import current_ranks
 
 _MEASURED_CELLS = 64
 _SUBSTEPS_PER_JUMP = 50
-_SUBSTEPS_PER_BOX = 24
-_SUBSTEPS_PER_BOX_OF_NOISE = 32
+_SUBSTEPS_PER_BOX = 32
+_SUBSTEPS_PER_BOX_WITHOUT_ENDS = 24
 _SUBSTEPS_PER_BOX_AMONG_OBSTACLES = 512
 
 
 class Simulator:
     """Fourth-order Runge-Kutta. A step that ends early says how long it took, so returns discount rightly.
 
-    By default a substep crosses at most 1/24 of the box, and a terminal set is looked for every 1/512.
+    By default a substep crosses at most 1/24 of the box, or 1/32 if it can end.
+    A terminal set is looked for every 1/512.
     """
 
     def __init__(self, equation: Equation, dt: float, substeps: int | None = None, seed: int = 0) -> None:
@@ -120,13 +121,14 @@ class Simulator:
     def _choose_substeps(self, device: torch.device) -> tuple[int, int]:
         """How often it looks for an end in a step, and how many of those looks fall in one Runge-Kutta substep."""
         scales = measure_scales(self.equation, [_MEASURED_CELLS] * self.equation.domain.dimension, device)
-        for_noise = _SUBSTEPS_PER_BOX_OF_NOISE**2 * scales.diffusion
+        for_noise = _SUBSTEPS_PER_BOX**2 * scales.diffusion
         otherwise = max(8 * scales.variation, for_noise, _SUBSTEPS_PER_JUMP * scales.jump_rate)
 
         def count(per_box: float) -> int:
             for_speed = min(per_box, _SUBSTEPS_PER_BOX_AMONG_OBSTACLES) * float(scales.speeds.max())
             return max(1 + self.takes_time, math.ceil(self.dt * max(for_speed, otherwise)))
 
-        smooth = count(max(_SUBSTEPS_PER_BOX, _MEASURED_CELLS / scales.smooth_cells))
+        least = _SUBSTEPS_PER_BOX if self.equation.can_end else _SUBSTEPS_PER_BOX_WITHOUT_ENDS
+        smooth = count(max(least, _MEASURED_CELLS / scales.smooth_cells))
         looks = math.ceil(count(math.inf) / smooth) if self.equation.has_terminal_set else 1
         return smooth * looks, looks

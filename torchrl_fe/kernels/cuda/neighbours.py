@@ -91,8 +91,8 @@ def _admit(
     kept_rows = ()
     for slot in tl.static_range(K):
         swaps = _precedes(separation, row, best[slot], best_rows[slot])
-        kept = kept + (tl.where(swaps, separation, best[slot]),)  # noqa: RUF005
-        kept_rows = kept_rows + (tl.where(swaps, row, best_rows[slot]),)  # noqa: RUF005
+        kept = kept + (tl.where(swaps, separation, best[slot]),)  # type: ignore[assignment]  # noqa: RUF005
+        kept_rows = kept_rows + (tl.where(swaps, row, best_rows[slot]),)  # type: ignore[assignment]  # noqa: RUF005
         separation = tl.where(swaps, best[slot], separation)
         row = tl.where(swaps, best_rows[slot], row)
     return kept, kept_rows
@@ -176,8 +176,8 @@ def walk_kernel(
     best = ()
     best_rows = ()
     for _ in tl.static_range(K):
-        best = best + (tl.full([BLOCK], float("inf"), axes.dtype.element_ty),)  # noqa: RUF005
-        best_rows = best_rows + (tl.full([BLOCK], NO_ROW, tl.int32),)  # noqa: RUF005
+        best = best + (tl.full([BLOCK], float("inf"), axes.dtype.element_ty),)  # type: ignore[assignment]  # noqa: RUF005
+        best_rows = best_rows + (tl.full([BLOCK], NO_ROW, tl.int32),)  # type: ignore[assignment]  # noqa: RUF005
     step = live.to(tl.int32)
     above = tl.zeros([BLOCK], tl.int32) + height
     while tl.max(step) > 0:

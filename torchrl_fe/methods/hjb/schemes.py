@@ -69,7 +69,7 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
             return kind(equation, step, looks=looks)
         # A jump looks for the terminal set every half a cell.
         checks = math.ceil(2 * max(mesh.resolution) * math.sqrt(scales.diffusion * durations[0])) or 1
-        return SdeModel(equation, step, checks, scales.noise_sources, mesh, clock)
+        return SdeModel(equation, step, checks, scales.noise_sources, mesh, clock, looks)
 
     models = [model(each, per_time) for each in durations]
     if goals.jumps is not None:

@@ -1,0 +1,116 @@
+"""All CUDA tests and GPU benchmarks within ten minutes, printed as the table for docs/performance.md."""
+
+import argparse
+import importlib.util
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import bench_mesh_size
+import bench_neighbours
+import bench_throughput
+import harness
+import torch
+
+import torchrl_fe as fe
+
+SECONDS = 590
+SECONDS_FOR_TESTS = 330
+
+
+def neighbours(device, count=10**6):
+    seconds = bench_neighbours.on_a_gpu(device, count, with_cupy=bool(importlib.util.find_spec("cupy")))[
+        "seconds"
+    ]
+    ours = seconds.pop("ours")
+    ratios = ", ".join(f"{peer / ours:.3g} times {name}" for name, peer in seconds.items())
+    return f"{ours:.3g} s: {ratios}" + ("" if "cupy" in seconds else "; CuPy is not installed")
+
+
+def backup(device, cells=48):
+    found = bench_throughput.backup(device, cells)
+    return f"{found['seconds']:.3g} s: {found['share_of_copy_bandwidth']:.0%} of the copy bandwidth"
+
+
+def plans(device, transitions=10**7):
+    return f"{bench_throughput.plans(device, transitions, transitions // 10)['seconds']:.3g} s"
+
+
+def dubins(device, cells=48):
+    return _beside_the_cpu(lambda where: fe.solve_hjb(fe.systems.dubins_car(), cells, device=where), device)
+
+
+def rollouts(device, count=100_000, steps=100):
+    problem = fe.systems.pendulum()
+    starts = problem.domain.sample(count, torch.Generator().manual_seed(0))
+    policies = {where: fe.solve_hjb(problem, 16, device=where) for where in ("cpu", device)}
+    return _beside_the_cpu(
+        lambda where: fe.rollout(policies[where], problem.simulator(0.05), starts, steps), device
+    )
+
+
+def segments(device, count=10**6):
+    problem = fe.systems.pendulum()
+    system = fe.System(problem.simulator(0.01), problem.actions, problem.domain, problem.gamma)
+    data = system.sample(count, device=device)
+    learner = fe.FERL(problem.domain, problem.actions, problem.gamma, 128, device=device)
+    return f"{count / harness.timed(lambda: learner.observe(data))[0] / 1e6:.3g}M a second"
+
+
+def three_pendulums(device):
+    found = bench_mesh_size.measure(3, 16, device)
+    return f"{found['seconds']:.3g} s, {found['peak_gigabytes']:.3g} GB, mean error {found['mean_error']:.3g}"
+
+
+def _beside_the_cpu(work, device):
+    ours, cpu = (harness.timed(lambda where=where: work(where), 2)[0] for where in (device, "cpu"))
+    return f"{ours:.3g} s: {cpu / ours:.3g} times this machine's CPU"
+
+
+WORK = {
+    "Cells for 1M x 1M in 4-D": neighbours,
+    "One backup of two pendulums on 48 cells": backup,
+    "Fit of 10M transitions, and plans from 1M states": plans,
+    "Dubins on 48 cells": dubins,
+    "100 steps of 100,000 pendulum rollouts": rollouts,
+    "Segments through FERL": segments,
+    "Three pendulums on 16 cells": three_pendulums,
+}
+
+
+def last_line(arguments, seconds):
+    """What Python last prints for `arguments`, and whether it succeeded. One failure must not cost the other rows."""
+    try:
+        done = subprocess.run(
+            [sys.executable, *arguments], stdout=subprocess.PIPE, text=True, timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        return "out of time", False
+    print(done.stdout, file=sys.stderr)
+    line = done.stdout.strip().rpartition("\n")[2]
+    return (line, True) if done.returncode == 0 else (f"failed: {line or 'see above'}", False)
+
+
+def report():
+    deadline = time.monotonic() + SECONDS
+    tests = ["-m", "pytest", "-q", "-n", "4", "-k", "cuda or triton", Path(__file__).parents[1] / "tests"]
+    rows = {"CUDA tests": last_line(tests, SECONDS_FOR_TESTS)}
+    for name in WORK:
+        rows[name] = last_line([__file__, "--only", name], deadline - time.monotonic())
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n| Work | Result |\n|---|---|")
+    for name, (result, _) in rows.items():
+        print(f"| {name} | {result} |")
+    return all(succeeded for _, succeeded in rows.values())
+
+
+if __name__ == "__main__":
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--only", choices=WORK, help="one row of the table")
+    only = options.parse_args().only
+    if not torch.cuda.is_available():
+        sys.exit("This needs a GPU and the CUDA build of torch; torch.cuda.is_available() is False.")
+    if only is not None:
+        print(WORK[only](torch.device("cuda")))
+    elif not report():
+        sys.exit(1)
