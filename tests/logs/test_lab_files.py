@@ -309,6 +309,12 @@ def test_a_first_row_with_a_remark_is_no_header(csv):
     assert_is_the_log(fe.read_log(path, state=[0, 1], action=2, reward=3))
 
 
+def test_a_first_row_with_one_bad_cell_is_no_header(csv):
+    path = csv("about 0,0.5,1,-0.25", "0.1,0.6,0,-0.36", "0.2,0.7,1,-0.49")
+    with pytest.raises(ValueError, match=r"line 1, column '0' holds 'about 0'"):
+        fe.read_log(path, state=[0, 1], action=2, reward=3)
+
+
 def test_stacked_episodes_are_not_taken_for_environments(npz):
     states = 10 * RANDOM.normal(size=(6, 1, 2)) + np.arange(9)[:, None] / 4
     data = fe.read_log(npz(observations=states, actions=np.ones((6, 9, 1)), rewards=np.ones((6, 9))))

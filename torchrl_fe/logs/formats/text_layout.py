@@ -118,9 +118,10 @@ def _find_header(rows: list[list[str]]) -> tuple[int | None, int]:
         is_wide = 2 * sum(map(bool, rows[best])) > filled_width(rows[start]) or words > 1
         is_sentence = _is_comment(rows[best]) and abs(words - width) > 1
         is_data = _number_count(rows[best]) >= _number_count(rows[typical])  # with a remark beside it
+        has_one_bad_cell = words == 1 and sum("." in cell and is_number(cell) for cell in rows[best]) > 1
         if (
             is_wide
-            and not (is_sentence or is_data)
+            and not (is_sentence or is_data or has_one_bad_cell)
             and words > _word_count(rows[start])
             and (best <= first or words > 1)
         ):
