@@ -11,12 +11,13 @@ import bench_mesh_size
 import bench_neighbours
 import bench_throughput
 import harness
+import psutil
 import torch
 
 import torchrl_fe as fe
 
 SECONDS = 590
-SECONDS_FOR_TESTS = 330
+SECONDS_FOR_TESTS = 270
 
 
 def neighbours(device, count=10**6):
@@ -81,23 +82,26 @@ WORK = {
 
 def last_line(arguments, seconds):
     """What Python last prints for `arguments`, and whether it succeeded. One failure must not cost the other rows."""
+    process = psutil.Popen([sys.executable, "-u", *arguments], stdout=subprocess.PIPE, text=True)
     try:
-        done = subprocess.run(
-            [sys.executable, *arguments], stdout=subprocess.PIPE, text=True, timeout=seconds
-        )
+        printed = process.communicate(timeout=seconds)[0]
     except subprocess.TimeoutExpired:
+        for each in [*process.children(recursive=True), process]:  # workers would go on holding the GPU
+            each.kill()
+        print(process.communicate()[0], file=sys.stderr)
         return "out of time", False
-    print(done.stdout, file=sys.stderr)
-    line = done.stdout.strip().rpartition("\n")[2]
-    return (line, True) if done.returncode == 0 else (f"failed: {line or 'see above'}", False)
+    print(printed, file=sys.stderr)
+    line = printed.strip().rpartition("\n")[2].strip("= ")
+    return (line, True) if process.returncode == 0 else (f"failed: {line or 'see above'}", False)
 
 
 def report():
     deadline = time.monotonic() + SECONDS
-    tests = ["-m", "pytest", "-q", "-n", "4", "-k", "cuda or triton", Path(__file__).parents[1] / "tests"]
+    tests = ["-m", "pytest", "-v", "-n", "4", "-k", "cuda or triton", Path(__file__).parents[1] / "tests"]
     rows = {"CUDA tests": last_line(tests, SECONDS_FOR_TESTS)}
-    for name in WORK:
-        rows[name] = last_line([__file__, "--only", name], deadline - time.monotonic())
+    for done, name in enumerate(WORK):
+        share = min(1, 2 / (len(WORK) - done))  # of the time that is left
+        rows[name] = last_line([__file__, "--only", name], share * (deadline - time.monotonic()))
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n| Work | Result |\n|---|---|")
     for name, (result, _) in rows.items():
         print(f"| {name} | {result} |")

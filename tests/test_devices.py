@@ -60,8 +60,53 @@ def test_masks_and_fixed_shapes_give_the_rollouts_of_the_cpu(system, pretended):
 def test_a_fault_is_still_named_when_nothing_waits_for_it(pretended):
     policy = fe.solve_hjb(fe.systems.pendulum(), 8, device=pretended)
     broken = fe.systems.pendulum().replace(running_reward=lambda x, u: 0 / (x[:, 1] - 0.12345))
-    with pytest.raises(ValueError, match=r"NaN.* from the state \[1.0, 0.12345\]"):
+    with pytest.raises(ValueError, match=r"running_reward returned nan at the state \[1.0, 0.12345\]"):
         fe.rollout(policy, broken.simulator(0.05), [[2, 1], [1, 0.12345]], 40)
+
+
+def to_the_right(device, dynamics, **ends):
+    """Returns from 41 starts, which all end within three steps."""
+    box = fe.Box([0], [1], ends.pop("face", "wall"))
+    problem = fe.ControlProblem(dynamics=dynamics, actions=[1.0], domain=box, gamma=0.6, **ends)
+    policy = fe.fit_vrl(fe.Transitions([[0.0]], [1.0], [0], [[0.0]])).to(device)
+    starts = torch.linspace(0.4, 0.6, 41, dtype=torch.float64)
+    return starts, fe.rollout(policy, problem.simulator(0.21), starts[:, None], 3, 0.6).returns.cpu()
+
+
+@pytest.mark.parametrize(
+    ("edge", "ends"),
+    [
+        (0.71, {"is_terminal": lambda x: x[:, 0] >= 0.71}),
+        (1.0, {"face": "exit"}),
+    ],
+)
+def test_the_terminal_reward_is_asked_only_about_ends(edge, ends, device):
+    def prize(x):
+        assert (x >= edge).all()
+        return torch.ones_like(x[:, 0])
+
+    starts, returns = to_the_right(device, lambda x, u: u[:, None], terminal_reward=prize, **ends)
+    torch.testing.assert_close(returns, 0.6 ** (edge - starts))
+
+
+def test_a_flow_may_be_singular_inside_the_terminal_set(pretended):
+    ends = {"is_terminal": lambda x: x[:, 0] >= 0.71, "terminal_reward": lambda x: 1}
+    found, expected = (
+        to_the_right(device, lambda x, u: 1 + 0.1 * (0.72 - x).sqrt(), **ends)[1]
+        for device in (pretended, "cpu")
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_function_may_reuse_its_output():
+    buffer = torch.empty(1000, dtype=torch.float64)
+    starts, returns = to_the_right(
+        "cpu",
+        lambda x, u: u[:, None],
+        is_terminal=lambda x: x[:, 0] >= 0.3,
+        terminal_reward=lambda x: torch.mul(x[:, 0], 2, out=buffer[: len(x)]),
+    )
+    torch.testing.assert_close(returns, 2 * starts)
 
 
 def test_acting_and_planning_from_a_log(pretended):

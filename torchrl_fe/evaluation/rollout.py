@@ -62,7 +62,7 @@ def rollout(
     final = None if final_reward is None else UserFunction("final_reward", final_reward, (), torch.float64)
 
     def follow(own: Tensor) -> list[Tensor]:
-        return list(vars(_follow(policy, step, own, steps, discount, final)).values())
+        return list(vars(_follow(policy, step, own, steps, discount, final, own.is_cpu)).values())
 
     fields = current_ranks.get().divided(follow, starts)
     return Trajectories(*(field.reshape(batch + field.shape[1:]) for field in fields))
@@ -75,6 +75,7 @@ def _follow(
     steps: int,
     discount: Discount,
     final: UserFunction | None,
+    may_wait: bool,
 ) -> Trajectories:
     recorder = Recorder(starts, policy.actions, steps)
     times = starts.new_zeros(len(starts), dtype=torch.float64)
@@ -95,7 +96,11 @@ def _follow(
                 actions = policy.decide(memory.state(states, remembered), times, recorder.running)
                 remembered = memory.after(states, actions, remembered)
             outcome = _outcome(
-                step, states, actions, times.where(recorder.running, times.max()) if is_timed else 0.0
+                step,
+                states,
+                actions,
+                times.where(recorder.running, times.max()) if is_timed else 0.0,
+                may_wait,
             )
             recorder.add(actions, outcome.next_states, outcome.terminated, outcome.rewards, *outcome[3:])
             if needs_times:
@@ -108,6 +113,9 @@ def _follow(
                 is_broken, is_late, goes_on = torch.stack(
                     [faults.any(), late.any(), recorder.running.any()]
                 ).tolist()
+                if is_broken and not may_wait and isinstance(step, Simulator):
+                    # With its checks it names the function at fault, or finds that shorter substeps avoid it.
+                    return _follow(policy, step, starts, steps, discount, final, may_wait=True)
                 if is_broken:
                     when, row = faults.nonzero()[0].tolist()
                     state = recorder.states[recorder.taken - len(faults) + when, row].tolist()
@@ -134,9 +142,9 @@ def _follow(
     return recorder.finish(starts.shape[:1])
 
 
-def _outcome(step: StepFunction, states: Tensor, actions: Tensor, t: Time) -> Step:
+def _outcome(step: StepFunction, states: Tensor, actions: Tensor, t: Time, may_wait: bool) -> Step:
     if isinstance(step, Simulator):
-        return step.of_sound_input(states, actions, t)
+        return step.of_sound_input(states, actions, t, may_wait)
     # Copies, since the function may write its next answer into the same tensors.
     arrivals, *others = take_step(step, states, actions.clone(), t)
     return Step(arrivals, *(None if field is None else field.clone() for field in others))  # type: ignore[arg-type]

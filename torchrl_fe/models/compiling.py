@@ -46,19 +46,30 @@ class CompiledOde(OdeModel):
             self._state["substep"] = self._tried(states, actions, plain)
             return plain
         if self.is_compiled:
-            found = self._followed(self._state["substep"], states, actions)
-            if math.isfinite(found.rewards.sum() + found.arrivals.sum()):
+            found = self._attempted(self._state["substep"], states, actions)
+            if found is None:
+                self._state["substep"] = None
+            elif math.isfinite(found.rewards.sum() + found.arrivals.sum()):
                 return found
         return super().outcomes(states, actions, t)
 
-    def _tried(self, states: Tensor, actions: Tensor, plain: Outcomes) -> Any:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+    def _attempted(self, substep: Any, states: Tensor, actions: Tensor) -> Outcomes | None:
+        """Any batch may be compiled anew, and so may fail."""
+        with warnings.catch_warnings(action="ignore"):
             try:
-                substep = torch.compile(self._substep(), fullgraph=True, dynamic=False)
-                found = self._followed(substep, states, actions)
+                return self._followed(substep, states, actions)
             except Exception:  # whatever the user's code does that cannot be traced
                 return None
+
+    def _tried(self, states: Tensor, actions: Tensor, plain: Outcomes) -> Any:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                substep = torch.compile(self._substep(), fullgraph=True, dynamic=False)
+        except RuntimeError:  # torch cannot compile under this Python
+            return None
+        found = self._attempted(substep, states, actions)
+        if found is None:
+            return None
         gaps = self.equation.domain.displacement(found.arrivals, plain.arrivals).abs().amax((0, 1, 2))
         widths = self.equation.domain.high - self.equation.domain.low
         earns_alike = (found.rewards - plain.rewards).abs().max() <= _SAME * plain.rewards.abs().max()

@@ -73,6 +73,7 @@ class Integrator:
     looks: int = 1  # so many of the substeps that are asked for are integrated as one, and only looked at
     bits: int = _BITS  # to which a second-order rule locates an end between two looks
     may_wait: bool = True  # if not, it keeps to masks and fixed shapes, and the caller must look for NaN
+    an_end: Tensor | None = None  # stands in for masked rows, where the terminal reward may be undefined
 
     def advance(self, states: Tensor, actions: Tensor, durations: float | Tensor, substeps: int) -> Arrival:
         """Hold each action for its duration."""
@@ -127,12 +128,13 @@ class Integrator:
         states = points.where(ends[:, None], followed.states)
         rewards = rewards * self.discount.after(followed.durations) if self.discount.rate else rewards
         ended = is_over | ends
+        paid_at = states if self.an_end is None else states.where(ended[:, None], self.an_end)
         return Arrival(
             states,
             followed.rewards + rewards.where(ends, 0),
             followed.durations + time.where(ends, 0),
             ended,
-            self.flow.terminal_rewards(states).where(ended, 0),
+            self.flow.terminal_rewards(paid_at).where(ended, 0),
         )
 
     def _among_ends_by_rows(

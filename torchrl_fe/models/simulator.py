@@ -19,6 +19,7 @@ from torchrl_fe.support.options import as_count, as_number
 from torchrl_fe.support.ranks import current_ranks
 
 _MEASURED_CELLS = 64
+_SAMPLED_ENDS = 1 << 14
 _SUBSTEPS_PER_JUMP = 50
 _SUBSTEPS_PER_BOX = 32
 _SUBSTEPS_PER_BOX_WITHOUT_ENDS = 24
@@ -39,6 +40,7 @@ class Simulator:
         self.substeps = None if substeps is None else as_count("substeps", substeps)
         self._looks = 1
         self._generators: dict[torch.device, torch.Generator] = {}
+        self._ends: dict[torch.device, Tensor | None] = {}
 
     @property
     def takes_time(self) -> bool:
@@ -51,12 +53,26 @@ class Simulator:
         step = self._step(states, as_floats("u", u, states.device), batch, dt, t, may_wait=True)
         return Step(*(field.reshape(batch + field.shape[1:]).contiguous() for field in step))  # type: ignore[union-attr]
 
-    def of_sound_input(self, states: Tensor, actions: Tensor, t: Any) -> Step:
+    def of_sound_input(self, states: Tensor, actions: Tensor, t: Any, may_wait: bool) -> Step:
         """For a caller whose batch is finite, and who looks for NaN in the rewards. It need not wait for a GPU."""
         if states.shape[1] != self.equation.domain.dimension:
             return self(states, actions)
-        may_wait = states.is_cpu or (self.equation.can_end and len(states) >= MANY_ON_A_DEVICE)
+        may_wait = may_wait or (self.equation.can_end and len(states) >= MANY_ON_A_DEVICE)
+        if not may_wait and self.equation.terminal_reward.function is not None:
+            may_wait = self._an_end(states.device) is None
         return self._step(states, actions, states.shape[:1], None, t, may_wait)
+
+    def _an_end(self, device: torch.device) -> Tensor | None:
+        """A state at which a trajectory is always over, if a sample of the box and its rim has one."""
+        if device not in self._ends and not self.takes_time:
+            domain = self.equation.domain
+            points = domain.sample(_SAMPLED_ENDS, torch.Generator().manual_seed(0))
+            points = torch.lerp(points.mean(0), points, 1.05)
+            has_left = domain.has_left(points).to(device)
+            points = domain.confine_(points).to(device)
+            ends = points[has_left | self.equation.in_terminal_set(points)]
+            self._ends[device] = ends[0] if len(ends) else None
+        return self._ends.get(device)
 
     def _step(
         self, states: Tensor, actions: Tensor, batch: torch.Size, dt: Tensor | None, t: Any, may_wait: bool
@@ -90,9 +106,11 @@ class Simulator:
         if equation.has_noise or equation.jumps.function is not None:
             arrival = self._random_path(states.double(), actions, durations / self.substeps, t)
         else:
-            arrival = Integrator(equation, RUNGE_KUTTA_4, t=t, looks=self._looks, may_wait=may_wait).advance(
-                states, actions, durations, self.substeps
+            an_end = self._ends.get(states.device)
+            integrator = Integrator(
+                equation, RUNGE_KUTTA_4, t=t, looks=self._looks, may_wait=may_wait, an_end=an_end
             )
+            arrival = integrator.advance(states, actions, durations, self.substeps)
         if paid is None:
             return arrival
         # A step's reward counts as even over its duration, and this is worth as much as `paid` at its start.

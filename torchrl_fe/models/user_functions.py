@@ -147,6 +147,7 @@ class UserFunction:
             return states.new_zeros(len(states), *sizes, dtype=self._answer_type)
         answer = self._answer(arguments)
         if not self._original._tried and len(states) > states.shape[1] + _SPARE_ROWS:
+            answer = answer.clone()  # the function may write its next answer into the same tensor
             self._try_again(arguments, answer)
             self._original._tried = True
         return answer
