@@ -48,6 +48,14 @@ def test_starts_that_the_log_may_have_missed_count_against_the_verdict():
     assert fe.fit_vrl(data[450:]).report["verdict"] == "better"
 
 
+def test_at_an_unseen_id_a_cheap_mistake_is_preferred_to_a_dear_one():
+    ids = torch.tensor([0, 1, 2, 3, 5, 6, 7]).repeat_interleave(2).repeat(20)
+    actions = torch.arange(len(ids)) % 2
+    rewards = torch.where(ids < 4, 1.0, -10.0) * actions  # action 1 is best at four of the seven
+    data = fe.Transitions(ids[:, None], actions, rewards, ids[:, None], torch.ones_like(ids).bool())
+    assert fe.fit_vrl(data).act([[3], [4]]).tolist() == [1, 0]
+
+
 def test_at_an_unseen_id_the_neighbours_vote_and_it_stays_remote():
     ids = [0, 1, 2, 3, 5, 6, 7, 8] * 3
     policy = fe.fit_vrl(

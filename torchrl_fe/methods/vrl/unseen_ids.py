@@ -1,5 +1,6 @@
 """What to do at an id where nothing was logged. One neighbour's action may be a rare one, such as a pick-up that
-works only there, so several vote. No plan counts on such a step: it ends, at the lowest value."""
+works only there, so it takes the action that loses least at several. No plan counts on such a step: it ends, at the
+lowest value."""
 
 import math
 
@@ -37,10 +38,10 @@ def with_unseen_ids(task: Task, policy: VoronoiPolicy, lowest_value: float) -> T
     )
     unseen = separations[:, 0, 0] > 0
     voters = found[unseen, 0].long()
-    best = policy.free_law.q_values(known, 0.0).argmax(1)
+    losses = _losses(policy.free_law.q_values(known, 0.0).double())
     say = 1 + 1e-3 / separations[unseen, 0].double()  # the nearest breaks a tie
-    columns = say.new_zeros(len(voters), len(task.actions)).scatter_add_(1, best[voters], say).argmax(1)
-    rows: Tensor = torch.zeros_like(best).scatter_reduce_(
+    columns = (say[..., None] * losses[voters]).sum(1).argmin(1)
+    rows: Tensor = ids.new_zeros(len(known)).scatter_reduce_(
         0, ids, torch.arange(len(ids), device=ids.device), "amax"
     )
     gaps = Transitions(
@@ -58,3 +59,11 @@ def with_unseen_ids(task: Task, policy: VoronoiPolicy, lowest_value: float) -> T
         columns=torch.cat([task.columns, columns]),
         log_rows=task.numbers_of(torch.cat([torch.arange(len(ids), device=ids.device), rows[voters[:, 0]]])),
     )
+
+
+def _losses(q: Tensor) -> Tensor:
+    """Against the best action. An untried one loses what it usually does where it is wrong."""
+    losses = q.amax(1, keepdim=True) - q
+    wrong = losses.where(losses.isfinite() & (losses > 0), torch.nan)
+    usual = wrong.nanmean(0)
+    return losses.where(losses.isfinite(), usual.where(~usual.isnan(), wrong.nanmean().nan_to_num(nan=1.0)))
