@@ -4,6 +4,7 @@ import math
 
 import plants
 import pytest
+import torch
 from plants import Environment, at_random, following, log_of, mean_return
 
 import torchrl_fe as fe

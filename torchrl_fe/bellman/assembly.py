@@ -9,6 +9,7 @@ from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.reading import Geometry, NodeNumbers
 from torchrl_fe.kernels.rows import FlatRows
 from torchrl_fe.models.base import Model, Outcomes, OwnActions
+from torchrl_fe.support.pages import on_huge_pages
 from torchrl_fe.support.progress import chunks
 
 Nodes = Tensor | Mesh  # states `[N, d]`, or a mesh, whose vertices are made a chunk at a time
@@ -66,7 +67,9 @@ def assemble(
                 *rows_of(outcomes, geometry), notes=outcomes.notes, disturbances=model.disturbance_count
             )  # still without a time step
             if rows is None:
-                rows = piece.map(lambda tensor: tensor.new_empty(len(own), len(models), *tensor.shape[1:]))
+                rows = piece.map(
+                    lambda tensor: on_huge_pages(tensor.new_empty(len(own), len(models), *tensor.shape[1:]))
+                )
             _fill(rows.part(part), time_step, piece)
     assert rows is not None
     return rows

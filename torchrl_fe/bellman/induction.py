@@ -10,6 +10,7 @@ from torchrl_fe.bellman.solution import Solution
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.monitoring import monitored
+from torchrl_fe.support.pages import on_huge_pages
 
 
 def solve_backwards(
@@ -17,7 +18,7 @@ def solve_backwards(
 ) -> Solution:
     """The values with 0, 1, ... `layers - 1` steps to go. Those at the end are `final`, or zero."""
     require_sweeps(layers - 1, max_sweeps)
-    values = torch.empty(layers, operator.size, dtype=torch.float64, device=operator.device)
+    values = on_huge_pages(torch.empty(layers, operator.size, dtype=torch.float64, device=operator.device))
     values[0] = 0 if final is None else final
 
     def signature() -> Tensor:
