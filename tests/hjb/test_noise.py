@@ -64,10 +64,10 @@ def leaving_a_disc():
 @pytest.mark.parametrize(
     ("case", "meshes", "order", "error"),
     [
-        (linear_quadratic, (48, 192, 768), 0.5, 0.02),
-        (exit_time, (8, 16, 32, 64), 0.5, 0.003),
-        (lambda: exit_time(("wall", "exit")), (8, 16, 32, 64), 0.5, 0.005),
-        (leaving_a_disc, (16, 32, 64), 0.4, 0.02),  # about 1/2, since V has a kink inside the edge cells
+        (linear_quadratic, (48, 192, 768), 0.7, 0.002),
+        (exit_time, (8, 16, 32, 64), 1.2, 0.003),
+        (lambda: exit_time(("wall", "exit")), (8, 16, 32, 64), 1.2, 0.003),
+        (leaving_a_disc, (16, 32, 64), 1.2, 0.002),
     ],
 )
 def test_order_and_final_error(real_device, case, meshes, order, error):
