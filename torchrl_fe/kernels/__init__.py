@@ -15,6 +15,8 @@ from types import ModuleType
 
 import torch
 
+from torchrl_fe.support.tracing import current_tracer
+
 _MODULES = {"torch": "reference", "numba": "cpu", "triton": "cuda"}
 _LEAST_CAPABILITY = 8
 
@@ -70,5 +72,5 @@ def _load(backend: str) -> ModuleType:
 
 
 def select(backend: str, device: torch.device) -> ModuleType:
-    """The module that holds the kernels of a backend."""
-    return _load(resolve_backend(backend, device))
+    """The module that holds the kernels of a backend. A tracer can follow only the reference."""
+    return _load("torch" if current_tracer.get() else resolve_backend(backend, device))

@@ -1,0 +1,162 @@
+"""What a graph has beside arithmetic: one kind of loop, stores, checks, and calls of Python functions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_fe.graph.nodes import Block, Buffer, Graph, Node, Operand
+from torchrl_fe.graph.operations import FLAG, INTEGER, REAL, Kind
+from torchrl_fe.graph.trees import Tree, graph_of, leaves, map_parts, shape_of, vector, where, with_leaves
+
+
+@dataclass(eq=False)
+class Carried:
+    """A variable of a loop: its first value, its value in a round, that for the next, and its last."""
+
+    initial: Node
+    current: Node
+    following: Node
+    final: Node
+
+
+@dataclass(eq=False)
+class Loop:
+    """Runs its body up to `count` times, while `going` is set in any row."""
+
+    count: Node
+    counter: Node
+    going: Carried | None  # one of `carried`
+    carried: list[Carried]
+    body: list[Any]
+    is_branch: bool
+
+
+@dataclass(eq=False)
+class Store:
+    """Where `mask` is set, `buffer[place, :, row] = values`. A buffer may have room for only the first rows."""
+
+    buffer: Buffer
+    place: Node  # uniform
+    values: list[Node]
+    mask: Node
+
+
+@dataclass(eq=False)
+class Check:
+    """A row in which `failed` is set leaves its `witness`, unless it has failed a check before."""
+
+    failed: Node
+    witness: Any
+    explain: Callable[..., None]  # raises, given the witness as tensors of one row
+
+
+@dataclass(eq=False)
+class Call:
+    """A Python function of batches, which returns a tensor for each of `results`."""
+
+    function: Callable[..., Sequence[Tensor]]
+    arguments: Sequence[Any]
+    results: list[Any]
+    is_pure: bool  # if not, it gets every row, each time, and never after a check has failed
+
+
+def repeat(
+    count: Operand,
+    body: Callable[[Node, Tree], Tree],
+    state: Tree,
+    going: Callable[[Tree], Node] | None = None,
+) -> Tree:
+    """`state = body(number, state)`, `count` times. A row keeps its state once that is no longer `going`.
+
+    A function that is not traced may be called on a row that has stopped, but not on one that never began.
+    """
+    return _loop(graph_of([count, state]), count, body, state, going, is_branch=False)
+
+
+def when(flag: Node, body: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`body(state)` in the rows where the flag is set. Rows side by side skip it if none of them needs it."""
+    if flag.equals(False):
+        return state
+    return _loop(flag.graph, 1, lambda _, state: body(state), state, lambda _: flag, is_branch=True)
+
+
+def _loop(graph: Graph, count: Operand, body: Any, state: Tree, going: Any, is_branch: bool) -> Tree:
+    state = with_leaves(state, map(graph.operand, leaves(state)))
+    outer_mask = graph.mask
+    outer_pinned = graph.pinned
+    is_masked = going is not None or not outer_mask.equals(True)
+    initial = [outer_mask & (True if going is None else going(state)), *leaves(state)]
+    block = Block(len(graph.blocks))
+    counter = graph.leaf("counter", INTEGER, None, block, is_uniform=True)
+    current = [graph.leaf("carried", node.kind, None, block) for node in initial]
+
+    graph.blocks.append(block)
+    graph.mask = current[0] if is_masked else outer_mask
+    graph.pinned = block if is_branch else outer_pinned
+    before = with_leaves(state, current[1:])
+    after = body(counter, before)
+    goes_on = graph.mask
+    if going is not None:
+        goes_on = graph.constant(False) if is_branch else goes_on & going(after)
+        after = where(graph.mask, after, before)
+    pairs = zip([goes_on, *leaves(after)], current, strict=True)
+    following = [graph.operand(value, node.kind) for value, node in pairs]
+    graph.blocks.pop()
+    block.is_open = False
+    graph.mask = outer_mask
+    graph.pinned = outer_pinned
+
+    final = [graph.leaf("final", node.kind, None, graph.blocks[-1]) for node in initial]
+    carried = [Carried(*nodes) for nodes in zip(initial, current, following, final, strict=True)]
+    count = count if isinstance(count, Node) else graph.setting(count)
+    loop = Loop(count, counter, carried[0] if is_masked else None, carried, block.statements, is_branch)
+    graph.blocks[-1].statements.append(loop)
+    is_kept = [each.following is each.current for each in carried]
+    return with_leaves(state, [(initial if is_kept[n] else final)[n] for n in range(1, len(carried))])
+
+
+def store(buffer: Buffer, place: Operand, values: Any, mask: Operand = True) -> None:
+    """Write a row's numbers, as float64, to one place of a record `[places, ..., B]`."""
+    graph = buffer.graph
+    nodes = [graph.operand(value, REAL) for value in leaves(values)]
+    statement = Store(buffer, graph.operand(place, INTEGER), nodes, graph.mask & mask)
+    graph.blocks[-1].statements.append(statement)
+
+
+def require(holds: Node, witness: Any, explain: Callable[..., None]) -> None:
+    """After the run, `explain(*witness)` is called for the first row in which it did not hold."""
+    graph = holds.graph
+    failed = graph.mask & ~graph.operand(holds, FLAG)
+    if not failed.equals(False):
+        witness = with_leaves(witness, [graph.operand(leaf, REAL) for leaf in leaves(witness)])
+        graph.blocks[-1].statements.append(Check(failed, witness, explain))
+
+
+def call(
+    function: Callable[..., Sequence[Tensor]],
+    arguments: Sequence[Any],
+    results: Sequence[tuple[Kind, tuple[int, ...]]],
+    is_pure: bool = True,
+) -> list[Any]:
+    """The results of a function that is run as it is, each with that kind and shape in a row."""
+    graph = graph_of(arguments)
+    block = graph.blocks[-1]
+    returned = [
+        vector([graph.leaf("returned", kind, None, block) for _ in np.ndindex(shape)], shape)
+        for kind, shape in results
+    ]
+    given = with_leaves(arguments, map(graph.operand, leaves(arguments)))
+    block.statements.append(Call(function, given, returned, is_pure))
+    return returned
+
+
+def as_one_row(witness: Any, numbers: Tensor) -> Any:
+    """A check's witness with tensors `[1, ...]` in place of its nodes."""
+    remaining = iter(numbers.split(1))
+    return map_parts(
+        lambda part: torch.cat([next(remaining) for _ in leaves(part)]).view(1, *shape_of(part)), witness
+    )

@@ -1,0 +1,122 @@
+"""Compiles segments for this processor with LLVM, and launches them on torch's threads."""
+
+import ctypes
+import math
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+from torch import Tensor
+
+from torchrl_fe.graph.control import Loop
+from torchrl_fe.graph.emitters.llvm_ir import FunctionWriter
+from torchrl_fe.graph.nodes import Node
+from torchrl_fe.graph.operations import REAL
+from torchrl_fe.graph.program import Segment, within
+from torchrl_fe.graph.running import Launch
+from torchrl_fe.kernels.cpu.runtime import run_all
+from torchrl_fe.support.progress import stage
+
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+_FOOTER = (
+    'attributes #0 = { nounwind "min-legal-vector-width"="512" }\n!0 = !{!"branch_weights", i32 1, i32 2000}'
+)
+_compiling = threading.Lock()
+
+# Several vectors at a time hide each other's latency, but the time to compile grows with them.
+_MOST_VECTORS = 4
+_VECTOR_OPERATIONS_TO_COMPILE = 5000  # about 0.2 s
+# Work is counted in operations of one row, which take about 0.05 ns each.
+_LEAST_WORK_OF_A_SPAN = 1e6  # below this, waking a thread costs more than it saves
+_MOST_WORK_OF_A_SPAN = 2e9  # between spans, progress is shown and an interrupt is heard
+_SPANS_PER_THREAD = 4
+_WORK_OF_A_PORT = 10
+
+
+def emit(segments: Sequence[Segment]) -> list[Launch]:
+    """A launch for each segment."""
+    size = sum(1 for segment in segments for _ in within(segment.statements))
+    lanes = [_lanes_for(segment, size) for segment in segments]
+    declarations: dict[str, None] = {}
+    functions = [
+        FunctionWriter(segment, lanes[number], declarations).text(f"segment{number}")
+        for number, segment in enumerate(segments)
+    ]
+    with _compiling:
+        engine = _compiled("\n".join([*functions, *declarations, _FOOTER]))
+        return [_Launch(segment, engine, f"segment{n}", lanes[n]) for n, segment in enumerate(segments)]
+
+
+def _lanes_for(segment: Segment, size: int) -> int:
+    """Without a loop, the processor already overlaps one group of lanes with the next."""
+    has_a_loop = any(isinstance(statement, Loop) for statement in segment.statements)
+    vectors = _MOST_VECTORS if has_a_loop else _MOST_VECTORS // 2
+    while vectors > 1 and vectors * size > _VECTOR_OPERATIONS_TO_COMPILE:
+        vectors //= 2
+    return vectors * (8 if _features().get("avx512f") else 4)
+
+
+@cache
+def _features() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features()
+    if features.get("avx2"):  # one instruction compiles far sooner than a load for each lane
+        features["fast-gather"] = True
+    return features
+
+
+@lru_cache(maxsize=256)
+def _compiled(text: str) -> Any:
+    """No optimiser runs: the graph has shared and hoisted its nodes already, and nothing may be fused or reordered."""
+    features = _features().flatten()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=features, opt=1, jit=True
+    )
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
+    engine.finalize_object()
+    return engine
+
+
+def _work_of(statements: list[Any]) -> Callable[[dict[Node, Any]], int]:
+    """The most operations that a row can take, given the parameters."""
+    loops = [(each.count, _work_of(each.body)) for each in statements if isinstance(each, Loop)]
+    return lambda values: len(statements) + sum(values.get(n, n.detail) * body(values) for n, body in loops)
+
+
+class _Launch:
+    def __init__(self, segment: Segment, engine: Any, name: str, lanes: int) -> None:
+        self._engine = engine  # which owns the code
+        self._function = _Function(engine.get_function_address(name))
+        self._lanes = lanes
+        self._constants = [node.detail for node in segment.given]
+        self._parameters = [(place, node) for place, node in enumerate(segment.given) if node.detail is None]
+        codes = ["d" if node.kind is REAL else "q" for node in segment.given]
+        self._layout = struct.Struct("".join(codes) + "qq" * len(segment.buffers))
+        self._work = _work_of(segment.statements)
+        self._work_of_ports = _WORK_OF_A_PORT * (len(segment.inputs) + len(segment.outputs))
+
+    def __call__(self, rows: int, tensors: Sequence[Tensor], values: dict[Node, Any]) -> None:
+        numbers = self._constants.copy()
+        for place, node in self._parameters:
+            numbers[place] = values[node]
+        for tensor in tensors:
+            numbers += tensor.data_ptr(), tensor.shape[-1]
+        words = self._layout.pack(*numbers)
+        work = 0 if rows <= self._lanes else rows * (self._work(values) + self._work_of_ports)
+        if work < 2 * _LEAST_WORK_OF_A_SPAN:
+            self._function(words, 0, rows)
+            return
+        count = min(work / _LEAST_WORK_OF_A_SPAN, _SPANS_PER_THREAD * torch.get_num_threads())
+        size = self._lanes * math.ceil(rows / self._lanes / max(count, work / _MOST_WORK_OF_A_SPAN))
+        with stage("Simulating") as reached:
+
+            def do_span(start: int) -> None:
+                self._function(words, start, min(start + size, rows))
+                reached(start / rows)
+
+            run_all(do_span, range(0, rows, size))

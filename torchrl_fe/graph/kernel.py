@@ -1,0 +1,109 @@
+"""A function of nodes, as a function of batches."""
+
+import importlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_fe import kernels
+from torchrl_fe.graph.elementary import POLYNOMIALS
+from torchrl_fe.graph.nodes import Buffer, Graph, Node
+from torchrl_fe.graph.operations import INTEGER, REAL, kind_of
+from torchrl_fe.graph.program import Port, Program, Segment
+from torchrl_fe.graph.running import Launch, Run
+from torchrl_fe.graph.trees import vector
+
+_EMITTERS = {"torch": "eager", "numba": "llvm", "triton": "triton"}  # for each backend
+
+
+@dataclass(frozen=True)
+class Whole:
+    """An argument that comes as a buffer: a contiguous table to read, or a record `[places, ..., B]` to fill."""
+
+    tensor: Tensor
+
+
+class Retraced(ValueError):
+    """A traced function met a row that only the function itself can answer, and is called as it is from now on."""
+
+
+class _Built(NamedTuple):
+    program: Program
+    launches: dict[Segment, Launch]
+    tables: dict[Buffer, Tensor]
+    receivers: list[Buffer | Node | None]  # of each argument
+
+
+class Kernel:
+    """Builds the graph of `function` once for each form of its arguments, and runs it on every row.
+
+    A tensor `[B, ...]` comes as a node or an array of nodes, a number as a uniform node, and None as it is. The
+    first argument is a tensor. The function returns a nest of nodes, which becomes one of tensors.
+    """
+
+    def __init__(self, function: Callable[..., Any], backend: str = "auto") -> None:
+        self._function = function
+        self._backend = backend
+        self._built: dict[tuple, _Built] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        device = arguments[0].device
+        form = (device, *map(_form, arguments))
+        built = self._built.get(form) or self._built.setdefault(form, self._build(arguments, device))
+        memory = built.tables.copy()
+        values = {}
+        for receiver, argument in zip(built.receivers, arguments, strict=True):
+            if isinstance(receiver, Buffer):
+                memory[receiver] = argument.tensor if receiver.width is None else argument.contiguous()
+            elif receiver is not None:
+                values[receiver] = argument
+        run = Run(built.program, built.launches, memory, values, device)
+        try:
+            return run.results(arguments[0].shape[0])
+        except Retraced:
+            self._built.clear()
+            if run.had_effects:
+                raise
+        return self(*arguments)
+
+    def _build(self, arguments: tuple[Any, ...], device: torch.device) -> _Built:
+        backend = kernels.resolve_backend(self._backend, device)
+        is_compiled = backend != "torch"
+        graph = Graph(POLYNOMIALS if is_compiled else None)
+        inputs: list[Port] = []
+        receivers, given = zip(*(_received(graph, argument, inputs) for argument in arguments), strict=True)
+        program = Program(graph, inputs, self._function(*given), has_loops=is_compiled)
+        emitter = importlib.import_module(f"torchrl_fe.graph.emitters.{_EMITTERS[backend]}")
+        launches = dict(zip(program.segments, emitter.emit(program.segments), strict=True))
+        buffers = {buffer for segment in program.segments for buffer in segment.buffers}
+        tables = {buffer: buffer.tensor.to(device) for buffer in buffers if buffer.tensor is not None}
+        return _Built(program, launches, tables, list(receivers))
+
+
+def _form(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.shape[1:]
+    return argument.tensor.dtype if isinstance(argument, Whole) else type(argument)
+
+
+def _received(graph: Graph, argument: Any, inputs: list[Port]) -> tuple[Buffer | Node | None, Any]:
+    """What takes an argument's value in each run, and what the function gets for it."""
+    if argument is None:
+        return None, None
+    if isinstance(argument, Whole):
+        buffer = Buffer(graph, argument.tensor.dtype)
+        return buffer, buffer
+    if not isinstance(argument, Tensor):
+        kind = INTEGER if isinstance(argument, int | np.integer) else REAL
+        parameter = graph.leaf("parameter", kind, None, graph.top, is_uniform=True)
+        return parameter, parameter
+    width = math.prod(argument.shape[1:])
+    buffer = Buffer(graph, argument.dtype, width)
+    nodes = [graph.leaf("input", kind_of(argument.dtype), None, graph.top) for _ in range(width)]
+    inputs += [Port(node, buffer, column) for column, node in enumerate(nodes)]
+    return buffer, vector(nodes, tuple(argument.shape[1:]))

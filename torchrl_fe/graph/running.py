@@ -1,0 +1,118 @@
+"""Runs a program on a batch: launches its segments, and runs the loops and calls between them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.graph.control import as_one_row
+from torchrl_fe.graph.nodes import Buffer, Node
+from torchrl_fe.graph.program import Batch, HostCall, HostLoop, Program, Segment
+from torchrl_fe.graph.trees import map_parts
+
+# Takes the number of rows, a tensor for each of a segment's buffers, and the parameters and counters.
+Launch = Callable[[int, Sequence[Tensor], dict[Node, Any]], None]
+
+_ROUNDS_BETWEEN_WAITS = 32  # on a GPU, before the host asks whether a loop is still going
+
+
+class Run:
+    """One run, with the tensors that stand for the program's buffers and the values of its parameters."""
+
+    def __init__(
+        self,
+        program: Program,
+        launches: dict[Segment, Launch],
+        memory: dict[Buffer, Tensor],
+        values: dict[Node, Any],
+        device: torch.device,
+    ) -> None:
+        self._program = program
+        self._launches = launches
+        self._memory = memory
+        self._values = values
+        self._device = device
+        self._may_wait = device.type == "cpu"
+        self.had_effects = False
+
+    def results(self, rows: int) -> Any:
+        """The program's results for so many rows, unless one of them fails a check."""
+        program = self._program
+        memory = self._memory
+        if program.slot_count:
+            memory[program.slab] = torch.empty(
+                program.slot_count, rows, dtype=torch.int64, device=self._device
+            )
+        if program.checks:
+            faults = torch.empty(program.witness_size, rows, dtype=torch.float64, device=self._device)
+            self._labels = faults[0].zero_()
+            memory[program.faults] = faults
+        results = map_parts(lambda batch: self._allocated(batch, rows), program.results)
+        if rows:
+            self._steps(program.steps, rows)
+            self._raise_any_fault()
+        return results
+
+    def _allocated(self, batch: Batch, rows: int) -> Tensor:
+        tensor = torch.empty((rows, *batch.shape), dtype=batch.buffer.dtype, device=self._device)
+        self._memory[batch.buffer] = tensor
+        return tensor
+
+    def _steps(self, steps: list[Any], rows: int) -> None:
+        for step in steps:
+            if isinstance(step, Segment):
+                for batch in step.arguments:
+                    self._allocated(batch, rows)
+                self._launches[step](rows, [self._memory[buffer] for buffer in step.buffers], self._values)
+            elif isinstance(step, HostCall):
+                self._call(step)
+            else:
+                self._loop(step, rows)
+
+    def _call(self, step: HostCall) -> None:
+        if not step.call.is_pure:
+            self.had_effects = True
+            if self._may_wait:
+                self._raise_any_fault()
+        arguments = [None if batch is None else self._memory.pop(batch.buffer) for batch in step.arguments]
+        for batch, result in zip(step.results, step.call.function(*arguments), strict=True):
+            is_ready = result.dtype == batch.buffer.dtype and result.is_contiguous()
+            self._memory[batch.buffer] = result if is_ready else result.to(batch.buffer.dtype).contiguous()
+
+    def _loop(self, step: HostLoop, rows: int) -> None:
+        """Only the rows that enter it go round, where finding them costs no wait or saves a whole branch."""
+        slab = self._memory[self._program.slab]
+        if step.going is None or step.needs_every_row or not (self._may_wait or step.loop.is_branch):
+            self._rounds(step, rows)
+            return
+        count = int(slab[step.going].count_nonzero())
+        if count == rows:
+            self._rounds(step, rows)
+        elif count:
+            entering = slab[step.going].nonzero()[:, 0]
+            fewer = self._memory[self._program.slab] = slab.new_empty(len(slab), count)
+            for slot in step.read:
+                torch.index_select(slab[slot], 0, entering, out=fewer[slot])
+            self._rounds(step, count)
+            for slot in step.carried:
+                slab[slot].index_copy_(0, entering, fewer[slot])
+            self._memory[self._program.slab] = slab
+
+    def _rounds(self, step: HostLoop, rows: int) -> None:
+        count = self._values.get(step.loop.count, step.loop.count.detail)
+        going = None if step.going is None else self._memory[self._program.slab][step.going]
+        for number in range(count):
+            may_ask = number and (self._may_wait or not number % _ROUNDS_BETWEEN_WAITS)
+            if going is not None and may_ask and not going.count_nonzero():
+                return
+            self._values[step.loop.counter] = number
+            self._steps(step.steps, rows)
+
+    def _raise_any_fault(self) -> None:
+        if not self._program.checks or not self._labels.count_nonzero():
+            return
+        numbers = self._memory[self._program.faults][:, int(self._labels.nonzero()[0])]
+        check = self._program.checks[int(numbers[0]) - 1]
+        check.explain(*as_one_row(check.witness, numbers[1:]))
+        raise AssertionError("a failed check was not explained")
