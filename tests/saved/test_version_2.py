@@ -1,0 +1,42 @@
+"""Files that the release of format version 2 wrote, and its answers. Every later release must give the same."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+FOLDER = Path(__file__).with_name("version_2")
+QUESTIONS = runpy.run_path(str(FOLDER.with_name("questions.py")))
+NAMES = sorted(path.stem for path in FOLDER.glob("*.safetensors"))
+ASKED = {"x", "t", "proposed", "longest_period", "observations"}
+ACTIONS = {"act", "runner"}
+# A learner that replays holds no values. They are solved for when it is asked.
+SOLVED = {"learner", "learner_interval", "learner_words"}
+
+
+def test_no_file_is_lost():
+    assert len(NAMES) == 63
+    assert sorted(path.stem for path in (FOLDER / "answers").iterdir()) == NAMES
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_gives_the_answers_of_the_release(name):
+    policy = QUESTIONS["opened"](FOLDER / f"{name}.safetensors")
+    stored = load_file(FOLDER / "answers" / f"{name}.safetensors")
+    found = QUESTIONS["answers"](policy, stored)
+    assert found.keys() == stored.keys() - ASKED
+    tolerance = 1e-7 if name in SOLVED else 1e-12
+    for method, answer in found.items():
+        is_discrete = method in ACTIONS and not policy.is_continuous
+        within = 0 if is_discrete else tolerance
+        torch.testing.assert_close({method: answer}, {method: stored[method]}, rtol=within, atol=within)
+
+
+@pytest.mark.parametrize("name", ["voronoi_words", "ferl_words", "learner_words"])
+def test_words_are_kept(name):
+    policy = QUESTIONS["opened"](FOLDER / f"{name}.safetensors")
+    assert policy.action_names == (
+        ["left", "right", "stay"] if "voronoi" in name else ["left", "stay", "right"]
+    )
