@@ -11,8 +11,6 @@ import tempfile
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 from torchrl_fe.kernels import cuda
 from torchrl_fe.kernels.averaging import Averaging
@@ -20,6 +18,22 @@ from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import FlatRows, Grid
 from torchrl_fe.kernels.stages import Stage, Substep
 from torchrl_fe.models.trend import flat_trend, raw_features
+
+MOST_SHARED_BYTES = 48 * 1024  # what every CUDA GPU gives a block
+jit_run = triton.JITFunction.run
+
+
+class AbsentH100:
+    """As much of a driver as Triton needs to compile."""
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
 
 
 def registers(cubin):
@@ -33,17 +47,17 @@ def registers(cubin):
     return re.search(r"REG:(\d+)", usage)[1]
 
 
-def compile_instead(kernel, *arguments, grid, warmup, num_warps, enable_fp_fusion, **constants):
-    signature = dict(zip(kernel.arg_names, map(mangle_type, arguments), strict=False))
-    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-    options = {"num_warps": num_warps, "enable_fp_fusion": enable_fp_fusion}
-    built = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+def compile_instead(kernel, *arguments, warmup, **constants):
+    """A launch specialises on alignment and on arguments that equal 1. So does a warm-up, which runs nothing."""
+    built = jit_run(kernel, *arguments, warmup=True, **constants)
+    assert built.metadata.shared <= MOST_SHARED_BYTES, (kernel.__name__, constants, built.metadata.shared)
     assert built.asm["cubin"]
     if kernel.__name__ == "walk_kernel" and constants["K"] == 16:
         print("registers", registers(built.asm["cubin"]))
     print(kernel.__name__, "fused" if "fma.rn" in built.asm["ptx"] else "unfused")
 
 
+triton.runtime.driver.set_active(AbsentH100())
 triton.JITFunction.run = compile_instead
 for metric, dtype, k in (
     (Metric.euclidean(4), torch.float32, 1),
@@ -61,8 +75,12 @@ for rates, steps in ((None, numbers[:1]), (numbers, numbers)):
     cuda.stage(faces, substep, points, rates, Stage(numbers, steps, rates is None))
     cuda.probe(faces, substep, points, steps, numbers)
 values = torch.zeros(5, dtype=torch.float64)
-for k in (1, 10):
-    rows = FlatRows(torch.zeros(5, 3).double(), torch.zeros(5, 3, k).int(), torch.zeros(5, 3, k).double())
+for m, k in ((3, 1), (3, 10), (201, 101), (40_000, 1), (1, 40_000)):
+    rows = FlatRows(torch.zeros(5, m).double(), torch.zeros(5, m, k).int(), torch.zeros(5, m, k).double())
+    cuda.backup(rows, values, values.clone())
+for m, k, d, dtype in ((3, 10, 4, torch.int32), (3, 10, 4, torch.int64), (201, 101, 1, torch.int64)):
+    rows = FlatRows(torch.zeros(5, m).double(), torch.zeros(5, m, k).int(), torch.zeros(5, m, k).double())
+    rows = rows._replace(codes=torch.zeros(5, m, k, d, dtype=dtype), moves=torch.zeros(2 * d).long())
     cuda.backup(rows, values, values.clone())
 grid = Grid(torch.ones(2, 4).double(), torch.ones(3, 4).long())
 for dtype in (torch.int32, torch.int64):
@@ -71,5 +89,3 @@ for dtype in (torch.int32, torch.int64):
     cuda.accumulate(first, codes, torch.zeros(8).long(), first.long(), amounts, sums)
     cuda.corners(first, codes, torch.zeros(8).long())
     cuda.curved(first, codes, torch.zeros(8).long(), torch.zeros(5, 5).double())
-    codes = codes.view(5, 3, 10, 4)
-    cuda.backup(rows._replace(codes=codes, moves=torch.zeros(8).long()), values, values.clone())

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchrl_fe.kernels.cuda.launch import launch
 from torchrl_fe.kernels.rows import MOVE_BITS, FlatRows, code_unit
 
-_ENTRIES_PER_PROGRAM = 512
+_ENTRIES_PER_TILE = 512  # bounds the registers, the shared memory and the length of the code
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -29,32 +29,37 @@ def backup_kernel(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program reads one contiguous stretch of the table. D is 0 for explicit rows."""
+    """A program reads one contiguous stretch of the table, a tile at a time. D is 0 for explicit rows."""
     node = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)  # offsets pass 2**31
-    action = tl.arange(0, ACTIONS)[None, :]
-    slot = tl.arange(0, SLOTS)[None, None, :]
-    row = node[:, None] * M + action
-    real_row = (node < count)[:, None] & (action < M)
-    entry = row[:, :, None] * K + slot
-    real = real_row[:, :, None] & (slot < K)
-    corner = tl.load(nodes + entry, real, 0).to(tl.int64)
-    value = tl.load(values + corner, real, 0)
-    before = value
-    for axis in tl.static_range(D):
-        code = tl.load(codes + entry * D + axis, real, 0)
-        corner += tl.load(moves + (code & (1 << SHIFT) - 1))
-        after = tl.load(values + corner, real, 0)
-        value += (code >> SHIFT).to(tl.float64) * PER_UNIT * (after - before)
-        before = after
-    following = tl.sum(tl.load(weights + entry, real, 0) * value, 2)
-    tl.store(out + node, tl.max(tl.load(rewards + row, real_row, -float("inf")) + following, 1), node < count)
+    best = tl.full((BLOCK, ACTIONS), -float("inf"), tl.float64)
+    for first_action in range(0, M, ACTIONS):
+        action = first_action + tl.arange(0, ACTIONS)[None, :]
+        row = node[:, None] * M + action
+        real_row = (node < count)[:, None] & (action < M)
+        following = tl.zeros((BLOCK, ACTIONS, SLOTS), tl.float64)
+        for first_slot in range(0, K, SLOTS):
+            slot = first_slot + tl.arange(0, SLOTS)[None, None, :]
+            entry = row[:, :, None] * K + slot
+            real = real_row[:, :, None] & (slot < K)
+            corner = tl.load(nodes + entry, real, 0).to(tl.int64)
+            value = tl.load(values + corner, real, 0)
+            before = value
+            for axis in tl.static_range(D):
+                code = tl.load(codes + entry * D + axis, real, 0)
+                corner += tl.load(moves + (code & (1 << SHIFT) - 1))
+                after = tl.load(values + corner, real, 0)
+                value += (code >> SHIFT).to(tl.float64) * PER_UNIT * (after - before)
+                before = after
+            following += tl.load(weights + entry, real, 0) * value
+        best = tl.maximum(best, tl.load(rewards + row, real_row, -float("inf")) + tl.sum(following, 2))
+    tl.store(out + node, tl.max(best, 1), node < count)
 
 
 def backup(rows: FlatRows, values: Tensor, out: Tensor) -> None:
     """As `reference.backup`."""
     count, m, k = rows.nodes.shape
-    actions = triton.next_power_of_2(m)
-    slots = triton.next_power_of_2(k)
+    slots = min(triton.next_power_of_2(k), _ENTRIES_PER_TILE)
+    actions = min(triton.next_power_of_2(m), _ENTRIES_PER_TILE // slots)
     codes = rows.nodes if rows.codes is None else rows.codes
     launch(
         backup_kernel,
@@ -67,6 +72,6 @@ def backup(rows: FlatRows, values: Tensor, out: Tensor) -> None:
         SHIFT=MOVE_BITS,
         ACTIONS=actions,
         SLOTS=slots,
-        BLOCK=max(1, _ENTRIES_PER_PROGRAM // (actions * slots)),
+        BLOCK=_ENTRIES_PER_TILE // (actions * slots),
         warps=4,
     )
