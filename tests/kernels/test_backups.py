@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from torchrl_fe.kernels import reference, select
+from torchrl_fe.kernels.cpu import backups
 from torchrl_fe.kernels.rows import MOVE_BITS, FlatRows, code_unit
 
 NODES = 5
@@ -39,3 +40,15 @@ def test_wide_backups_equal_the_reference(tuned, actions, entries, axes):
     found = torch.empty_like(expected, device=device)
     select(**tuned).backup(rows, values.to(device), found)
     torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(10, 1), (11, 1), (500, 1)], [(3, 33), (3, 34), (3, 700)], [(10, 33), (201, 101)]]
+)
+def test_long_loops_share_one_compilation_on_the_cpu(shapes):
+    compiled = []
+    for shape in shapes:
+        rows, values = table(*shape)
+        backups.backup(rows, values, values.clone())
+        compiled.append(len(backups._sweep.signatures))
+    assert compiled[-1] == compiled[0]

@@ -1,5 +1,6 @@
 """Bellman backups on the CPU."""
 
+from collections.abc import Sized
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,9 @@ from torchrl_fe.kernels.cpu.runtime import inlined, kernel, run_all, spans
 from torchrl_fe.kernels.rows import MOVE_BITS, FlatRows, code_unit
 
 _READS_PER_TASK = 1 << 19  # below this, passing values between cores costs more than it saves
+# Unrolling a longer loop gains little, and costs a compilation for each length.
+_MOST_UNROLLED_ACTIONS = 9
+_MOST_UNROLLED_ENTRIES = 32
 
 
 @inlined
@@ -58,10 +62,18 @@ def _sweep(
         out[np.uint64(node)] = best
 
 
+def _loop_of(length: int, most_unrolled: int) -> Sized:
+    """An object of that length. The compiler knows a tuple's length, and compiles once for all arrays."""
+    if length <= most_unrolled:
+        return (0,) * length
+    return np.empty(length, np.uint8)
+
+
 def _arrays(rows: FlatRows) -> tuple[tuple, tuple | None]:
-    """Flat arrays, and tuples whose lengths tell the compiler how far to unroll."""
+    """The arguments `rows` and `simplices` of `_sweep`: flat arrays, and the lengths of its loops."""
     flat = (field.numpy().reshape(-1) for field in rows[:3])
-    entries = *flat, *((0,) * size for size in rows.nodes.shape[1:])
+    _, m, k = rows.nodes.shape
+    entries = *flat, _loop_of(m, _MOST_UNROLLED_ACTIONS), _loop_of(k, _MOST_UNROLLED_ENTRIES)
     if rows.codes is None or rows.moves is None:
         return entries, None
     per_unit = 1 / code_unit(rows.codes.dtype)
