@@ -25,6 +25,8 @@ _WAITING = {
 }
 _INDEXING = {"index", "index_put", "index_put_"}
 _NOT_DETERMINISTIC = {"median.dim", "nanmedian.dim", "kthvalue.default", "histc.default"}
+_SCANS = {"cumsum", "cumsum_", "cumprod", "cumprod_", "logcumsumexp"}
+_LONGEST_ORDERED_SCAN = 128  # numbers; one block of threads takes at least so many
 
 
 def is_on_the_gpu(tensor):
@@ -48,6 +50,13 @@ def claimed(value):
     for tensor in tensors_in(value):
         tensor.untyped_storage().is_pretended = True
     return value
+
+
+def _is_a_racing_scan(name, args, result):
+    """CUDA spreads a scan of a whole tensor over blocks, whose sums it joins in the order that they finish."""
+    if name not in _SCANS or not result.is_floating_point():
+        return False
+    return result.numel() > _LONGEST_ORDERED_SCAN and result.numel() == result.shape[args[1]]
 
 
 class Tally:
@@ -78,6 +87,8 @@ class Ledger(TorchDispatchMode):
         if operation.__name__ in _NOT_DETERMINISTIC:
             raise RuntimeError(f"{name} has no deterministic form on CUDA")
         result = operation(*args, **kwargs or {})
+        if _is_a_racing_scan(name, args, result):
+            raise RuntimeError(f"{name} of one long row of floats gives other bits in each run on CUDA")
         if name == "lift_fresh" or (name == "_local_scalar_dense" and not is_on_the_gpu(args[0])):
             return result
         by_a_mask = name in _INDEXING and any(

@@ -60,7 +60,8 @@ def course_of(sequences: Sequences, steps: Callable[[int, bool], int]) -> Course
     count = steps(longest, sequences.are_runs and bool((~ended & (lengths >= longest - 1)).any()))
     lengths = lengths.clamp(max=count)
     whole = ended | (2 * lengths > lengths[~ended].max()) if not ended.all() else ended
-    totals = torch.nn.functional.pad(data.total_rewards()[order].cumsum(0), (1, 0))
+    rewards = data.total_rewards()[order].cpu()  # on CUDA a long running sum rounds differently in each run
+    totals = torch.nn.functional.pad(rewards.cumsum(0), (1, 0)).to(data.device)
     returns = totals[firsts + lengths] - totals[firsts]
     return Course(order[firsts][whole], count, returns[whole], lengths[whole])
 

@@ -9,8 +9,10 @@ import importlib.util
 import logging
 import os
 import shutil
+import sysconfig
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -44,6 +46,8 @@ def _lack_for_triton(device: torch.device) -> str | None:
         return None
     if not _has_a_compiler(os.environ.get("CC"), os.environ.get("PATH")):
         return "a C compiler"
+    if not _has_python_headers(os.environ.get("CPATH"), os.environ.get("C_INCLUDE_PATH")):
+        return "Python's C headers (Python.h, as in the package python3-dev)"
     with suppress(AssertionError):  # which is how torch says that it cannot tell
         if torch.cuda.get_device_capability(device)[0] < _LEAST_CAPABILITY:
             return f"a GPU of compute capability {_LEAST_CAPABILITY}"
@@ -54,6 +58,18 @@ def _lack_for_triton(device: torch.device) -> str | None:
 def _has_a_compiler(named: str | None, path: str | None) -> bool:
     """Triton builds its launchers with one."""
     return any(shutil.which(name, path=path) for name in ([named] if named else ["gcc", "clang"]))
+
+
+@cache
+def _has_python_headers(*search_paths: str | None) -> bool:
+    """Whether Python.h is in the folder that Triton names to the compiler, or on the compiler's own paths."""
+    scheme = sysconfig.get_default_scheme()
+    if scheme == "posix_local":  # Debian's, which has no headers under /usr/local
+        scheme = "posix_prefix"
+    folders = [sysconfig.get_path("include", scheme)]
+    for path in filter(None, search_paths):
+        folders += path.split(os.pathsep)
+    return any(Path(folder, "Python.h").is_file() for folder in folders)
 
 
 @cache
