@@ -21,8 +21,9 @@ lint: $(VENV)/installed
 reference: $(VENV)/installed
 	$(BIN)/python docs/make_reference.py
 
-gpu: $(VENV)/installed
-	$(BIN)/python experiments/gpu_report.py
+# It installs nothing: a GPU machine has its own torch, and may have no network. Choose with PYTHON=.
+gpu:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) experiments/gpu_report.py
 
 # The demo runs on the CPU, and on Linux PyPI's torch brings several GB of CUDA libraries.
 $(DEMO_VENV)/installed:

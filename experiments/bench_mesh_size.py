@@ -9,7 +9,7 @@ import torchrl_fe as fe
 
 
 def measure(count, cells, device):
-    before = harness.resident_gigabytes()
+    before = harness.resident_gigabytes() if device.type == "cpu" else 0
     fe.solve_hjb(fe.systems.pendulum(count), 3, device=device)  # compiles
     seconds, policy = harness.timed(lambda: fe.solve_hjb(fe.systems.pendulum(count), cells, device=device), 1)
     peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else harness.peak_gigabytes()
@@ -24,7 +24,7 @@ def measure(count, cells, device):
         "time_steps": policy.report["time_steps"],
         "error_bound": policy.report["error_bound"],
         "peak_gigabytes": peak,
-        "of_which_the_interpreter": before if device.type == "cpu" else 0,
+        "of_which_the_interpreter": before,
         "spread_of_the_values": float(exact.std()),
         "mean_error": float((policy.value(states) - exact).abs().mean()),
     }

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import torch
-from matplotlib.path import Path
 
 import torchrl_fe as fe
 
@@ -28,6 +27,8 @@ def rotation():
 
 
 def chauffeur():
+    from matplotlib.path import Path
+
     def dynamics(x, u, d):
         return torch.stack([-x[:, 1] * d, x[:, 0] * d - 1], 1) + u
 

@@ -2,20 +2,23 @@
 
 import argparse
 import importlib.util
+import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import bench_mesh_size
 import bench_neighbours
 import bench_throughput
 import harness
-import psutil
 import torch
 
 import torchrl_fe as fe
 
+ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 590
 SECONDS_FOR_TESTS = 270
 
@@ -82,12 +85,18 @@ WORK = {
 
 def last_line(arguments, seconds):
     """What Python last prints for `arguments`, and whether it succeeded. One failure must not cost the other rows."""
-    process = psutil.Popen([sys.executable, "-u", *arguments], stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, "-u", *arguments]
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, cwd=ROOT, process_group=0
+    )
     try:
         printed = process.communicate(timeout=seconds)[0]
     except subprocess.TimeoutExpired:
-        for each in [*process.children(recursive=True), process]:  # workers would go on holding the GPU
-            each.kill()
+        printed = None
+    finally:
+        with suppress(ProcessLookupError):  # the whole group, since workers would go on holding the GPU
+            os.killpg(process.pid, signal.SIGKILL)
+    if printed is None:
         print(process.communicate()[0], file=sys.stderr)
         return "out of time", False
     print(printed, file=sys.stderr)
@@ -95,13 +104,42 @@ def last_line(arguments, seconds):
     return (line, True) if process.returncode == 0 else (f"failed: {line or 'see above'}", False)
 
 
+def pytest_arguments():
+    """Those of Python that run the device tests with the packages that are there."""
+    arguments = ["-m", "pytest", "-v", "-rfEs", "-k", "cuda or triton", "-p", "skip_missing"]
+    if importlib.util.find_spec("xdist"):
+        arguments += ["-p", "xdist.plugin", "-n", "4"]
+    return arguments
+
+
+def device_tests():
+    if not importlib.util.find_spec("pytest"):
+        return "skipped: needs pytest", True
+    # The machine's own plugins may warn, and the tests make every warning an error.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    paths = [ROOT, ROOT / "tests", ROOT / "experiments", os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))  # to find `skip_missing`
+    return last_line(pytest_arguments(), SECONDS_FOR_TESTS)
+
+
+def result_of(work, device):
+    try:
+        return work(device)
+    except ImportError as error:
+        package = harness.missing_package(error)
+        if package is None:
+            raise
+        return f"skipped: needs {package}"
+
+
 def report():
     deadline = time.monotonic() + SECONDS
-    tests = ["-m", "pytest", "-v", "-n", "4", "-k", "cuda or triton", Path(__file__).parents[1] / "tests"]
-    rows = {"CUDA tests": last_line(tests, SECONDS_FOR_TESTS)}
+    rows = {"CUDA tests": device_tests()}
     for done, name in enumerate(WORK):
         share = min(1, 2 / (len(WORK) - done))  # of the time that is left
-        rows[name] = last_line([__file__, "--only", name], share * (deadline - time.monotonic()))
+        rows[name] = last_line(
+            [ROOT / "experiments/gpu_report.py", "--only", name], share * (deadline - time.monotonic())
+        )
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n| Work | Result |\n|---|---|")
     for name, (result, _) in rows.items():
         print(f"| {name} | {result} |")
@@ -115,6 +153,6 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU and the CUDA build of torch; torch.cuda.is_available() is False.")
     if only is not None:
-        print(WORK[only](torch.device("cuda")))
+        print(result_of(WORK[only], torch.device("cuda")))
     elif not report():
         sys.exit(1)

@@ -1,6 +1,7 @@
 """What the benchmarks and experiments share: options, timing, memory and the record of a run."""
 
 import argparse
+import importlib.util
 import json
 import platform
 import resource
@@ -12,9 +13,9 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
-from matplotlib.figure import Figure
+
+from torchrl_fe.version import __version__
 
 RESULTS = Path("runs/experiments")
 
@@ -23,6 +24,17 @@ def parser(description):
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--device", default="cpu", type=torch.device)
     return options
+
+
+def missing_package(error):
+    """The package whose absence raised `error` or its cause, or None."""
+    while error is not None:
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            package = error.name.partition(".")[0]
+            if importlib.util.find_spec(package) is None:
+                return package
+        error = error.__cause__
+    return None
 
 
 def timed(work, repeats=3):
@@ -49,6 +61,8 @@ def in_new_process(function, *arguments):
 
 
 def resident_gigabytes():
+    import psutil
+
     return psutil.Process().memory_info().rss / 1e9
 
 
@@ -71,6 +85,8 @@ def hardware(device):
 def draw(name, panels):
     """One panel for each (title, x label, y label, curves, scales). A curve is (x, y for each seed): the
     line is the mean, and the band runs from the lowest to the highest."""
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(5.2 * len(panels), 4), dpi=110, layout="constrained")
     for axes, (title, x_label, y_label, curves, scales) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
@@ -101,11 +117,11 @@ def summary(curves):
 
 def record(name, device, results, peers=()):
     """Print the results, and save them with the hardware and versions."""
-    packages = ("torchrl-fe", "torch", "numpy", "numba", *peers)
+    packages = ("torch", "numpy", "numba", *peers)
     entry = {
         "command": " ".join(["python", *sys.argv]),
         "hardware": hardware(device),
-        "versions": {package: version(package) for package in packages},
+        "versions": {"torchrl-fe": __version__} | {package: version(package) for package in packages},
         "results": results,
     }
     RESULTS.mkdir(parents=True, exist_ok=True)

@@ -5,8 +5,8 @@ A controller is called with a batch of readings at every step of the same episod
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
-import gymnasium
 import numpy as np
 
 import torchrl_fe as fe
@@ -216,11 +216,22 @@ class Environment(Plant):
     def __init__(self, name, steps):
         self.name = name
         self.steps = steps
-        self.copies = [gymnasium.make(name).unwrapped]
-        self.actions = np.arange(self.copies[0].action_space.n)
+
+    def make(self):
+        import gymnasium
+
+        return gymnasium.make(self.name).unwrapped
+
+    @cached_property
+    def copies(self):
+        return [self.make()]
+
+    @cached_property
+    def actions(self):
+        return np.arange(self.copies[0].action_space.n)
 
     def start(self, rng, count):
-        self.copies += [gymnasium.make(self.name).unwrapped for _ in range(len(self.copies), count)]
+        self.copies += [self.make() for _ in range(len(self.copies), count)]
         seeds = rng.integers(2**31, size=count).tolist()
         first = [env.reset(seed=seed)[0] for env, seed in zip(self.copies, seeds, strict=False)]
         self.x = np.array(first, float).reshape(count, -1)

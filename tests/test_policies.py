@@ -6,7 +6,6 @@ import pickle
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 
 import torchrl_fe as fe
@@ -108,6 +107,8 @@ def test_changing_the_log_afterwards_does_not_change_the_policy():
 
 
 def test_damaged_foreign_and_newer_files_are_refused(tmp_path):
+    import safetensors.torch
+
     path = tmp_path / "policy.safetensors"
     MAKERS["paper"]().save(path)
     whole = path.read_bytes()
@@ -132,7 +133,7 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
         partial.write_text(json.dumps(metadata))
         raise OSError("no space left")
 
-    monkeypatch.setattr(safetensors.torch, "save_file", fill_the_disk)
+    monkeypatch.setattr("safetensors.torch.save_file", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
         policy.save(path)
     assert path.read_bytes() == before

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 
 import torchrl_fe as fe
 from torchrl_fe.systems.stocks import income_chain
@@ -177,6 +176,8 @@ def test_cells_are_chosen_for_the_continuous_axes():
 
 
 def test_gaussian_points_have_the_moments():
+    from scipy import stats
+
     shocks = fe.Shocks.gaussian([1, -2], [0.5, 3], 4)
     offsets = shocks.values - torch.tensor([1, -2])
     for power in range(1, 8):

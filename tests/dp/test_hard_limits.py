@@ -3,10 +3,8 @@
 import math
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
-from scipy.optimize import linprog
 
 import torchrl_fe as fe
 from torchrl_fe.systems.stocks import hourly_price
@@ -17,6 +15,8 @@ def drawn(box, count=400):
 
 
 def best_trade(start, hours, least_at_the_end=0.0):
+    from scipy.optimize import linprog
+
     prices = hourly_price(torch.arange(hours).double()).numpy()
     change = np.hstack([np.tri(hours), -np.tri(hours)])
     room = np.concatenate([np.full(hours, 10 - start), np.full(hours, start)])
@@ -175,6 +175,8 @@ def test_a_policy_with_actions_ruled_out_saves_and_exports(tmp_path):
 
 
 def agrees_in_files(policy, x, folder):
+    import onnxruntime
+
     policy.save(folder / "p.safetensors")
     fe.load(folder / "p.safetensors").export(folder / "p.onnx", precision="float64")
     t = torch.linspace(0, 0.99 * (policy.horizon or 0), len(x), dtype=torch.float64)

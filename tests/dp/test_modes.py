@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy.integrate import solve_ivp
 
 import torchrl_fe as fe
 
@@ -98,6 +97,8 @@ def test_a_queue_in_continuous_time_is_solved_exactly():
 
 @pytest.mark.parametrize("spread", [0, 0.4])
 def test_a_moving_set_point_is_tracked(spread):
+    from scipy.integrate import solve_ivp
+
     problem = fe.ControlProblem(
         lambda t, x, u: (u + 0.5 * t.cos())[:, None],
         fe.Interval(-4, 4),

@@ -1,6 +1,5 @@
 import math
 
-import gymnasium
 import problems
 import pytest
 import torch
@@ -169,6 +168,8 @@ def test_observing_in_parts_is_observing_the_whole():
 
 
 def test_mountain_car_is_explored_from_its_own_starts():
+    import gymnasium
+
     env = gymnasium.make_vec("MountainCar-v0", 64)
     policy = fe.learn_ferl(env, 64, 300_000, gamma=0.99, score=lambda policy: policy.value([-0.5, 0]))
     assert fe.evaluate(policy, "MountainCar-v0").mean > -115

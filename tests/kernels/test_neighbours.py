@@ -4,10 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from oracles import nearest
-from scipy.spatial import cKDTree
+from properties import given, st
 
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.kernels import select
@@ -83,6 +81,8 @@ def test_spatial_order_is_a_permutation(tuned):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_deep_tree_agrees_with_scipy_on_any_number_of_threads(device, threads, count):
+    from scipy.spatial import cKDTree
+
     threads(count)
     sites, queries = np.random.default_rng(0).normal(size=(2, 70_001, 3))
     index = Neighbours(torch.tensor(sites, device=device), None, Metric.euclidean(3))
@@ -130,6 +130,8 @@ def test_tuned_weights_and_displacements_equal_the_reference(uniform, tuned):
 
 
 def test_many_queries_are_sorted_and_put_back(tuned, monkeypatch):
+    from scipy.spatial import cKDTree
+
     monkeypatch.setattr(f"{select(**tuned).Index.__module__}._SORT_ABOVE", 8)
     sites, queries = np.random.default_rng(0).normal(size=(2, 300, 2))
     index = Neighbours(

@@ -4,9 +4,7 @@ import math
 from functools import cache
 
 import games
-import gymnasium
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 
@@ -114,6 +112,8 @@ def test_a_set_and_a_guarded_policy_are_saved_whole(tmp_path):
 @pytest.mark.parametrize("horizon", [None, 2])
 @pytest.mark.parametrize("holds", [1, 3])
 def test_onnx_filters_alike(horizon, holds, tmp_path):
+    import onnxruntime
+
     safe, path, x = brakes(horizon), tmp_path / "filter.onnx", 1.1 * STATES
     dt, proposed = holds * safe.report["dt"], np.linspace(-1.2, 1.2, len(x))
     safe.export(path, precision="float64", dt=dt)
@@ -127,32 +127,15 @@ def test_onnx_filters_alike(horizon, holds, tmp_path):
     assert np.mean(actions == guarded.act(x).numpy()) > 0.995
 
 
-class Cart(gymnasium.Env):
-    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+@pytest.mark.parametrize("is_discrete", [False, True])
+def test_a_wrapped_environment_is_driven_up_to_the_wall_and_no_further(is_discrete):
+    from carts import Cart
+    from gymnasium import spaces
 
-    def __init__(self, action_space, force):
-        self.action_space = action_space
-        self.force = force
-
-    def reset(self, *, seed=None, options=None):
-        self.state = np.zeros(2)
-        return self.state, {}
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        push = self.force(action) + 0.3
-        self.state = self.state + 0.05 * np.array([self.state[1] + 0.025 * push, push])
-        return self.state, 0.0, False, False, {}
-
-
-@pytest.mark.parametrize(
-    ("cart", "action"),
-    [
-        (Cart(gymnasium.spaces.Box(-1, 1, (1,)), lambda u: u[0]), np.float32([0.8])),
-        (Cart(gymnasium.spaces.Discrete(3), [0, -1, 1].__getitem__), 2),
-    ],
-)
-def test_a_wrapped_environment_is_driven_up_to_the_wall_and_no_further(cart, action):
+    if is_discrete:
+        cart, action = Cart(spaces.Discrete(3), [0, -1, 1].__getitem__), 2
+    else:
+        cart, action = Cart(spaces.Box(-1, 1, (1,)), lambda u: u[0]), np.float32([0.8])
     env = brakes().wrap(cart, dt=0.05)
     env.reset()
     steps = [env.step(action) for _ in range(100)]

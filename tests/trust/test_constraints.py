@@ -2,7 +2,6 @@ import itertools
 import math
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 
@@ -97,6 +96,8 @@ def test_a_state_with_no_allowed_action_is_reported_and_avoided():
 
 @pytest.mark.parametrize("from_a_log", [True, False])
 def test_an_exported_policy_asks_for_the_mask(from_a_log, tmp_path):
+    import onnxruntime
+
     allowed, x = no_going_right_in_the_middle, torch.linspace(0, 1, 301)[:, None]
     data = fe.Transitions(x, x[:, 0] > 0.4, x[:, 0], x.flip(0))
     policy = (

@@ -3,7 +3,6 @@
 from functools import cache
 
 import numpy as np
-import onnxruntime
 import plants
 import pytest
 import torch
@@ -44,6 +43,8 @@ def test_a_clone_drops_the_random_actions_of_its_log():
 
 @pytest.mark.parametrize("fitted", [heater, cart])
 def test_a_clone_plans_explains_saves_exports_and_is_drawn(fitted, tmp_path):
+    import onnxruntime
+
     data, policy = fitted()
     x = data.states[::97].float()
     assert torch.equal(policy.plan(x, steps=3).actions[:, 0], policy.act(x))

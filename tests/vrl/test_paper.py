@@ -6,9 +6,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from oracles import model_return, nearest
+from properties import given, st
 
 import torchrl_fe as fe
 
