@@ -57,7 +57,11 @@ def _lanes_for(segment: Segment, size: int) -> int:
     vectors = _MOST_VECTORS if has_a_loop else _MOST_VECTORS // 2
     while vectors > 1 and vectors * size > _VECTOR_OPERATIONS_TO_COMPILE:
         vectors //= 2
-    return vectors * (8 if _features().get("avx512f") else 4)
+    return vectors * _lanes_per_vector()
+
+
+def _lanes_per_vector() -> int:
+    return 8 if _features().get("avx512f") else 4
 
 
 @cache
