@@ -236,9 +236,9 @@ class FunctionWriter:
         start = self._value(f"add i64 {self._value(f'mul i64 {self._strides[buffer]}, {slot}')}, %first")
         return self._value(f"getelementptr i64, ptr {self._addresses[buffer]}, i64 {start}")
 
-    def _read_run(self, kind: Kind, address: str, mask: str) -> str:
+    def _read_run(self, kind: Kind, address: str, mask: str, otherwise: str = "zeroinitializer") -> str:
         own = self._types[kind]
-        arguments = ("ptr", address), ("i32", "8"), (self._types[FLAG], mask), (own, "zeroinitializer")
+        arguments = ("ptr", address), ("i32", "8"), (self._types[FLAG], mask), (own, otherwise)
         return self._value(self._intrinsic(own, f"masked.load.{self._suffix(kind)}.p0", *arguments))
 
     def _write_runs(self, runs: list[tuple[Kind, str, str]], mask: str, is_usual: bool) -> None:
@@ -290,11 +290,19 @@ class FunctionWriter:
             self._from_words(
                 node, self._value(f"load {stored}, ptr {self._in_scratch(number, '0')}, align 8")
             )
+        self._read_slots([port for port in self._segment.inputs if port.buffer.width is None])
+
+    def _read_slots(self, ports: list[Port]) -> None:
+        """Lanes past the end get the last row. With zeros, an index or a divisor could be out of its range."""
         is_there = self._below("%stop")
-        for node, buffer, slot in self._segment.inputs:
-            if buffer.width is None:
-                kind = REAL if node.kind is REAL else INTEGER
-                self._from_words(node, self._read_run(kind, self._run_of(buffer, slot), is_there))
+        count = self._value(self._intrinsic("i64", "smin.i64", ("i64", "%left"), ("i64", str(self._lanes))))
+        last_lane = self._value(f"sub i64 {count}, 1")
+        for node, buffer, slot in ports:
+            kind = REAL if node.kind is REAL else INTEGER
+            run = self._run_of(buffer, slot)
+            entry = self._value(f"getelementptr i64, ptr {run}, i64 {last_lane}")
+            last = self._splat(_SCALARS[kind], self._value(f"load {_SCALARS[kind]}, ptr {entry}"))
+            self._from_words(node, self._read_run(kind, run, is_there, last))
 
     def _write_outputs(self) -> None:
         of_rows = [port for port in self._segment.outputs if port.buffer.width is not None]
