@@ -81,6 +81,7 @@ class HostLoop(NamedTuple):
     carried: list[int]
     read: list[int]  # all the slots that it reads and does not first write
     needs_every_row: bool
+    has_checks: bool
 
 
 def is_literal(node: Node) -> bool:
@@ -215,7 +216,8 @@ class Program:
             for each in within(loop.body)
         )
         going = None if loop.going is None else self._slots[loop.going.current]
-        return HostLoop(loop, steps, going, carried, sorted(read.union(carried)), needs_every_row)
+        has_checks = any(isinstance(each, Fault) for each in within(loop.body))
+        return HostLoop(loop, steps, going, carried, sorted(read.union(carried)), needs_every_row, has_checks)
 
     def _slot(self, node: Node) -> int:
         """Its place in the slab, to which the segment that computes it then writes it."""

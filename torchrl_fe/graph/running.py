@@ -1,6 +1,7 @@
 """Runs a program on a batch: launches its segments, and runs the loops and calls between them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -91,13 +92,26 @@ class Run:
             self._rounds(step, rows)
         elif count:
             entering = slab[step.going].nonzero()[:, 0]
-            fewer = self._memory[self._program.slab] = slab.new_empty(len(slab), count)
-            for slot in step.read:
-                torch.index_select(slab[slot], 0, entering, out=fewer[slot])
-            self._rounds(step, count)
-            for slot in step.carried:
-                slab[slot].index_copy_(0, entering, fewer[slot])
-            self._memory[self._program.slab] = slab
+            with ExitStack() as stack:
+                stack.enter_context(self._narrowed(self._program.slab, entering, step.read, step.carried))
+                if step.has_checks:
+                    slots = range(self._program.witness_size)
+                    stack.enter_context(self._narrowed(self._program.faults, entering, slots, slots))
+                self._rounds(step, count)
+
+    @contextmanager
+    def _narrowed(
+        self, buffer: Buffer, rows: Tensor, read: Iterable[int], written: Iterable[int]
+    ) -> Iterator[None]:
+        """Meanwhile a buffer `[slots, B]` holds only those rows."""
+        whole = self._memory[buffer]
+        fewer = self._memory[buffer] = whole.new_empty(len(whole), len(rows))
+        for slot in read:
+            torch.index_select(whole[slot], 0, rows, out=fewer[slot])
+        yield
+        for slot in written:
+            whole[slot].index_copy_(0, rows, fewer[slot])
+        self._memory[buffer] = whole
 
     def _rounds(self, step: HostLoop, rows: int) -> None:
         count = self._values.get(step.loop.count, step.loop.count.detail)
