@@ -74,7 +74,15 @@ def repeat(
 
     A function that is not traced may be called on a row that has stopped, but not on one that never began.
     """
+    if isinstance(count, Node) and not _is_known_to_the_host(count):
+        raise ValueError(
+            "a loop's count may depend only on numbers, parameters and the counters of other loops"
+        )
     return _loop(graph_of([count, state]), count, body, state, going, is_branch=False)
+
+
+def _is_known_to_the_host(node: Node) -> bool:
+    return node.is_uniform and node.op != "load" and all(map(_is_known_to_the_host, node.operands))
 
 
 def when(flag: Node, body: Callable[[Tree], Tree], state: Tree) -> Tree:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrl_fe.graph.control import as_one_row
 from torchrl_fe.graph.nodes import Buffer, Node
+from torchrl_fe.graph.operations import OPERATIONS
 from torchrl_fe.graph.program import Batch, HostCall, HostLoop, Program, Segment
 from torchrl_fe.graph.trees import map_parts
 
@@ -16,6 +17,17 @@ from torchrl_fe.graph.trees import map_parts
 Launch = Callable[[int, Sequence[Tensor], dict[Node, Any]], None]
 
 _ROUNDS_BETWEEN_WAITS = 32  # on a GPU, before the host asks whether a loop is still going
+
+
+def value_on_the_host(node: Node, values: dict[Node, Any]) -> Any:
+    """The value of a loop's count, or of a part of one, given those of the parameters and counters."""
+    if not node.operands:
+        return values.get(node, node.detail)
+    operands = [
+        torch.tensor(value_on_the_host(each, values), dtype=each.kind.value, device="cpu")
+        for each in node.operands
+    ]
+    return OPERATIONS[node.op].eager(*operands).item()
 
 
 class Run:
@@ -114,7 +126,7 @@ class Run:
         self._memory[buffer] = whole
 
     def _rounds(self, step: HostLoop, rows: int) -> None:
-        count = self._values.get(step.loop.count, step.loop.count.detail)
+        count = value_on_the_host(step.loop.count, self._values)
         going = None if step.going is None else self._memory[self._program.slab][step.going]
         for number in range(count):
             may_ask = number and (self._may_wait or not number % _ROUNDS_BETWEEN_WAITS)

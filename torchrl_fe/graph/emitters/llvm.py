@@ -17,7 +17,7 @@ from torchrl_fe.graph.emitters.llvm_ir import FunctionWriter
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import REAL
 from torchrl_fe.graph.program import Segment, within
-from torchrl_fe.graph.running import Launch
+from torchrl_fe.graph.running import Launch, value_on_the_host
 from torchrl_fe.kernels.cpu.runtime import run_all
 from torchrl_fe.support.progress import stage
 
@@ -88,8 +88,16 @@ def _compiled(text: str) -> Any:
 
 def _work_of(statements: list[Any]) -> Callable[[dict[Node, Any]], int]:
     """The most operations that a row can take, given the parameters."""
-    loops = [(each.count, _work_of(each.body)) for each in statements if isinstance(each, Loop)]
-    return lambda values: len(statements) + sum(values.get(n, n.detail) * body(values) for n, body in loops)
+    loops = [(each, _work_of(each.body)) for each in statements if isinstance(each, Loop)]
+
+    def work(values: dict[Node, Any]) -> int:
+        total = len(statements)
+        for loop, work_of_a_round in loops:
+            count = max(value_on_the_host(loop.count, values), 0)
+            total += count * work_of_a_round(values | {loop.counter: count})
+        return total
+
+    return work
 
 
 class _Launch:
