@@ -15,10 +15,12 @@ from torchrl_fe.graph.elementary import POLYNOMIALS
 from torchrl_fe.graph.nodes import Buffer, Graph, Node
 from torchrl_fe.graph.operations import INTEGER, REAL, kind_of
 from torchrl_fe.graph.program import Port, Program, Segment
-from torchrl_fe.graph.running import Launch, Run
+from torchrl_fe.graph.running import Launch, Run, laid_out_for
 from torchrl_fe.graph.trees import vector
 
 _EMITTERS = {"torch": "eager", "numba": "llvm", "triton": "triton"}  # for each backend
+# Emitters read these as they are. Torch widens any other type first.
+_READ_IN_PLACE = {torch.float32, torch.int32, torch.int16, torch.int8, torch.uint8}
 
 
 @dataclass(frozen=True)
@@ -53,18 +55,21 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> Any:
         device = arguments[0].device
+        rows = arguments[0].shape[0]
         form = (device, *map(_form, arguments))
         built = self._built.get(form) or self._built.setdefault(form, self._build(arguments, device))
         memory = built.tables.copy()
         values = {}
         for receiver, argument in zip(built.receivers, arguments, strict=True):
-            if isinstance(receiver, Buffer):
-                memory[receiver] = argument.tensor if receiver.width is None else argument.contiguous()
-            elif receiver is not None:
+            if isinstance(receiver, Node):
                 values[receiver] = argument
+            elif receiver is not None and receiver.width is None:
+                memory[receiver] = argument.tensor
+            elif receiver is not None:
+                memory[receiver] = laid_out_for(receiver, argument, rows)
         run = Run(built.program, built.launches, memory, values, device)
         try:
-            return run.results(arguments[0].shape[0])
+            return run.results(rows)
         except Retraced:
             self._built.clear()
             if run.had_effects:
@@ -103,7 +108,8 @@ def _received(graph: Graph, argument: Any, inputs: list[Port]) -> tuple[Buffer |
         parameter = graph.leaf("parameter", kind, None, graph.top, is_uniform=True)
         return parameter, parameter
     width = math.prod(argument.shape[1:])
-    buffer = Buffer(graph, argument.dtype, width)
-    nodes = [graph.leaf("input", kind_of(argument.dtype), None, graph.top) for _ in range(width)]
+    kind = kind_of(argument.dtype)
+    buffer = Buffer(graph, argument.dtype if argument.dtype in _READ_IN_PLACE else kind.value, width)
+    nodes = [graph.leaf("input", kind, None, graph.top) for _ in range(width)]
     inputs += [Port(node, buffer, column) for column, node in enumerate(nodes)]
     return buffer, vector(nodes, tuple(argument.shape[1:]))

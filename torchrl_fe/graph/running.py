@@ -30,6 +30,16 @@ def value_on_the_host(node: Node, values: dict[Node, Any]) -> Any:
     return OPERATIONS[node.op].eager(*operands).item()
 
 
+def laid_out_for(buffer: Buffer, tensor: Tensor, rows: int) -> Tensor:
+    """A batch as a kernel can read it through that buffer. A kernel itself checks no bounds."""
+    if tensor.numel() != rows * (buffer.width or 0):
+        raise ValueError(
+            f"expected {rows} rows of {buffer.width} numbers; got the shape {tuple(tensor.shape)}"
+        )
+    is_ready = tensor.dtype == buffer.dtype and tensor.is_contiguous()
+    return tensor if is_ready else tensor.to(buffer.dtype).contiguous()
+
+
 class Run:
     """One run, with the tensors that stand for the program's buffers and the values of its parameters."""
 
@@ -79,19 +89,18 @@ class Run:
                     self._allocated(batch, rows)
                 self._launches[step](rows, [self._memory[buffer] for buffer in step.buffers], self._values)
             elif isinstance(step, HostCall):
-                self._call(step)
+                self._call(step, rows)
             else:
                 self._loop(step, rows)
 
-    def _call(self, step: HostCall) -> None:
+    def _call(self, step: HostCall, rows: int) -> None:
         if not step.call.is_pure:
             self.had_effects = True
             if self._may_wait:
                 self._raise_any_fault()
         arguments = [None if batch is None else self._memory.pop(batch.buffer) for batch in step.arguments]
         for batch, result in zip(step.results, step.call.function(*arguments), strict=True):
-            is_ready = result.dtype == batch.buffer.dtype and result.is_contiguous()
-            self._memory[batch.buffer] = result if is_ready else result.to(batch.buffer.dtype).contiguous()
+            self._memory[batch.buffer] = laid_out_for(batch.buffer, result, rows)
 
     def _loop(self, step: HostLoop, rows: int) -> None:
         """Only the rows that enter it go round, where finding them costs no wait or saves a whole branch."""
