@@ -12,31 +12,46 @@ from torchrl_fe.graph.nodes import Buffer, Node
 from torchrl_fe.graph.operations import FLAG, OPERATIONS, REAL
 from torchrl_fe.graph.program import Fault, Segment
 from torchrl_fe.graph.running import Launch
-from torchrl_fe.support.devices import constant
 
 
 def emit(segments: Sequence[Segment]) -> list[Launch]:
     """A launch for each segment."""
-    return [partial(_launch, segment) for segment in segments]
+    constants: dict[Node, Tensor] = {}
+    return [partial(_launch, segment, constants) for segment in segments]
 
 
 class _Columns(dict[Node, Tensor]):
     """`[B]` for each node, or `[]` for a uniform one."""
 
-    def __init__(self, values: dict[Node, Any], device: torch.device) -> None:
+    def __init__(self, constants: dict[Node, Tensor], values: dict[Node, Any], device: torch.device) -> None:
+        self._constants = constants
         self._values = values
         self._device = device
 
     def __missing__(self, node: Node) -> Tensor:
-        if node.op == "constant" and node.detail:  # the cache would take -0 for 0
-            return constant(node.detail, self._device, node.kind.value)
-        return torch.full((), self._values.get(node, node.detail), dtype=node.kind.value, device=self._device)
+        if node in self._values:
+            self[node] = self._filled(node, self._values[node])
+            return self[node]
+        if node not in self._constants:
+            self._constants[node] = self._filled(node, node.detail)
+        return self._constants[node]
+
+    def _filled(self, node: Node, value: Any) -> Tensor:
+        """A copy to a GPU would wait for all work before it."""
+        return torch.full((), value, dtype=node.kind.value, device=self._device)
 
 
-def _launch(segment: Segment, rows: int, tensors: Sequence[Tensor], values: dict[Node, Any]) -> None:
+@torch.no_grad()
+def _launch(
+    segment: Segment,
+    constants: dict[Node, Tensor],
+    rows: int,
+    tensors: Sequence[Tensor],
+    values: dict[Node, Any],
+) -> None:
     memory: dict[Buffer, Tensor] = dict(zip(segment.buffers, tensors, strict=True))
     device = tensors[0].device
-    columns = _Columns(values, device)
+    columns = _Columns(constants, values, device)
 
     def column_of(node: Node, buffer: Buffer, column: int) -> Tensor:
         if buffer.width is not None:
