@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchrl_fe.graph.nodes import Block, Buffer, Graph, Node, Operand
@@ -131,8 +130,9 @@ def store(buffer: Buffer, place: Operand, values: Any, mask: Operand = True) -> 
     """Write a row's numbers, as float64, to one place of a record `[places, ..., B]`."""
     graph = buffer.graph
     nodes = [graph.operand(value, REAL) for value in leaves(values)]
-    statement = Store(buffer, graph.operand(place, INTEGER), nodes, graph.mask & mask)
-    graph.blocks[-1].statements.append(statement)
+    if nodes:
+        statement = Store(buffer, graph.operand(place, INTEGER), nodes, graph.mask & mask)
+        graph.blocks[-1].statements.append(statement)
 
 
 def require(holds: Node, witness: Any, explain: Callable[..., None]) -> None:
@@ -164,7 +164,5 @@ def call(
 
 def as_one_row(witness: Any, numbers: Tensor) -> Any:
     """A check's witness with tensors `[1, ...]` in place of its nodes."""
-    remaining = iter(numbers.split(1))
-    return map_parts(
-        lambda part: torch.cat([next(remaining) for _ in leaves(part)]).view(1, *shape_of(part)), witness
-    )
+    places = with_leaves(witness, range(len(numbers)))
+    return map_parts(lambda part: numbers[leaves(part)].view(1, *shape_of(part)), places)

@@ -86,7 +86,7 @@ class Kernel:
         emitter = importlib.import_module(f"torchrl_fe.graph.emitters.{_EMITTERS[backend]}")
         launches = dict(zip(program.segments, emitter.emit(program.segments), strict=True))
         buffers = {buffer for segment in program.segments for buffer in segment.buffers}
-        tables = {buffer: buffer.tensor.to(device) for buffer in buffers if buffer.tensor is not None}
+        tables = {each: each.tensor.to(device).view(-1) for each in buffers if each.tensor is not None}
         return _Built(program, launches, tables, list(receivers))
 
 

@@ -80,6 +80,8 @@ def _launch(
 
 def _store(statement: Store | Fault, tensor: Tensor, columns: _Columns, rows: int) -> None:
     kept = min(rows, tensor.shape[-1])
+    if not kept:
+        return
     mask = columns[statement.mask].expand(rows)[:kept]
     values = torch.stack([columns[node].expand(rows)[:kept] for node in statement.values])
     if isinstance(statement, Fault):
