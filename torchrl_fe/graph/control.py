@@ -60,7 +60,7 @@ class Call:
     function: Callable[..., Sequence[Tensor]]
     arguments: Sequence[Any]
     results: list[Any]
-    is_pure: bool  # if not, it gets every row, each time, and never after a check has failed
+    is_pure: bool  # if not, it gets every row, each time, and on the CPU never after a failed check
 
 
 def repeat(

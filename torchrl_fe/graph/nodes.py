@@ -14,12 +14,16 @@ from torchrl_fe.graph.operations import FLAG, INTEGER, OPERATIONS, REAL, Kind, k
 Operand = Any  # a node, or a Python number
 
 # The operand that leaves the other one as it is. Adding a real 0 does not: it changes -0.
-_NEUTRAL = {
+_NEUTRAL: dict[Kind, dict[str, float]] = {
     REAL: {"mul": 1, "div": 1},
     INTEGER: {"add": 0, "sub": 0, "mul": 1, "quotient": 1, "or": 0, "shift_left": 0, "shift_right": 0},
     FLAG: {"and": True, "or": False, "xor": False},
 }
-_ABSORBING = {REAL: {}, INTEGER: {"mul": 0, "and": 0}, FLAG: {"and": False, "or": True}}
+_ABSORBING: dict[Kind, dict[str, float]] = {
+    REAL: {},
+    INTEGER: {"mul": 0, "and": 0},
+    FLAG: {"and": False, "or": True},
+}
 _COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "ne"}
 
 
@@ -277,7 +281,7 @@ class Graph:
                 operands = first, last = last, first
             if last.op == "constant" and last.detail == _NEUTRAL[last.kind].get(op):
                 return first
-            if last.op == "constant" and last.detail == _ABSORBING[last.kind].get(op):  # type: ignore[attr-defined]
+            if last.op == "constant" and last.detail == _ABSORBING[last.kind].get(op):
                 return last
             if first is last and op == "ne" and last.kind is INTEGER:
                 return self.constant(False)

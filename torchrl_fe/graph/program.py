@@ -297,5 +297,5 @@ def _needed(statements: list[Any], results: list[Node]) -> set[Any]:
         item = waiting.pop()
         if item not in live:
             live.add(item)
-            waiting += needs[item] if item in needs else item.operands
+            waiting += item.operands if isinstance(item, Node) and item not in needs else needs[item]
     return live

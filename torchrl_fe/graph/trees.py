@@ -50,8 +50,8 @@ def graph_of(tree: Any) -> Graph:
     return next(leaf.graph for leaf in leaves(tree) if isinstance(leaf, Node))
 
 
-def where(condition: Node, chosen: Tree, otherwise: Tree) -> Tree:
-    """One of two nests of the same form."""
+def where(condition: Node, chosen: Any, otherwise: Any) -> Any:
+    """One of two nests of the same form. Either may hold numbers in place of nodes."""
     pairs = zip(leaves(chosen), leaves(otherwise), strict=True)
     return with_leaves(chosen, [condition.graph.operand(one).where(condition, other) for one, other in pairs])
 
