@@ -7,6 +7,7 @@ from unittest.mock import patch
 import torch
 
 from pretend_cuda.ledger import LEDGER, is_on_the_gpu, tensors_in
+from torchrl_fe.graph.emitters import llvm
 from torchrl_fe.kernels import cpu
 
 _MODULES = ("accumulation", "backups", "curving", "location", "neighbours", "stages", "weighing")
@@ -29,8 +30,21 @@ def _filled(results, compute):
     return results
 
 
+def _with_results_from_llvm(emit):
+    def both(checked, computing):
+        def launch(*arguments):
+            checked(*arguments)
+            with torch._C.DisableTorchFunction():
+                computing(*arguments)
+
+        return launch
+
+    return lambda segments: list(map(both, emit(segments), llvm.emit(segments)))
+
+
 @contextmanager
 def stand_ins():
+    emitter = importlib.import_module("torchrl_fe.graph.emitters.triton")
     cuda = importlib.import_module("torchrl_fe.kernels.cuda")
 
     def standing_in(name):
@@ -51,5 +65,8 @@ def stand_ins():
             stack.enter_context(patch(f"{cuda.__name__}.{module}.launch", _launch))
         stack.enter_context(
             patch.multiple(cuda, Index=Index, **{name: standing_in(name) for name in _FUNCTIONS})
+        )
+        stack.enter_context(
+            patch.multiple(emitter, launch=_launch, emit=_with_results_from_llvm(emitter.emit))
         )
         yield
