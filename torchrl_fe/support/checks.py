@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchrl_fe.support.tracing import current_tracer
+
 Device = torch.device | str | None
 _PLAIN_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -27,6 +29,8 @@ def as_tensor(name: str, value: Any, device: Device = None) -> Tensor:
     """A detached tensor of the same type. Lists go through NumPy, so their floats become float64."""
     if type(value) is np.ndarray and value.dtype in _PLAIN_TYPES and value.flags.carray:
         value = torch.from_numpy(value)  # what a control loop passes, so it skips the slower checks below
+    if not isinstance(value, Tensor) and (tracer := current_tracer.get()) is not None:
+        value = tracer.as_tensor(value)
     if not isinstance(value, Tensor):
         _refuse_masked(name, value)
         try:
@@ -62,6 +66,9 @@ def as_floats(name: str, value: Any, device: Device = None) -> Tensor:
 
 def require_finite(name: str, tensor: Tensor) -> None:
     """Raise, naming the first row that holds NaN or infinity."""
+    if (tracer := current_tracer.get()) is not None and tracer.is_traced(tensor):
+        tracer.exclude(~tensor.isfinite())
+        return
     # The sum is one fast pass. It can overflow, so only the search below is proof.
     if math.isfinite(tensor.sum()):
         return

@@ -1,7 +1,7 @@
 """What code that may be traced into a graph needs to know of that."""
 
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -9,8 +9,14 @@ from torch import Tensor
 class Tracer(Protocol):
     """Follows a function of a batch, to learn what it does to one row."""
 
+    def is_traced(self, value: Any) -> bool:
+        """Whether it is a tensor that depends on the function's arguments."""
+
     def exclude(self, mask: Tensor) -> None:
         """Note that the graph does not hold for the rows in which `mask` `[B, ...]` has an entry set."""
+
+    def as_tensor(self, value: Any) -> Any:
+        """The tensor that a traced NumPy array, or a list that holds some, stands for. Anything else is kept."""
 
 
 current_tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)

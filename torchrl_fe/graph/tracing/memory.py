@@ -1,0 +1,87 @@
+"""What is known of the memory of tensors: a code for each entry that depends on the arguments.
+
+A code holds the number of a node, and a bit for each row of the batch that went into it. So the rows share their
+nodes, yet each has symbols of its own. Codes shadow storages, so views and writes in place need no rules.
+"""
+
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_fe.graph.tracing.refusals import Untraceable
+
+Codes = Any  # a NumPy array of int64
+
+TAG_BITS = 4
+ROW_BITS = 0b0111
+IS_NODE = 0b1000
+PLAIN = 0  # the entry is a constant, which the tensor itself holds
+STALE = -1 << TAG_BITS  # an earlier call wrote it
+UNKNOWN = -2 << TAG_BITS  # it is a by-product that its rule does not compute
+
+
+class _Shadow(NamedTuple):
+    codes: Codes
+    dtype: torch.dtype
+
+
+class Memory:
+    """The shadows of the storages that are still alive."""
+
+    def __init__(self) -> None:
+        self._shadows: WeakKeyDictionary[Any, _Shadow] = WeakKeyDictionary()
+        self._lent: WeakSet[Any] = WeakSet()
+
+    def __bool__(self) -> bool:
+        return bool(self._shadows)
+
+    def is_shadowed(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._shadows
+
+    def is_stale(self, tensor: Tensor) -> bool:
+        shadow = self._shadows.get(tensor.untyped_storage())
+        return shadow is not None and shadow.dtype == tensor.dtype and STALE in _view(shadow, tensor)
+
+    def read(self, tensor: Tensor) -> Codes | None:
+        """A view of its codes, or None if all its entries are plain."""
+        shadow = self._shadows.get(tensor.untyped_storage())
+        if shadow is None:
+            return None
+        codes = _view(shadow, tensor)
+        return codes if np.count_nonzero(codes) else None
+
+    def write(self, tensor: Tensor, codes: Codes | int) -> None:
+        storage = tensor.untyped_storage()
+        size = storage.nbytes() // tensor.element_size()
+        shadow = self._shadows.get(storage)
+        if shadow is None or len(shadow.codes) < size:
+            grown = np.zeros(size, np.int64)
+            if shadow is not None:
+                grown[: len(shadow.codes)] = shadow.codes
+            shadow = self._shadows[storage] = _Shadow(grown, tensor.dtype)
+        _view(shadow, tensor)[...] = codes
+
+    def lend(self, tensor: Tensor) -> None:
+        """Note that something reads its storage unseen, from now on."""
+        self._lent.add(tensor.untyped_storage())
+
+    def require_writable(self, tensor: Tensor) -> None:
+        if tensor.untyped_storage() in self._lent:
+            raise Untraceable("writes to a tensor after using it as a table or a NumPy array")
+
+    def age(self) -> None:
+        """End a call. Whatever it wrote becomes stale."""
+        for shadow in self._shadows.values():
+            shadow.codes[shadow.codes != PLAIN] = STALE
+
+
+def _view(shadow: _Shadow, tensor: Tensor) -> Codes:
+    if tensor.dtype != shadow.dtype:
+        raise Untraceable("views a tensor as another type")
+    if not tensor.numel():
+        return np.zeros(tensor.shape, np.int64)
+    strides = [8 * stride for stride in tensor.stride()]
+    return np.ndarray(tensor.shape, np.int64, shadow.codes, 8 * int(tensor.storage_offset()), strides)
