@@ -15,6 +15,7 @@ from torchrl_fe.kernels import reference
 from torchrl_fe.kernels.rows import MOST_AXES, MOVE_BITS, Grid, code_unit
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count
+from torchrl_fe.support.tracing import current_tracer
 
 MOST_VERTICES = 2**31 - 1
 _ON_A_VERTEX = 1e-6  # cells
@@ -155,6 +156,8 @@ class KuhnMesh(Mesh):
         return kernels.select(self.backend, self.device).locate(self.grid, self._straightened(points), dtype)
 
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        if current_tracer.get() is not None:
+            return reference.corners_of_points(self.grid, self._straightened(points), self.moves)
         return kernels.select(self.backend, self.device).corners(*self.locate(points), self.moves)
 
     @property

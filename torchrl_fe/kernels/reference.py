@@ -63,21 +63,37 @@ def spatial_order(points: Tensor, metric: Metric) -> Tensor:
     return torch.arange(len(points), device=points.device)
 
 
+def _cells_of(grid: Grid, points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each point's cell, whether that ends at a seam, its falling fractions and their axes. All are `[B, d]`."""
+    (low, density), (cells, vertices, _) = grid
+    wraps = cells == vertices
+    position = (points - low) * density
+    position = (position - cells * (position / cells).floor()).where(wraps, position)
+    position = position.clamp(min=0).minimum(cells)
+    cell = position.long().clamp(torch.zeros_like(cells), cells - 1)
+    # The simplex is the one that takes the axes in order of falling fraction.
+    return cell, (cell == cells - 1) & wraps, *(position - cell).sort(descending=True, stable=True)
+
+
 def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The first corner `[B]` and the codes `[B, d]` of each point's simplex.
 
     Periodic axes wrap, and on the others a point outside the box counts as the nearest one inside.
     """
-    (low, density), (cells, vertices, strides) = grid
-    position = (points - low) * density
-    position = (position - cells * (position / cells).floor()).where(cells == vertices, position)
-    position = position.clamp(min=0).minimum(cells)
-    cell = position.long().minimum(cells - 1)
-    # The simplex is the one that takes the axes in order of falling fraction.
-    fractions, axes = (position - cell).sort(descending=True, stable=True)
-    moves = axes + len(cells) * (cell + 1 == vertices).gather(1, axes)
+    cell, is_at_a_seam, fractions, axes = _cells_of(grid, points)
+    moves = axes + cell.shape[1] * is_at_a_seam.gather(1, axes)
     codes = (fractions * code_unit(dtype) + 0.5).long() << MOVE_BITS | moves
-    return (cell * strides).sum(1).int(), codes.to(dtype)
+    return (cell * grid.counts[2]).sum(1).int(), codes.to(dtype)
+
+
+def corners_of_points(grid: Grid, points: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
+    """`corners` of `locate`, without the codes between them, which would double a traced graph."""
+    cell, is_at_a_seam, fractions, axes = _cells_of(grid, points)
+    strides, over_seams = moves.chunk(2)
+    first = (cell * strides).sum(1, keepdim=True)
+    vertices = torch.cat([first, over_seams.where(is_at_a_seam, strides).gather(1, axes)], 1).cumsum(1)
+    pad = torch.nn.functional.pad
+    return vertices, pad(fractions, (1, 0), value=1) - pad(fractions, (0, 1))
 
 
 def corners(first: Tensor, codes: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:

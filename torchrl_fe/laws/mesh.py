@@ -64,7 +64,7 @@ def corners_in_time(mesh: Mesh, states: Tensor, t: Time, horizon: float | None, 
         return Corners(vertices, weights)
     times = torch.as_tensor(t, dtype=torch.float64, device=states.device).reshape(-1, 1)
     to_go = (steps * (1 - times / horizon)).clamp(0, steps)
-    layer = to_go.long().clamp(max=steps - 1)
+    layer = to_go.long().clamp(0, steps - 1)
     fewer = vertices + layer * mesh.size
     more = weights * (to_go - layer)
     return Corners(torch.cat([fewer, fewer + mesh.size], 1), torch.cat([weights - more, more], 1))

@@ -2,17 +2,18 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.graph.kernel import Kernel
+from torchrl_fe.graph.kernel import Kernel, Whole
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import REAL
 from torchrl_fe.graph.tracing.refusals import VARIES, Untraceable, raised
-from torchrl_fe.graph.tracing.replay import Trace
+from torchrl_fe.graph.tracing.replay import Recipe, Trace
 from torchrl_fe.graph.trees import leaves, with_leaves
 
 _CPU = torch.device("cpu")
@@ -32,27 +33,34 @@ _INEXACT |= {"tanh", "erf", "pow", "atan2"}
 
 def require_agreement(trace: Trace, function: Callable[..., Sequence[Any]], examples: list[Tensor]) -> None:
     """Raise unless the two agree on every row that is not excluded, as far as rounding lets one tell."""
-    expected = _eager_results(trace, function, examples)
+    recipe = trace.recipe
+    expected = _eager_results(recipe, function, examples)
     elsewhere = [table for table in trace.tables if not table.is_cpu]
     device = elsewhere[0].device if sum(map(Tensor.numel, elsewhere)) > _MOST_COPIED_ENTRIES else _CPU
     given = [example.to(device) for example in examples]
-    results, excluded = Kernel(lambda *arguments: trace.applied(arguments))(*given)
+    tables = [Whole(table.to(device)) for table in trace.tables]
+    results, excluded = _kernel(recipe)(*given, *tables)
     found = _side_by_side(results)
-    is_single = trace.has_float32 or any(part.dtype == torch.float32 for part in trace.results)
-    rounding = _SINGLE_ROUNDING if is_single else _DOUBLE_ROUNDING
     with np.errstate(all="ignore"):
-        differs = ~_agree(trace, found, expected, rounding) & ~excluded.cpu().numpy()[:, None]
+        differs = ~_agree(recipe, found, expected) & ~excluded.cpu().numpy()[:, None]
         rows = differs.any(1).nonzero()[0]
         if not len(rows):
             return
         rows = rows[:: -(-len(rows) // _MOST_DOUBTFUL_ROWS)]
-        samples = _disturbed_results(trace, [each[torch.from_numpy(rows).to(device)] for each in given])
+        samples = _disturbed_results(recipe, [each[torch.from_numpy(rows).to(device)] for each in given], tables)
         spread = _distance(samples, found[rows]).max(0)
         if (differs[rows] & (_distance(found[rows], expected[rows]) > _ROUNDINGS * spread)).any():
             raise Untraceable("gives other results than its trace")
 
 
-def _eager_results(trace: Trace, function: Callable[..., Sequence[Any]], examples: list[Tensor]) -> Any:
+@lru_cache(maxsize=128)
+def _kernel(recipe: Recipe) -> Kernel:
+    """The tables are arguments, so that the cache keeps none of them alive."""
+    count = len(recipe.arguments)
+    return Kernel(lambda *given: recipe.applied(given[:count], given[count:]))
+
+
+def _eager_results(recipe: Recipe, function: Callable[..., Sequence[Any]], examples: list[Tensor]) -> Any:
     try:
         returned = function(*[each.clone(memory_format=torch.contiguous_format) for each in examples])
         results = [
@@ -60,7 +68,7 @@ def _eager_results(trace: Trace, function: Callable[..., Sequence[Any]], example
         ]
     except Exception as error:
         raise raised(error) from error
-    forms = [((len(examples[0]), *part.shape), part.dtype) for part in trace.results]
+    forms = [((len(examples[0]), *part.shape), part.dtype) for part in recipe.results]
     if [(result.shape, result.dtype) for result in results] != forms:
         raise Untraceable(VARIES)
     return _side_by_side(results)
@@ -79,14 +87,16 @@ def _distance(first: Any, second: Any) -> Any:
     return np.where(is_same, 0.0, np.where(np.isnan(gaps), np.inf, gaps))
 
 
-def _agree(trace: Trace, found: Any, expected: Any, rounding: float) -> Any:
-    is_real = np.array([part.dtype.is_floating_point for part in trace.results for _ in part.numbers], bool)
+def _agree(recipe: Recipe, found: Any, expected: Any) -> Any:
+    is_single = any(each.op == "single" for each in recipe.instructions)
+    rounding = _SINGLE_ROUNDING if is_single else _DOUBLE_ROUNDING
+    is_real = np.array([part.dtype.is_floating_point for part in recipe.results for _ in part.numbers], bool)
     sizes = np.where(np.isfinite(expected) & is_real, np.abs(expected), 0.0)
     near_zero = _ROUNDINGS * rounding * np.minimum(sizes.max(0), 1.0)
     return _distance(found, expected) <= _RELATIVE_TOLERANCES[rounding] * sizes + near_zero
 
 
-def _disturbed_results(trace: Trace, rows: list[Tensor]) -> Any:
+def _disturbed_results(recipe: Recipe, rows: list[Tensor], tables: list[Whole]) -> Any:
     """`[samples, B, n]`. They spread widely where terms cancel, and on a jump."""
 
     def disturbed(noise: Any, *arguments: Any) -> Any:
@@ -101,13 +111,13 @@ def _disturbed_results(trace: Trace, rows: list[Tensor]) -> Any:
             return shaken(node, _SINGLE_ROUNDING if op == "single" else _DOUBLE_ROUNDING)
 
         given = []
-        for part, argument in zip(trace.arguments, arguments, strict=True):
+        for part, argument in zip(recipe.arguments, arguments, strict=False):
             rounding = _SINGLE_ROUNDING if part.dtype == torch.float32 else _DOUBLE_ROUNDING
             given.append(with_leaves(argument, [shaken(node, rounding) for node in leaves(argument)]))
-        return trace.applied(given, disturb)[0]
+        return recipe.applied(given, arguments[len(rows) :], disturb)[0]
 
     count = len(rows[0])
     noise = np.random.default_rng(0).uniform(-_ROUNDINGS, _ROUNDINGS, (_SAMPLES * count, _NOISE_COLUMNS))
     repeated = [torch.cat([each] * _SAMPLES) for each in rows]
-    results = Kernel(disturbed, "torch")(torch.from_numpy(noise).to(rows[0].device), *repeated)
+    results = Kernel(disturbed, "torch")(torch.from_numpy(noise).to(rows[0].device), *repeated, *tables)
     return _side_by_side(results).reshape(_SAMPLES, count, -1)

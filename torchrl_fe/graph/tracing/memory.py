@@ -4,8 +4,9 @@ A code holds the number of a node, and a bit for each row of the batch that went
 nodes, yet each has symbols of its own. Codes shadow storages, so views and writes in place need no rules.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet, ref
 
 import numpy as np
 import torch
@@ -24,45 +25,52 @@ UNKNOWN = -2 << TAG_BITS  # it is a by-product that its rule does not compute
 
 
 class _Shadow(NamedTuple):
-    codes: Codes
+    codes: Codes  # flat
     dtype: torch.dtype
+    storage: ref  # whose end removes the shadow
 
 
 class Memory:
     """The shadows of the storages that are still alive."""
 
     def __init__(self) -> None:
-        self._shadows: WeakKeyDictionary[Any, _Shadow] = WeakKeyDictionary()
+        self._shadows: dict[int, _Shadow] = {}  # by the identity of the storage
         self._lent: WeakSet[Any] = WeakSet()
 
     def __bool__(self) -> bool:
         return bool(self._shadows)
 
     def is_shadowed(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._shadows
+        return id(tensor.untyped_storage()) in self._shadows
 
     def is_stale(self, tensor: Tensor) -> bool:
-        shadow = self._shadows.get(tensor.untyped_storage())
+        shadow = self._shadows.get(id(tensor.untyped_storage()))
         return shadow is not None and shadow.dtype == tensor.dtype and STALE in _view(shadow, tensor)
 
     def read(self, tensor: Tensor) -> Codes | None:
-        """A view of its codes, or None if all its entries are plain."""
-        shadow = self._shadows.get(tensor.untyped_storage())
-        if shadow is None:
-            return None
-        codes = _view(shadow, tensor)
-        return codes if np.count_nonzero(codes) else None
+        """A view of its codes, or None if its storage has no shadow."""
+        shadow = self._shadows.get(id(tensor.untyped_storage()))
+        return None if shadow is None else _view(shadow, tensor)
 
-    def write(self, tensor: Tensor, codes: Codes | int) -> None:
+    def write(self, tensor: Tensor, codes: Codes) -> None:
+        """Codes in the tensor's shape, or one code for all its entries."""
         storage = tensor.untyped_storage()
         size = storage.nbytes() // tensor.element_size()
-        shadow = self._shadows.get(storage)
+        shadow = self._shadows.get(id(storage))
+        if codes.size == size and tensor.is_contiguous():
+            self._attach(storage, codes.flatten(), tensor.dtype)
+            return
         if shadow is None or len(shadow.codes) < size:
             grown = np.zeros(size, np.int64)
             if shadow is not None:
                 grown[: len(shadow.codes)] = shadow.codes
-            shadow = self._shadows[storage] = _Shadow(grown, tensor.dtype)
+            shadow = self._attach(storage, grown, tensor.dtype)
         _view(shadow, tensor)[...] = codes
+
+    def _attach(self, storage: Any, codes: Codes, dtype: torch.dtype) -> _Shadow:
+        key = id(storage)
+        shadow = self._shadows[key] = _Shadow(codes, dtype, ref(storage, partial(self._shadows.pop, key)))
+        return shadow
 
     def lend(self, tensor: Tensor) -> None:
         """Note that something reads its storage unseen, from now on."""
@@ -74,14 +82,17 @@ class Memory:
 
     def age(self) -> None:
         """End a call. Whatever it wrote becomes stale."""
-        for shadow in self._shadows.values():
+        for shadow in list(self._shadows.values()):
             shadow.codes[shadow.codes != PLAIN] = STALE
 
 
 def _view(shadow: _Shadow, tensor: Tensor) -> Codes:
-    if tensor.dtype != shadow.dtype:
+    if tensor.dtype is not shadow.dtype:
         raise Untraceable("views a tensor as another type")
-    if not tensor.numel():
+    size = tensor.numel()
+    if size == len(shadow.codes) and tensor.is_contiguous():
+        return shadow.codes.reshape(tensor.shape)
+    if not size:
         return np.zeros(tensor.shape, np.int64)
     strides = [8 * stride for stride in tensor.stride()]
     return np.ndarray(tensor.shape, np.int64, shadow.codes, 8 * int(tensor.storage_offset()), strides)

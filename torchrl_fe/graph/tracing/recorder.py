@@ -48,6 +48,7 @@ _REFUSED_METHODS = {
         "hands the memory of a tensor to other code",
     ),
 }
+_SEQUENCES = (list, tuple)
 _PLACE_OF_THE_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 
 
@@ -56,7 +57,7 @@ def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += _tensors_in(value)
     return found
 
@@ -210,15 +211,18 @@ class Recorder:
             raise Untraceable(RANDOM)
         if operator.name == "set":
             raise no_rule("aten.set_")
-        inputs = {name: value for name, value in options.items() if name not in operator.outs}
-        written = _tensors_in([*arguments[: operator.is_in_place], *map(options.get, operator.outs)])
+        inputs = options
+        written = _tensors_in(arguments[:1]) if operator.is_in_place else []
+        if operator.outs:
+            inputs = {name: value for name, value in options.items() if name not in operator.outs}
+            written = _tensors_in(map(options.get, operator.outs))
         read = _tensors_in([*arguments[operator.name in _IGNORING_THE_FIRST :], *inputs.values()])
         for tensor in written:
             memory.require_writable(tensor)
-        if not any(map(self._symbols.is_traced, read)):
+        if not any(map(memory.is_shadowed, read)):
             result = operator.run(*arguments, **options)
             for tensor in filter(memory.is_shadowed, written):
-                memory.write(tensor, PLAIN)
+                memory.write(tensor, np.array(PLAIN))
             return result
 
         rule = RULES.get(operator.name)
@@ -258,7 +262,9 @@ class Recorder:
         found = found if isinstance(found, list) else [found]
         for place, output in enumerate(outputs):
             codes = found[place] if place < len(found) else UNKNOWN
-            if not isinstance(codes, int):
+            if isinstance(codes, int):
+                codes = np.full(output.shape, codes)
+            else:
                 codes = codes.reshape(output.shape)
                 if output.dtype in NARROW or (not place and output.dtype != step.dtype):
                     codes = self._symbols.cast(codes, output.dtype)

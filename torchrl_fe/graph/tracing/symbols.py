@@ -1,7 +1,9 @@
 """What rules work with: the codes of tensors, and ways to apply a function of nodes to them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from torchrl_fe.graph.tracing.memory import IS_NODE, PLAIN, ROW_BITS, STALE, TAG
 from torchrl_fe.graph.tracing.refusals import MOST_OPERATIONS, TOO_LARGE, KeepsState, Untraceable
 from torchrl_fe.graph.tracing.row_graph import RowGraph
 from torchrl_fe.graph.tracing.tables import Table, Tables
+
+Memo = dict[tuple[int, ...], int]  # the code that a function gave for the nodes with these numbers
 
 MOST_ENTRIES = 8 * MOST_OPERATIONS  # of a tensor that is walked; it has up to three rows
 
@@ -29,15 +33,21 @@ def require_few(entries: int) -> None:
 
 
 class Symbols:
-    """The graph, the memory and the tables of one trace."""
+    """The graph, the memory and the tables of one trace.
+
+    Attributes:
+        memos: by whatever fully describes a function. They spare later trials the work of the first.
+    """
 
     def __init__(self) -> None:
         self.graph = RowGraph()
         self.memory = Memory()
         self.tables = Tables()
+        self.memos: defaultdict[Any, Memo] = defaultdict(dict)
 
     def is_traced(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and self.memory.read(value) is not None
+        codes = self.memory.read(value) if isinstance(value, Tensor) else None
+        return codes is not None and bool(np.count_nonzero(codes))
 
     def table(self, tensor: Tensor) -> Table:
         self.memory.lend(tensor)
@@ -51,7 +61,7 @@ class Symbols:
         codes = self.memory.read(value)
         if codes is None:
             return self._constants(value, dtype or value.dtype)
-        if dtype not in (None, value.dtype):
+        if dtype is not None and dtype is not value.dtype:
             codes = self.cast(codes, dtype)
         if np.count_nonzero(codes) == codes.size:
             return codes
@@ -71,8 +81,8 @@ class Symbols:
 
     def _constants(self, tensor: Tensor, dtype: torch.dtype) -> Codes:
         require_few(tensor.numel())
+        values = tensor.tolist() if tensor.ndim == 1 else tensor.reshape(-1).tolist()
         number = self.graph.number
-        values = tensor.to(dtype).reshape(-1).tolist()
         return np.array([code_of(number(value, dtype)) for value in values], np.int64).reshape(tensor.shape)
 
     def wholes(self, numbers: Any) -> Codes:
@@ -82,9 +92,13 @@ class Symbols:
         return np.array(codes, np.int64).reshape(np.shape(numbers))
 
     def cast(self, codes: Codes, dtype: torch.dtype) -> Codes:
+        """Those that are not of nodes stay as they are."""
+        converted = partial(self.graph.cast, dtype=dtype)
+        if codes.size and codes.min() > PLAIN:
+            return self.each(converted, codes, memo=self.memos[dtype])
         codes = np.array(codes)
         is_node = codes > PLAIN
-        codes[is_node] = self.each(lambda node: self.graph.cast(node, dtype), codes[is_node])
+        codes[is_node] = self.each(converted, codes[is_node])
         return codes
 
     def nodes(self, numbers: Sequence[int]) -> list[Node]:
@@ -95,17 +109,22 @@ class Symbols:
             raise Untraceable("uses a by-product of an operation, which has no rule")
         return [self.graph.nodes[number] for number in numbers]
 
-    def each(self, function: Callable[..., Node], *operands: Codes) -> Codes:
+    def each(self, function: Callable[..., Node], *operands: Codes, memo: Memo | None = None) -> Codes:
         """A function of one entry of each operand. They are broadcast."""
-        tags = operands[0]
-        for operand in operands[1:]:
-            tags = tags | operand
-        require_few(tags.size)
-        keys = list(zip(*[_numbers(operand, tags) for operand in operands], strict=True))
-        found = {key: code_of(function(*self.nodes(key))) for key in dict.fromkeys(keys)}
-        return np.asarray(
-            np.array([found[key] for key in keys], np.int64).reshape(tags.shape) | tags & ROW_BITS
-        )
+        memo = {} if memo is None else memo
+        entries = np.broadcast(*operands)
+        require_few(entries.size)
+        found = []
+        for codes in zip(*[_flat(operand, entries.shape) for operand in operands], strict=True):
+            rows = 0
+            numbers: tuple[int, ...] = ()
+            for code in codes:
+                rows |= code
+                numbers += (code >> TAG_BITS,)
+            if numbers not in memo:
+                memo[numbers] = code_of(function(*self.nodes(numbers)))
+            found.append(memo[numbers] | rows & ROW_BITS)
+        return np.array(found, np.int64).reshape(entries.shape)
 
     def along(self, function: Callable[..., Iterable[Any]], *operands: Codes) -> Codes:
         """`[..., n]`: a function from a list of nodes for the last axis of each operand, to n nodes."""
@@ -129,7 +148,9 @@ class Symbols:
         )
 
 
-def _numbers(operand: Codes, like: Codes) -> list[int]:
-    if not operand.ndim:
-        return [int(operand) >> TAG_BITS] * like.size
-    return np.right_shift(operand, TAG_BITS, np.empty(like.shape, np.int64)).ravel().tolist()
+def _flat(codes: Codes, shape: tuple[int, ...]) -> list[int]:
+    if codes.shape == shape:
+        return codes.ravel().tolist()
+    spread = np.empty(shape, np.int64)  # which is quicker than np.broadcast_to
+    spread[...] = codes
+    return spread.ravel().tolist()

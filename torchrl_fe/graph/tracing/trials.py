@@ -6,7 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,11 +29,6 @@ _FIRST_ROWS = slice(0, 2)
 _OTHER_ROWS = slice(2, 5)
 
 
-class _Outcome(NamedTuple):
-    results: list[Part]
-    requirements: list[int]  # the numbers of those flags
-
-
 def trace(function: Function, examples: Sequence[Tensor]) -> Trace:
     """What a function of batches does to one row.
 
@@ -51,8 +46,9 @@ def trace(function: Function, examples: Sequence[Tensor]) -> Trace:
     graph = symbols.graph
     arguments = [_argument(symbols, example) for example in rows]
 
-    def trial(chosen: slice) -> _Outcome:
-        return _trial(symbols, function, arguments, [example[chosen] for example in rows])
+    def trial(chosen: slice) -> tuple[list[Part], int]:
+        results = _trial(symbols, function, arguments, [example[chosen] for example in rows])
+        return results, len(graph.requirements)
 
     generators = _state_of_generators()
     outcomes = [trial(_FIRST_ROWS), trial(_OTHER_ROWS)]
@@ -63,7 +59,7 @@ def trace(function: Function, examples: Sequence[Tensor]) -> Trace:
     if any(outcome != outcomes[0] for outcome in outcomes):
         raise Untraceable(VARIES)
     excluded = ~reduce(operator.and_, graph.requirements, graph.constant(True))
-    found = Trace(graph.nodes, arguments, outcomes[0].results, excluded)
+    found = Trace(graph.nodes, arguments, outcomes[0][0], excluded)
     require_agreement(found, function, rows)
     return found
 
@@ -93,17 +89,15 @@ def _state_of_generators() -> tuple[Any, ...]:
     return random.getstate(), state["has_gauss"], *(np.asarray(each).tobytes() for each in words)
 
 
-def _trial(symbols: Symbols, function: Function, arguments: list[Part], rows: list[Tensor]) -> _Outcome:
+def _trial(symbols: Symbols, function: Function, arguments: list[Part], rows: list[Tensor]) -> list[Part]:
     count = len(rows[0])
     symbols.memory.age()
     symbols.tables.begin_call()
-    symbols.graph.requirements.clear()
     copies = [each.clone(memory_format=torch.contiguous_format) for each in rows]
     tags = (IS_NODE | 1 << np.arange(count))[:, None]
     for part, copy in zip(arguments, copies, strict=True):
         symbols.memory.write(copy, (np.array(part.numbers, np.int64) << TAG_BITS | tags).reshape(copy.shape))
-    results = [_result(symbols, result, count) for result in Recorder(symbols).run(function, copies)]
-    return _Outcome(results, [flag.number for flag in symbols.graph.requirements])
+    return [_result(symbols, result, count) for result in Recorder(symbols).run(function, copies)]
 
 
 def _result(symbols: Symbols, result: Any, count: int) -> Part:

@@ -17,13 +17,14 @@ from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import kind_of
 from torchrl_fe.graph.tracing.memory import Codes
 from torchrl_fe.graph.tracing.refusals import SHAPED_BY_DATA, Untraceable, no_rule
-from torchrl_fe.graph.tracing.row_graph import row_graph_of
+from torchrl_fe.graph.tracing.row_graph import known, row_graph_of
 from torchrl_fe.graph.tracing.rules.formulas import choose
 from torchrl_fe.graph.tracing.rules.reductions import dot, total
 from torchrl_fe.graph.tracing.rules.step import Rule, Step
 from torchrl_fe.graph.tracing.symbols import Symbols, require_few
 
 _SIGN_BIT = -(2**63)
+_MOST_NESTED_CHOICES = 64
 _MASKS = (torch.bool, torch.uint8)
 _COMBINATIONS: dict[str | None, Callable[[Node, Node], Node] | None] = {
     None: None,
@@ -110,13 +111,13 @@ def _selecting(symbols: Symbols, x: Tensor, dim: int, index: Tensor, wraps: bool
 def _offsets(symbols: Symbols, coordinates: list[Coordinate], strides: Sequence[int]) -> Codes:
     """The sum of the coordinates times their strides."""
     pairs = list(zip(coordinates, strides, strict=True))
-    terms = [
-        symbols.each(operator.mul, each.places, symbols.wholes(stride))
-        for each, stride in pairs
-        if each.is_traced
-    ]
+    steps = [symbols.graph.whole(stride) for each, stride in pairs if each.is_traced]
     fixed = sum(each.places * stride for each, stride in pairs if not each.is_traced)
-    return symbols.each(lambda *nodes: total(nodes), *terms, symbols.wholes(fixed))
+
+    def offset(start: Node, *places: Node) -> Node:
+        return total([place * step for place, step in zip(places, steps, strict=True)]) + start
+
+    return symbols.each(offset, symbols.wholes(fixed), *[each.places for each in coordinates if each.is_traced])
 
 
 class _Candidates(NamedTuple):
@@ -136,10 +137,26 @@ def _candidates(symbols: Symbols, shape: Sequence[int], coordinates: list[Coordi
     return _Candidates(places, _offsets(symbols, [coordinates[axis] for axis in traced], strides))
 
 
+def _pushed_through(choice: Node, candidates: list[Node], found: dict[Node, Node | None]) -> Node | None:
+    """If it is a nest of choices among constants, as from `argmax` or `sort`: the same nest of candidates."""
+    if choice not in found:
+        found[choice] = None
+        if known(choice) in range(len(candidates)):
+            found[choice] = candidates[choice.detail]
+        elif choice.op == "where" and len(found) < _MOST_NESTED_CHOICES:
+            condition, *branches = choice.operands
+            first, second = (_pushed_through(branch, candidates, found) for branch in branches)
+            if first is not None and second is not None:
+                found[choice] = first.where(condition, second)
+    return found[choice]
+
+
 def _chosen(choice: list[Node], candidates: list[Node]) -> list[Node]:
-    found = candidates[0]
-    for place, candidate in enumerate(candidates[1:], 1):
-        found = candidate.where(choice[0] == place, found)
+    found = _pushed_through(choice[0], candidates, {})
+    if found is None:
+        found = candidates[0]
+        for place, candidate in enumerate(candidates[1:], 1):
+            found = candidate.where(choice[0] == place, found)
     return [found]
 
 
@@ -247,10 +264,7 @@ def _embedding_bag(
     is_even = not symbols.is_traced(offsets) and offsets.tolist() == [size * n for n in range(len(offsets))]
     if mode > 1 or padding >= 0 or not is_even or size * bags != len(index) or symbols.is_traced(table):
         raise no_rule("aten.embedding_bag with these options")
-    if not symbols.is_traced(index):
-        found = symbols.codes(table[index])
-    else:
-        found = _embedding(step, table, index)
+    found = _embedding(step, table, index) if symbols.is_traced(index) else symbols.codes(table[index])
     shares = (
         symbols.codes(1 / size if mode else 1.0, step.dtype) if weights is None else symbols.codes(weights)
     )

@@ -148,20 +148,20 @@ def _applied(step: Step, formula: Formula, dtype: torch.dtype, *arguments: Any, 
     """The formula on each entry, with its numbers in that type."""
     symbols = step.symbols
     graph = symbols.graph
+    operands = [symbols.codes(each, dtype) for each in arguments if isinstance(each, Tensor)]
+    fixed = [Tensor if isinstance(each, Tensor) else each for each in arguments]
 
-    def fixed(value: Any) -> Any:
+    def as_node(value: Any) -> Any:
         return graph.number(value, dtype) if isinstance(value, int | float) else value
 
-    given = [fixed(argument) for argument in arguments]
-    options = {name: fixed(value) for name, value in options.items()}
-    places = [place for place, argument in enumerate(arguments) if isinstance(argument, Tensor)]
-
     def on_entries(*nodes: Node) -> Node:
-        for place, node in zip(places, nodes, strict=True):
-            given[place] = node
-        return graph.cast(formula(*given, **options), step.dtype)
+        remaining = iter(nodes)
+        given = [next(remaining) if each is Tensor else as_node(each) for each in fixed]
+        named = {name: as_node(value) for name, value in options.items()}
+        return graph.cast(formula(*given, **named), step.dtype)
 
-    return symbols.each(on_entries, *[symbols.codes(arguments[place], dtype) for place in places])
+    memo = symbols.memos[formula, dtype, step.dtype, repr((fixed, options))]  # 0.0 would equal -0.0
+    return symbols.each(on_entries, *operands, memo=memo)
 
 
 def _promoting(formula: Formula) -> Rule:
@@ -218,7 +218,7 @@ def _nan_to_num(step: Step, x: Tensor, nan: Any = None, posinf: Any = None, negi
 def _where(step: Step, condition: Tensor, chosen: Any, otherwise: Any) -> Codes:
     symbols = step.symbols
     branches = [symbols.codes(branch, step.dtype) for branch in (chosen, otherwise)]
-    return symbols.each(choose, symbols.codes(condition, torch.bool), *branches)
+    return symbols.each(choose, symbols.codes(condition, torch.bool), *branches, memo=symbols.memos[choose])
 
 
 def _batch_norm(
