@@ -11,8 +11,9 @@ PAGE = Path(__file__).with_name("reference.md")
 INTERNAL = {
     *("absorb", "present_policy", "state", "restore", "segments_per_update"),
     *("decide", "expired", "law", "free_law", "predictor", "from_law", "extra_repr"),
-    *("archive", "controller", "filter_for", "as_proposed", "jointly", "held", "round_", "stop_at_walls_"),
-    *("confine_", "reflect_", "has_left", "pushes_on", "holds", "displacement", "faces_on"),
+    *("archive", "controller", "filter_for", "as_proposed", "as_problem", "is_traceable", "traced_law"),
+    *("confined", "held", "reflected", "passes", "has_left", "pushes_on", "holds", "displacement"),
+    *("drawn", "rounded"),
     *("locate", "read", "exact", "nearest_vertex", "anchor", "credit", "simplex_along", "crossing_time"),
     "greatest_nearby",
 }

@@ -1,6 +1,6 @@
-"""Solves and rollouts beside an earlier version of this package, in turns on the same cores.
+"""Rollouts, checks and solves beside an earlier version of this package, in turns on the same cores.
 
-git worktree add ../released a9239a0
+git worktree add ../released e5b5e1d
 python experiments/against_release.py --other ../released
 """
 
@@ -12,55 +12,32 @@ from pathlib import Path
 
 import harness
 
-PROGRAM = """
-import json, time, torch, torchrl_fe as fe
-
-def rollouts(problem, cells, count, steps):
-    policy, step = fe.solve_hjb(problem, cells), problem.simulator(0.05)
-    starts = problem.domain.sample(count, torch.Generator().manual_seed(0))
-    return lambda: fe.rollout(policy, step, starts, steps).returns.mean()
-
-def solves(problem, cells):
-    return lambda: fe.solve_hjb(problem, cells).values.amax(2).mean()
-
-systems = fe.systems
-work = {
-    "Dubins on 48 cells": solves(systems.dubins_car(), 48),
-    "two pendulums on 24 cells": solves(systems.pendulum(2), 24),
-    "100 pendulum rollouts": rollouts(systems.pendulum(), 64, 100, 200),
-    "20,000 pendulum rollouts": rollouts(systems.pendulum(), 64, 20_000, 40),
-    "100 double integrator rollouts": rollouts(systems.double_integrator(), 64, 100, 40),
-    "10,000 Dubins rollouts": rollouts(systems.dubins_car(), 16, 10_000, 20),
-}
-found = {}
-for name, run in work.items():
-    started = time.perf_counter()
-    found[name] = float(run()), time.perf_counter() - started
-print(json.dumps(found))
-"""
+HERE = Path(__file__).resolve().parent
 
 
-def run_in(folder):
+def run_in(folder, only):
     environment = os.environ | {"PYTHONPATH": str(folder.resolve())}
-    done = subprocess.run(
-        [sys.executable, "-c", PROGRAM], cwd=folder, env=environment, stdout=subprocess.PIPE, check=True
-    )
-    return json.loads(done.stdout)
+    command = [sys.executable, HERE / "release_jobs.py", *only]
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def main(device, other, repeats):
-    folders = {"ours": Path(__file__).parent.parent, "other": other}
-    runs = [{name: run_in(folder) for name, folder in folders.items()} for _ in range(repeats)]
+def main(device, other, repeats, only):
+    folders = {"ours": HERE.parent, "other": other}
+    runs = [{name: run_in(folder, only) for name, folder in folders.items()} for _ in range(repeats)]
     results = {}
-    for work in runs[0]["ours"]:
-        seconds = {name: min(run[name][work][1] for run in runs) for name in folders}
-        answers = [runs[0][name][work][0] for name in folders]
-        results[work] = seconds | {"times_faster": seconds["other"] / seconds["ours"], "answers": answers}
+    for job in runs[0]["ours"]:
+        seconds = {name: min(run[name][job]["seconds"] for run in runs) for name in folders}
+        results[job] = seconds | {
+            "times_faster": seconds["other"] / seconds["ours"],
+            "first_call_waits": min(run["ours"][job]["first"] for run in runs) - seconds["ours"],
+            "answers": [runs[0][name][job]["answer"] for name in folders],
+        }
     harness.record("against_release", device, results)
 
 
 if __name__ == "__main__":
     options = harness.parser(__doc__)
     options.add_argument("--other", type=Path, required=True, help="a checkout of the other version")
-    options.add_argument("--repeats", type=int, default=3)
+    options.add_argument("--repeats", type=int, default=2)
+    options.add_argument("--only", nargs="*", default=[], help="words in the names of the jobs to run")
     main(**vars(options.parse_args()))

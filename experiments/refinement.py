@@ -4,7 +4,6 @@ import harness
 import torch
 
 import torchrl_fe as fe
-from torchrl_fe.problems.control import equation_of
 from torchrl_fe.systems.simple import least_time
 
 # the problem, the uniform mesh, the roots, the reference mesh (None if V is known), and the control period
@@ -23,7 +22,7 @@ def compare(device, make, cells, roots, reference, dt):
         problem if reference is None else problem.replace(starts=None)
     )  # so that it refines for all states
     x = region.sample(20_000, torch.Generator().manual_seed(0)).to(device)
-    x = x[~equation_of(problem).in_terminal_set(x)]
+    x = x[~problem.as_problem().is_terminal(x)]
     exact = (
         0.5 ** least_time(x)
         if reference is None

@@ -213,7 +213,7 @@ ENTRY_POINTS = {
     ),
     "Box": (
         fe.Box,
-        lambda _, **o: fe.Box([0], [3], "wall", **o).confine_(torch.tensor([0.3])),
+        lambda _, **o: fe.Box([0], [3], "wall", **o).confined(torch.tensor([0.3])),
         {"integer": [0]},
     ),
     "learn_ferl": (
@@ -354,8 +354,10 @@ ENTRY_POINTS = {
     ),
     "rollout": (
         fe.rollout,
-        lambda _, **o: fe.rollout(policy(), smooth_step, X, 3, **o),
+        lambda _, **o: fe.rollout(policy(), smooth_step, X, **{"steps": 3} | o),
         {
+            "steps": 4,
+            "record": False,
             "gamma": 0.5,
             "final_reward": lambda x: 1,
             "allowed": first_only,
@@ -424,6 +426,7 @@ ENTRY_POINTS = {
             "final_clearance": lambda x: -x[:, 0],
             "seed": 1,
             "seconds": Refused(1),
+            "horizon": Refused(1),
         },
     ),
     "plot_over_time": (

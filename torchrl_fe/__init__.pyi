@@ -18,10 +18,6 @@ from .methods.held_out import estimate_return
 from .methods.hjb.solver import solve_hjb
 from .methods.safety.solver import solve_safety
 from .methods.vrl.fit import fit_vrl
-from .models.interval import Interval
-from .models.point_sets import points_in_ball, points_in_box
-from .models.shocks import Shocks
-from .models.steps import Step
 from .plots import (
     plot_check,
     plot_coverage,
@@ -42,6 +38,10 @@ from .problems.control import ControlProblem
 from .problems.safety import SafetyProblem
 from .problems.system import System
 from .problems.transitions import Transitions, read_log
+from .statement.interval import Interval
+from .statement.point_sets import points_in_ball, points_in_box
+from .statement.shocks import Shocks
+from .statement.steps import Step
 from .support.checkpoints import Checkpoint
 from .support.errors import NotConverged
 from .support.progress import show_progress

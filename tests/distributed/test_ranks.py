@@ -22,7 +22,7 @@ import torchrl_fe as fe
 def make(failing_rank="none"):
     pendulum = fe.systems.pendulum()
     def dynamics(x, u):
-        if os.environ.get("RANK") == failing_rank and len(x) > 4000:
+        if os.environ.get("RANK") == failing_rank and x.any() and len(x) > 4000:  # any() stops a trace
             raise ValueError("this rank's own fault")
         return pendulum.dynamics(x, u)
     return pendulum.replace(dynamics=dynamics)

@@ -10,7 +10,6 @@ from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.methods.hjb import refinement
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
 from torchrl_fe.methods.hjb.tables import Task, build_table
-from torchrl_fe.problems.control import equation_of
 
 
 @pytest.mark.parametrize("dimension", [1, 2, 3])
@@ -86,7 +85,7 @@ def test_cells_go_where_the_starts_lead():
 
 def test_a_leaf_counts_double_where_its_corners_disagree(monkeypatch):
     problem = fe.systems.line(1, gamma=0.9)  # go left below 0.5, and right above
-    task = Task(equation_of(problem), None, None, None, False, None)
+    task = Task(problem.as_problem(), None, None, None, False, None)
     mesh = TreeMesh(fe.KuhnMesh(problem.domain, 5))
     scheme = semi_lagrangian(task, mesh)
     table = build_table(task, scheme)

@@ -16,7 +16,6 @@ from torchrl_fe.kernels import cuda
 from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import FlatRows, Grid
-from torchrl_fe.kernels.stages import Stage, Substep
 from torchrl_fe.models.trend import flat_trend, raw_features
 
 MOST_SHARED_BYTES = 48 * 1024  # what every CUDA GPU gives a block
@@ -69,11 +68,6 @@ for metric, dtype, k in (
     weights = cuda.weigh(found, separations, metric, Averaging(k, k == 1, 0.2, 3.0))[0]
     trend = flat_trend(sites, 3, metric)
     cuda.displace(sites, raw_features(sites, metric), trend, found, weights, sites.double())
-faces, points, numbers = (torch.zeros(shape).double() for shape in ((6, 3), (9, 3), 9))
-for rates, steps in ((None, numbers[:1]), (numbers, numbers)):
-    substep = Substep(points, steps, points, numbers)
-    cuda.stage(faces, substep, points, rates, Stage(numbers, steps, rates is None))
-    cuda.probe(faces, substep, points, steps, numbers)
 values = torch.zeros(5, dtype=torch.float64)
 for m, k in ((3, 1), (3, 10), (201, 101), (40_000, 1), (1, 40_000)):
     rows = FlatRows(torch.zeros(5, m).double(), torch.zeros(5, m, k).int(), torch.zeros(5, m, k).double())

@@ -10,9 +10,9 @@ from properties import given, st
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.kernels import select
 from torchrl_fe.kernels.averaging import Averaging, Trend
-from torchrl_fe.kernels.cpu.runtime import run_all
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.models.trend import fit_trend, raw_features
+from torchrl_fe.support.threads import run_all
 
 INF = math.inf
 F32, F64 = torch.float32, torch.float64

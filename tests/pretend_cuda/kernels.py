@@ -10,8 +10,8 @@ from pretend_cuda.ledger import LEDGER, is_on_the_gpu, tensors_in
 from torchrl_fe.graph.emitters import llvm
 from torchrl_fe.kernels import cpu
 
-_MODULES = ("accumulation", "backups", "curving", "location", "neighbours", "stages", "weighing")
-_FUNCTIONS = ("accumulate", "backup", "corners", "curved", "displace", "locate", "probe", "stage", "weigh")
+_MODULES = ("accumulation", "backups", "curving", "location", "neighbours", "weighing")
+_FUNCTIONS = ("accumulate", "backup", "corners", "curved", "displace", "locate", "weigh")
 
 
 def _launch(kernel, count, *arguments, **constants):

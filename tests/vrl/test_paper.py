@@ -88,8 +88,8 @@ def test_the_closed_loop_in_the_model_is_the_plan(device):
     plan, run = policy.plan(starts), fe.rollout(policy, model, starts, steps=6)
     assert plan.states.shape == (4, 5, 7, 2)
     assert plan.terminated.any()
-    for field, planned in vars(plan).items():
-        assert torch.equal(planned, getattr(run, field)), field
+    for field in vars(plan).keys() - {"untraced"}:
+        assert torch.equal(getattr(plan, field), getattr(run, field)), field
 
 
 @pytest.mark.parametrize("method", ["paper", "default"])

@@ -21,8 +21,8 @@ from torchrl_fe.bellman.zooming import Options, Zoom
 from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.models.base import Model
-from torchrl_fe.models.interval import Interval
-from torchrl_fe.models.limits import FAR, TOUCHING
+from torchrl_fe.simulation.limits import FAR, TOUCHING
+from torchrl_fe.statement.interval import Interval
 
 _PRECISION_OF_THE_SAFEST = 0.02  # of the spacing of the levels
 _EXTRA = 0.1  # cells, for each unit of caution beyond the first

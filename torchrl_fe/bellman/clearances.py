@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.models.limits import FAR, LEAST_CLEARANCE, OVERSHOOT
+from torchrl_fe.simulation.limits import FAR, LEAST_CLEARANCE, OVERSHOOT
 
 RULED_OUT = -FAR - 1  # the clearance of an action whose reward is -inf
 _STEEPEST = 1.5  # for each cell

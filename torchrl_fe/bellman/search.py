@@ -21,7 +21,7 @@ from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.models.base import Model
-from torchrl_fe.models.interval import Interval
+from torchrl_fe.statement.interval import Interval
 
 # Notes [node, time step, c].
 _OWN = "own action"

@@ -8,8 +8,8 @@ from torchrl_fe.bellman.operators import Expectation, Operator
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.models.limits import LEAST_CLEARANCE
 from torchrl_fe.models.safety import REACHED
+from torchrl_fe.simulation.limits import LEAST_CLEARANCE
 
 
 class WorstCase(Operator):

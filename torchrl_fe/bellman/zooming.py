@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.interval import Interval
+from torchrl_fe.statement.interval import Interval
 
 _CANDIDATES_WORTH_A_CALL = 1 << 13  # with fewer, the time goes into calling the model
 _COARSEST_FOR_VECTORS = 2e-3  # of the spacing of the levels; each digit takes many passes

@@ -20,7 +20,6 @@ from torchrl_fe.evaluation.check_results import Check
 from torchrl_fe.evaluation.episodes import evaluate
 from torchrl_fe.evaluation.lookahead import lookahead
 from torchrl_fe.evaluation.rollout import rollout
-from torchrl_fe.models.simulator import Simulator
 from torchrl_fe.plots import (
     plot_check,
     plot_coverage,
@@ -34,6 +33,7 @@ from torchrl_fe.plots import (
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.simulation.simulator import Simulator
 from torchrl_fe.support.checkpoints import Checkpoint
 from torchrl_fe.version import __version__
 

@@ -15,12 +15,12 @@ from torchrl_fe.methods.hjb.solver import solve_hjb
 from torchrl_fe.methods.safety.solver import solve_safety
 from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.models.constraints import Allowed
-from torchrl_fe.models.scales import time_to_cross_a_cell
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions, read_log
+from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.support.archives import checksum
 from torchrl_fe.support.outputs import as_path
 
@@ -100,9 +100,8 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
         fixed = {"source": given, "total_steps": source.total_steps, "seed": config.seed}
         return call_with(learn_ferl, "options", options, **fixed, **shared)
     if subject.system is not None:
-        if subject.system.has_limits or any(
-            getattr(subject.stated, name) for name in ("clearance", "adversary")
-        ):
+        stated = (subject.stated or subject.system).as_problem()
+        if stated.has_limits or stated.disturbances.are_given:
             raise ValueError('algorithm "vrl" cannot honour limits or disturbances; use "hjb" or "dp"')
         options = {"gamma": subject.system.gamma, "allowed": subject.allowed} | options
     return call_with(fit_vrl, "options", options, data=_data(config, subject), **shared)
@@ -110,7 +109,7 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
 
 def _stepped(problem: ControlProblem, dt: float | None, seed: int, device: torch.device) -> System:
     cells = [_CELLS_FOR_A_DEFAULT_DT] * problem.domain.dimension
-    dt = dt or time_to_cross_a_cell(equation_of(problem), cells, device)
+    dt = dt or Survey(problem.as_problem(), device).time_to_cross_a_cell(cells)
     shared = {name: getattr(problem, name) for name in ("actions", "domain", "starts", "state_names")}
     return System(problem.simulator(dt, seed=seed), gamma=problem.discount, **shared)  # type: ignore[arg-type]
 

@@ -10,10 +10,10 @@ from torchrl_fe.evaluation.sparsity import sparsity
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.methods.held_out import Estimate
 from torchrl_fe.methods.vrl.choice import BEHAVIOUR
-from torchrl_fe.models.actions import distinct_actions
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.statement.actions import distinct_actions
 
 _MOST_LISTED = 32
 

@@ -1,54 +1,87 @@
 """The worst disturbance, as a policy's own values show it."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
+from torchrl_fe.graph.control import highest
+from torchrl_fe.graph.nodes import Node
+from torchrl_fe.graph.randomness import Stream
+from torchrl_fe.graph.trees import graph_of, vector
 from torchrl_fe.models.base import OwnActions
 from torchrl_fe.models.discrete import StepModel
-from torchrl_fe.models.steps import Step
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.problems.control import ControlProblem
-from torchrl_fe.problems.system import System
-from torchrl_fe.support.discounting import step_worth
+from torchrl_fe.simulation.plants import Move, Plant
+from torchrl_fe.simulation.simulator import EquationPlant
+from torchrl_fe.simulation.stepper import SystemPlant
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.problem import Problem
 
 _INFEASIBLE = -1e30
 
 
-class Opposed:
-    """A step function in which the disturbance is the one that leaves the least value."""
+def worst_case(problem: Problem, at: Inputs, score: Callable[[Inputs], Node]) -> tuple[Node, Inputs]:
+    """For the nodes of one row, the least score under any disturbance, and the inputs with the first that gives it."""
+    points = problem.disturbances.points
+    if len(points) == 1:
+        return score(at), at
+    graph = graph_of(at)
+    table = graph.table(points.contiguous())
+    width = points[0].numel()
 
-    takes_time = True
+    def under(number: Node) -> Inputs:
+        entries = (table[number.long() * width + place] for place in range(width))
+        return at._replace(d=vector(entries, tuple(points.shape[1:])))
 
-    def __init__(self, policy: Policy, problem: ControlProblem | System, dt: float, seed: int) -> None:
-        assert problem.adversary is not None
+    most, number = highest(graph, len(points), lambda number: -score(under(number)))
+    return -most, under(number)
+
+
+class Opposed(Plant):
+    """A plant whose disturbance is the one that leaves the least value. It chooses before luck does."""
+
+    def __init__(self, plant: EquationPlant | SystemPlant, policy: Policy, dt: float) -> None:
+        super().__init__(plant.untraced, plant.luck, plant.backend)
+        self.action_shape = plant.action_shape
+        self._plant = plant
+        self._problem = plant.problem
         self._policy = policy
-        self._adversary = problem.adversary
-        self._joint = joint = problem.jointly()
         self._dt = dt
-        self._step = joint.simulator(seed) if isinstance(joint, System) else joint.simulator(dt, seed=seed)
-        # It chooses before luck does.
-        self._foresight = (
-            None if isinstance(joint, System) else joint.replace(noise=None, jumps=None).simulator(dt)
-        )
 
-    def __call__(self, x: Tensor, u: Tensor, t: Tensor) -> Step:
-        pairs = self._adversary.joint(u[:, None])
-        now = float(t.max())
-        rewards, weights, arrivals = self._foreseen(x.double(), pairs, now)
-        law = self._policy.law
-        points = arrivals.flatten(0, 2)
-        is_last = self._policy.horizon is not None and now + 1.5 * self._dt > self._policy.horizon
-        values = (
-            law.final_values(points) if is_last else law.values(points, now + self._dt).clamp(min=_INFEASIBLE)
-        )
+    def begin(self, at: Inputs, luck: Stream) -> Move:
+        if isinstance(self._plant, EquationPlant):
+            return self._plant.begin(worst_case(self._problem, at, self._foreseen)[1], luck)
+        worst = self._problem.compilation.on_nodes("the adversary", self._worst_of_a_system, "xut")
+        return self._plant.begin(at._replace(d=worst(at.x, at.u, at.t)[0]), luck)
+
+    def finish(self, move: Move) -> Move:
+        return self._plant.finish(move)
+
+    def finer(self) -> bool:
+        return self._plant.finer()
+
+    def _foreseen(self, at: Inputs) -> Node:
+        plant: Any = self._plant
+        move = plant.finish(plant.begin(at, None))
+        worth, decay = move.worth(self._problem.discount)
+        values = self._problem.compilation.on_nodes("the policy's value", self._values_after, "xt", "all")
+        return worth + decay * values(move.next_state, at.t)[0]
+
+    def _worst_of_a_system(self, x: Tensor, u: Tensor, t: Tensor) -> list[Tensor]:
+        """By the mean over the shocks."""
+        rewards, weights, arrivals = StepModel(self._problem).outcomes(x, OwnActions(u[:, None]), t)[:3]  # type: ignore[arg-type]
+        (values,) = self._values_after(arrivals.flatten(0, 2), t.repeat_interleave(weights[0].numel()))
         worst = (rewards + (weights * values.view_as(weights)).sum(2)).argmin(1)
-        return self._step(x, pairs.take_along_dim(worst[:, None, None], 1)[:, 0], t=t)
+        return [self._problem.disturbances.points.to(x.device)[worst]]
 
-    def _foreseen(self, x: Tensor, pairs: Tensor, t: float) -> tuple[Tensor, Tensor, Tensor]:
-        joint = self._joint
-        if isinstance(joint, System):
-            model = StepModel(joint.transition, pairs[0], joint.domain, joint.discount, joint.shocks)
-            return model.outcomes(x, OwnActions(pairs), t)[:3]
-        assert self._foresight is not None
-        step = self._foresight(x[:, None].expand(-1, pairs.shape[1], -1), pairs, t=t)
-        worth, discounts = step_worth(*step[1:], joint.discount)
-        return worth, discounts[..., None], step.next_states[:, :, None]
+    def _values_after(self, states: Tensor, t: Tensor) -> list[Tensor]:
+        """Of the states that steps from those times lead to."""
+        law = self._policy.law
+        values = law.values(states, t + self._dt).clamp(min=_INFEASIBLE)
+        horizon = self._policy.horizon
+        return [
+            values
+            if horizon is None
+            else law.final_values(states).where(t + 1.5 * self._dt > horizon, values)
+        ]

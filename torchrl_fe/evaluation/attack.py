@@ -2,20 +2,29 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.evaluation.adversary import worst_case
 from torchrl_fe.evaluation.check_results import PATHS_KEPT, SafetyCheck
+from torchrl_fe.evaluation.rollout import closed_loop
+from torchrl_fe.graph.nodes import Node
+from torchrl_fe.graph.randomness import Stream
+from torchrl_fe.graph.trees import Vector
 from torchrl_fe.laws.safety import SafetyLaw
-from torchrl_fe.models.time_steps import time_step
-from torchrl_fe.policies.base import Policy
+from torchrl_fe.models.safety import ReachAvoid, SafetyModel
 from torchrl_fe.policies.safety import Guarded, SafeSet
-from torchrl_fe.problems.safety import SafetyProblem, model_of
+from torchrl_fe.problems.safety import SafetyProblem
+from torchrl_fe.simulation.closed_loop import Observer
+from torchrl_fe.simulation.paths import Path
+from torchrl_fe.simulation.plants import Luck, Move, Plant
+from torchrl_fe.simulation.time_steps import time_step
+from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.support.checks import as_states
+from torchrl_fe.support.discounting import NO_DISCOUNT
 from torchrl_fe.support.options import as_number
-from torchrl_fe.support.progress import chunks
 
 _STARTS = 512
 _MOST_STEPS = 3000
@@ -23,16 +32,15 @@ _FINER = 4  # substeps, for each of the solver's
 _FOLLOWED = 0.1  # of the box, beyond an open face
 
 
-def check_safety(
-    policy: Policy, problem: SafetyProblem, starts: Any, dt: float | None, seed: int
-) -> SafetyCheck:
+def check_safety(policy: Any, stated: SafetyProblem, starts: Any, dt: float | None, seed: int) -> SafetyCheck:
     """By default from states that the set contains, for as long as it was solved."""
-    safe = policy.safe if isinstance(policy, Guarded) else policy
+    problem = stated.as_problem()
+    safe: Any = policy.safe if isinstance(policy, Guarded) else policy
     if not isinstance(safe, SafeSet) or safe.dimension != problem.domain.dimension:
         raise ValueError(
             "the worst disturbance is known only from this problem's safe set; pass safe.guard(policy)"
         )
-    starts = problem.starts if starts is None else starts
+    starts = stated.starts if starts is None else starts
     if starts is None:
         starts = problem.domain.sample(64 * _STARTS, torch.Generator().manual_seed(seed)).to(safe.device)
         inside = safe.contains(starts)
@@ -43,65 +51,75 @@ def check_safety(
     duration = min(safe.horizon or safe.report["sweeps"] * safe.report["dt"], policy.horizon or math.inf)
     steps = max(1, int(duration / period + 1e-6))
     steps = steps if safe.horizon else min(steps, _MOST_STEPS)
-    kept, arrived, failed, paths = _attack(policy, safe, problem, states, period, steps)
-    is_late = ~arrived & ~failed & (problem.target is not None)
+    problem.compilation.offer(states)
+    functions = ReachAvoid(problem, safe.report["limit_units"], safe.report["target_scale"])
+    plant = _Attacked(functions, safe, period)
+    loop = closed_loop(policy.obeying(None), plant, states, NO_DISCOUNT, _Judge(functions))
+    course, records = loop.run(states, steps, min(len(states), PATHS_KEPT))
+    assert records is not None
+    least, reached = course.notes
+    arrived = reached >= 0
+    failed = (least < 0) & ~arrived
     return SafetyCheck(
-        states, safe.value(states), kept, arrived, is_late, failed, torch.zeros_like(kept), 0.0, period, paths
+        starts=states,
+        promised=safe.value(states),
+        earned=reached if problem.target.is_given else least,
+        ended=arrived,
+        unfinished=~arrived & ~failed & problem.target.is_given,
+        violated=failed,
+        on_a_wall=torch.zeros_like(least),
+        standard_error=0.0,
+        dt=period,
+        paths=records.states,
+        untraced=loop.untraced,
     )
 
 
-class Attack(NamedTuple):
-    """What became of each start."""
+class _Attacked(Plant):
+    """Each period, the disturbance that leaves the safe set's best Q lowest. A move's notes are its `Extremes`."""
 
-    kept: (
-        Tensor  # the least clearance; with a target, the best over time of the lesser of that and the target
-    )
-    arrived: Tensor
-    failed: Tensor
-    paths: Tensor  # [a few, T + 1, d]
+    def __init__(self, functions: ReachAvoid, safe: SafeSet, dt: float) -> None:
+        problem = functions.problem
+        super().__init__(problem.compilation.untraced, Luck(0))
+        self.action_shape = problem.actions.shape[1:]
+        self._problem = problem
+        step = time_step(dt, _FINER * safe.report["substeps"] / safe.report["dt"])
+        self._model = SafetyModel(problem, step, functions)
+        law = safe.free_law
+        assert isinstance(law, SafetyLaw)
+        law = law if safe.is_timed else law.from_the_start
+        self._best = dataclasses.replace(law, table=law.table[..., :-2].amax(2, keepdim=True))
+
+    def begin(self, at: Inputs, luck: Stream) -> Move:
+        path = self._followed(worst_case(self._problem, at, self._outlook)[1])
+        return Move(path.x, 0.0, False, self._model.time_step.dt, 0.0, False, notes=path.notes)
+
+    def _followed(self, at: Inputs) -> Path:
+        return self._model.integrator().follow(at, self._model.time_step)
+
+    def _outlook(self, at: Inputs) -> Node:
+        path = self._followed(at)
+        best_q = self._problem.compilation.on_nodes("the safe set", self._best_q, "xt", "all")
+        return best_q(path.x, at.t + self._model.time_step.dt)[0].where(path.notes.least >= 0, -math.inf)
+
+    def _best_q(self, states: Tensor, t: Tensor) -> list[Tensor]:
+        return [self._best.read(states, t).values[:, 0]]
 
 
-def _attack(
-    policy: Policy, safe: SafeSet, problem: SafetyProblem, starts: Tensor, dt: float, steps: int
-) -> Attack:
-    """Each period, the disturbance that leaves the safe set's best Q lowest. A path ends well outside the box."""
-    per_time = _FINER * safe.report["substeps"] / safe.report["dt"]
-    model = dataclasses.replace(
-        model_of(problem, time_step(dt, per_time), safe.report["limit_units"]),
-        target_scale=safe.report["target_scale"],
-    )
-    law = safe.free_law
-    assert isinstance(law, SafetyLaw)
-    best = dataclasses.replace(law, table=law.table[..., :-2].amax(2, keepdim=True))
-    count = len(problem.adversary)
-    states = starts
-    least, reached = model.own(states, 0.0).unbind(1)
-    reached = reached.minimum(least)
-    paths = [states[:PATHS_KEPT]]
-    remembered = states.new_zeros(len(states), 0 if policy.memory is None else policy.memory.size)
-    for part in chunks("Attacking", steps, 1):
-        t = part.start * dt
-        seen = states if policy.memory is None else policy.memory.state(states, remembered)
-        actions = policy.decide(seen, t)
-        remembered = remembered if policy.memory is None else policy.memory.after(states, actions, remembered)
-        pairs = problem.adversary.joint(actions.view(len(states), 1, *problem.actions.shape[1:]))
-        flight = model.fly(states.repeat_interleave(count, 0), pairs.flatten(0, 1), t)
-        outlooks = best.read(flight.ends, t + dt if safe.is_timed else 0.0).values[:, 0]
-        outlooks = outlooks if flight.least is None else outlooks.where(flight.least >= 0, -math.inf)
-        worst = outlooks.view(-1, count).argmin(1) + count * torch.arange(len(states), device=states.device)
-        is_running = (reached < 0) & problem.domain.holds(
-            states, _FOLLOWED * (problem.domain.high - problem.domain.low)
-        )
-        if flight.reached is not None:
-            reached = reached.maximum(flight.reached[worst].minimum(least)).where(is_running, reached)
-        if flight.least is not None:
-            least = least.minimum(flight.least[worst]).where(is_running, least)
-        states = flight.ends[worst].where(is_running[:, None], states)
-        paths.append(states[:PATHS_KEPT])
-    kept = least if problem.target is None else reached
-    return Attack(
-        kept,
-        reached >= 0,
-        (least < 0) & (reached < 0),
-        model.flow.domain.held(torch.stack(paths, 1).flatten(0, 1)).view(len(paths[0]), steps + 1, -1),
-    )
+@dataclasses.dataclass(frozen=True)
+class _Judge(Observer):
+    """Notes the least clearance, and the best of the lesser of that and the target."""
+
+    functions: ReachAvoid
+
+    def begin(self, x: Vector, t: Node) -> tuple[Node, Node]:
+        least, depth, _ = self.functions.at(x, t)
+        return least, depth.minimum(least)
+
+    def update(self, notes: tuple[Node, Node], at: Inputs, move: Move) -> tuple[Node, Node]:
+        least, reached = notes
+        return least.minimum(move.notes.least), reached.maximum(move.notes.reached.minimum(least))
+
+    def goes_on(self, notes: tuple[Node, Node], x: Vector) -> Node:
+        domain = self.functions.problem.domain
+        return (notes[1] < 0) & domain.holds(x, _FOLLOWED * (domain.high - domain.low))

@@ -1,6 +1,6 @@
 """What `check` finds, and how it says so."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -12,15 +12,16 @@ class Check:
     """One entry for each start. With noise, each is the mean of many paths."""
 
     starts: Tensor
-    promised: Tensor  # the policy's value
+    promised: Tensor  # the policy's value; NaN for any other controller
     earned: Tensor  # its discounted return
     ended: Tensor  # whether it reached an exit or the terminal set; with noise, whether most paths did
     unfinished: Tensor  # whether it was cut off; `earned` then includes the policy's value of the rest
     violated: Tensor  # whether any path crossed a limit, or took an action that is ruled out
-    on_a_wall: Tensor  # the share of the time in which it pushed on a wall
+    on_a_wall: Tensor  # the share of its steps in which a wall held it back
     standard_error: float  # of the mean of `earned`
     dt: float
     paths: Tensor  # [a few, T + 1, d]
+    untraced: dict[str, str] = field(default_factory=dict)  # the functions that were not compiled, and why
 
     @property
     def gap(self) -> float:
@@ -30,7 +31,7 @@ class Check:
 
     def summary(self) -> dict[str, float]:
         """The means, as plain numbers."""
-        hopeful = self.promised.isfinite()
+        hopeful = ~self.promised.isneginf()
         counted = hopeful if hopeful.any() else ~hopeful
         return {
             "starts": len(self.promised),
@@ -56,9 +57,11 @@ class Check:
                 f" {means['unfinished']:.0%} were cut off unfinished, and credited with their value there."
             )
         cut_off += f" {means['violated']:.0%} break a constraint." if means["violated"] else ""
+        claim = f"earns {means['earned']:.5g}{chance}"
+        if not self.promised.isnan().all():
+            claim = f"promises {means['promised']:.5g} and {claim}; the mean gap is {self.gap:.3g}"
         return (
-            f"From {means['starts']} start(s) it promises {means['promised']:.5g} and earns {means['earned']:.5g}"
-            f"{chance}; the mean gap is {self.gap:.3g}.{hopeless} {means['ended']:.0%} end, and "
+            f"From {means['starts']} start(s) it {claim}.{hopeless} {means['ended']:.0%} end, and "
             f"{means['on_a_wall']:.0%} of the time is spent pushing on a wall.{cut_off}"
         )
 

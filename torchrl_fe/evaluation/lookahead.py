@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.evaluation.rollout import rollout
-from torchrl_fe.models.scales import time_to_cross_a_cell
 from torchrl_fe.policies.base import Policy, require_policy
 from torchrl_fe.policies.lookahead import Lookahead
 from torchrl_fe.policies.mesh import MeshPolicy
-from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.support.devices import ignoring_the_default_device
 
 _TRIAL_STARTS = 128
@@ -28,14 +28,15 @@ def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:
     says which. It obeys the problem's constraints, unless `policy` already obeys a function.
     """
     require_policy(policy)
-    levels = equation_of(problem).actions
+    stated = problem.as_problem()
+    levels = stated.actions
     if problem.domain.dimension != policy.dimension or levels.shape[1:] != policy.actions.shape[1:]:
         raise ValueError(
             "problem has other states or actions than the policy; pass the one that it was made for"
         )
     simulator = problem.simulator(dt)
-    simulator.equation.require_no_noise("lookahead", "use the policy itself")
-    if problem.jumps is not None or problem.adversary or simulator.equation.has_limits:
+    stated.require_no_noise("lookahead", "use the policy itself")
+    if stated.jumps.is_given or stated.disturbances.are_given or stated.has_limits:
         raise ValueError(
             "lookahead cannot honour the problem's jumps, disturbances or limits; use the policy itself"
         )
@@ -54,18 +55,18 @@ def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:
 def _pays(policy: Policy, problem: ControlProblem, dt: float) -> bool:
     starts = problem.domain.sample(_TRIAL_STARTS, torch.Generator().manual_seed(0))
     starts = torch.lerp(starts, starts.mean(0), 0.3).to(policy.device)  # the faces are seldom of interest
-    cell = time_to_cross_a_cell(equation_of(problem), policy.report["cells"], policy.device)
+    cell = Survey(problem.as_problem(), policy.device).time_to_cross_a_cell(policy.report["cells"])
     dt = max(dt, cell if policy.horizon is None else policy.horizon / _MOST_TRIAL_STEPS)
     duration = policy.horizon or _OUTLOOKS / (policy.discount.rate or 1e-300)
     steps = max(1, int(min(duration / dt, _MOST_TRIAL_STEPS)))
     simulator = problem.simulator(dt)
 
     def earned(acting: Policy) -> Tensor:
-        run = rollout(acting, simulator, starts, steps, policy.discount)
+        run = rollout(acting, simulator, starts, steps, policy.discount, record=False)
         if policy.horizon is not None:
             return run.returns
         rest = math.exp(-policy.discount.rate * steps * dt) * policy.free_law.finite_values(
-            run.states[:, -1], 0.0
+            run.final_states, 0.0
         )
         return run.returns + rest * ~run.terminated
 

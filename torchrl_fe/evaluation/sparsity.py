@@ -9,8 +9,8 @@ from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.metrics import choose_metric
 from torchrl_fe.geometry.neighbours import Neighbours
-from torchrl_fe.models.actions import infer_actions
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.statement.actions import infer_actions
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.options import as_count

@@ -123,7 +123,7 @@ class Tabulator:
             share = max(_PROBE, 1 / self._most_cells[axis])
             moved = points.clone()
             moved[:, axis] += share * width
-            gaps = (self._entries(self._domain.confine_(moved)) - own).abs().amax(1).double()
+            gaps = (self._entries(self._domain.confined(moved)) - own).abs().amax(1).double()
             change = gaps.clamp(max=1) if self._limits is None else gaps / FULL_SCALE
             changes.append(float(change.mean()) / share)
         return changes

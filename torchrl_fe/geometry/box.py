@@ -1,18 +1,18 @@
 """The region of state space that a problem lives in, and what happens at its faces."""
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.geometry.axis import Axis, Column
+from torchrl_fe.graph.columns import States, columns_of, filled, from_columns
 from torchrl_fe.support.checks import as_floats
-from torchrl_fe.support.devices import constant
 from torchrl_fe.support.options import as_count, require_choice
-
-_ROUNDINGS = 8  # by which a state that slides along an exit may be past it
 
 
 class Box:
@@ -45,7 +45,10 @@ class Box:
         self.faces = _faces(boundary, len(self.low))
         self._ends = list(zip(self.low.tolist(), self.high.tolist(), strict=True))
         self.integer = _whole_axes(integer, self._ends)
-        self._wraps = self.periodic
+        self.axes = [
+            Axis(low, high, faces, number in self.integer)
+            for number, ((low, high), faces) in enumerate(zip(self._ends, self.faces, strict=True))
+        ]
 
     @classmethod
     def around(cls, states: Tensor, periods: Sequence[float] | None = None) -> "Box":
@@ -84,84 +87,43 @@ class Box:
         """The axes that are not whole numbers."""
         return [axis for axis in range(self.dimension) if axis not in self.integer]
 
-    def faces_on(self, device: torch.device) -> Tensor:
-        """`[6, d]`, as `kernels.stages` has them."""
-        return constant(self._face_numbers, device)
+    def rounded(self, states: States) -> States:
+        """On the whole-number axes."""
+        return self._each(Axis.rounded, states) if self.integer else states
 
-    @cached_property
-    def _face_numbers(self) -> tuple[tuple[float, ...], ...]:
-        columns = []
-        for axis, ((low, high), faces) in enumerate(zip(self._ends, self.faces, strict=True)):
-            is_whole = axis in self.integer
-            slack = _ROUNDINGS * math.ulp(1.0) * max(abs(low), abs(high))
-            exits = (
-                low - slack if faces[0] == "exit" else -math.inf,
-                high + slack if faces[1] == "exit" else math.inf,
-            )
-            columns.append((low, high, (high - low + is_whole) * (faces[0] == "periodic"), is_whole, *exits))
-        return tuple(zip(*columns, strict=True))
+    def confined(self, states: States) -> States:
+        """New states, which are rounded, wrapped on periodic axes and projected onto the box on the others."""
+        return self._each(Axis.confined, states)
 
-    def round_(self, states: Tensor) -> Tensor:
-        """On the whole-number axes of `[..., d]`, in place. On a periodic one, `low` comes after `high`."""
-        for axis in self.integer:
-            column = states[..., axis].round_()
-            low, high = self._ends[axis]
-            if self.faces[axis][0] == "periodic":
-                column.sub_(low).remainder_(high - low + 1).add_(low)
-        return states
+    def held(self, states: States) -> States:
+        """Confined, but for those beyond a limit or an open face, which nothing holds back."""
+        return self._each(Axis.held, states)
 
-    def room_to_limits(self, states: Tensor, units: Tensor | Sequence[float]) -> Tensor:
-        """`[B]`: how far each is from the nearest limit, in `units` `[d]`, and negative beyond one."""
-        room = torch.full_like(states[:, 0], torch.inf, dtype=torch.float64)
-        for column, (low, high), faces, unit in zip(states.T, self._ends, self.faces, units, strict=True):
-            if faces[0] == "limit":
-                room = room.minimum((column - low) / unit)
-            if faces[1] == "limit":
-                room = room.minimum((high - column) / unit)
-        return room
+    def reflected(self, states: States) -> States:
+        """With those that are past a wall mirrored in it."""
+        return self._each(Axis.reflected, states)
 
-    def confine_(self, states: Tensor) -> Tensor:
-        """Round, wrap periodic axes of `[..., d]` and project the others onto the box, in place."""
-        self.round_(states)
-        for column, (low, high), wraps in zip(states.unbind(-1), self._ends, self._wraps, strict=True):
-            if wraps:
-                column.sub_((column - low).div_(high - low).floor_(), alpha=high - low)
-            else:
-                column.clamp_(low, high)
-        return states
+    def _each(self, change: Callable[[Axis, Column], Column], states: States) -> States:
+        return from_columns(map(change, self.axes, columns_of(states)))
 
-    def held(self, states: Tensor) -> Tensor:
-        """`[B, d]` confined, but for those beyond a limit or an open face, which nothing holds back."""
-        confined = self.confine_(states.clone())
-        passes = [self.pushes_on(kind, confined, states - confined) for kind in ("limit", "open")]
-        return states.where(passes[0] | passes[1], confined)
+    def room_to_limits(self, states: States, units: Tensor | Sequence[float]) -> Column:
+        """How far each is from the nearest limit, in `units` `[d]`, and negative beyond one."""
+        least = filled(states, math.inf)
+        for axis, column, unit in zip(self.axes, columns_of(states), units, strict=True):
+            for room in axis.rooms_to_limits(column):
+                least = least.minimum(room / unit)
+        return least
 
-    def stop_at_walls_(self, states: Tensor) -> Tensor:
-        """In place, and at no other face."""
-        for column, (low, high), faces in zip(states.unbind(-1), self._ends, self.faces, strict=True):
-            if "wall" in faces:
-                column.clamp_(low if faces[0] == "wall" else None, high if faces[1] == "wall" else None)
-        return states
+    def passes(self, kind: str, states: States) -> Column:
+        """Whether each state is past a face of that kind by more than rounding. One that slides along it is not."""
+        is_past = filled(states, False, torch.bool)
+        for axis, column in zip(self.axes, columns_of(states), strict=True):
+            is_past = reduce(operator.or_, axis.passes(kind, column), is_past)
+        return is_past
 
-    def reflect_(self, states: Tensor) -> Tensor:
-        """Mirror, in place, the states that are past a wall."""
-        for column, (low, high), faces in zip(states.unbind(-1), self._ends, self.faces, strict=True):
-            if faces[0] == "wall":
-                column.add_((low - column).clamp_(min=0), alpha=2)
-            if faces[1] == "wall":
-                column.sub_((column - high).clamp_(min=0), alpha=2)
-        return states
-
-    def has_left(self, states: Tensor) -> Tensor:
-        """Whether each state is past an exit by more than rounding. One that slides along a face is not."""
-        left = states.new_zeros(states.shape[:-1], dtype=torch.bool)
-        for column, (low, high), faces in zip(states.unbind(-1), self._ends, self.faces, strict=True):
-            slack = _ROUNDINGS * torch.finfo(states.dtype).eps * max(abs(low), abs(high))
-            if faces[0] == "exit":
-                left |= column < low - slack
-            if faces[1] == "exit":
-                left |= column > high + slack
-        return left
+    def has_left(self, states: States) -> Column:
+        """Whether each state is past an exit."""
+        return self.passes("exit", states)
 
     def pushes_on(self, kind: str, states: Tensor, velocities: Tensor) -> Tensor:
         """`[B, d]`: the axes on which a state is at or past a face of this kind, and heading outwards."""
@@ -173,23 +135,25 @@ class Box:
                 pushing[:, axis] |= (states[:, axis] >= high) & (velocities[:, axis] > 0)
         return pushing
 
-    def holds(self, states: Tensor, margin: Tensor) -> Tensor:
+    def holds(self, states: States, margin: Tensor) -> Column:
         """Whether each state is in the box or within `margin` `[d]` of it. A periodic axis holds everything."""
-        inside = states.new_ones(len(states), dtype=torch.bool)
+        inside = filled(states, True, torch.bool)
         for column, (low, high), wraps, extra in zip(
-            states.T, self._ends, self.periodic, margin.tolist(), strict=True
+            columns_of(states), self._ends, self.periodic, margin.tolist(), strict=True
         ):
             if not wraps:
-                inside &= column.clamp(low - extra, high + extra) == column
+                inside = inside & (column.clamp(low - extra, high + extra) == column)
         return inside
 
-    def displacement(self, start: Tensor, end: Tensor) -> Tensor:
+    def displacement(self, start: States, end: States) -> States:
         """`end - start`, the shorter way round on periodic axes."""
         moves = end - start
-        for column, (low, high), wraps in zip(moves.unbind(-1), self._ends, self.periodic, strict=True):
-            if wraps:
-                column.sub_((column / (high - low)).round_(), alpha=high - low)
-        return moves
+        if not any(self.periodic):
+            return moves
+        return from_columns(
+            column - (high - low) * (column / (high - low)).round() if wraps else column
+            for column, (low, high), wraps in zip(columns_of(moves), self._ends, self.periodic, strict=True)
+        )
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         """`[count, d]` uniform states, on the generator's device."""

@@ -133,8 +133,8 @@ class KuhnMesh(Mesh):
 
     def _straightened(self, points: Tensor) -> Tensor:
         if self.bend is None:
-            return self.domain.round_(points.clone()) if self.domain.integer else points
-        return self.bend.straightened(self.domain.confine_(points.to(torch.float64, copy=True)))
+            return self.domain.rounded(points)
+        return self.bend.straightened(self.domain.confined(points.double()))
 
     def in_cells(self, points: Tensor) -> Tensor:
         low, density = self.grid.ends

@@ -81,11 +81,7 @@ class TreeMesh(Mesh):
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
         (low, density) = self.roots.grid.ends
         cells = self.roots.grid.counts[0]
-        position = (
-            ((self.domain.confine_(points.to(torch.float64, copy=True)) - low) * density)
-            .clamp(min=0)
-            .minimum(cells)
-        )
+        position = ((self.domain.confined(points.double()) - low) * density).clamp(min=0).minimum(cells)
         cell = position.long().minimum(cells - 1)
         box = (cell * self.root_strides).sum(1)
         fractions = position - cell

@@ -1,8 +1,9 @@
 """What a graph has beside arithmetic: one kind of loop, stores, checks, and calls of Python functions."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -32,6 +33,15 @@ class Loop:
     carried: list[Carried]
     body: list[Any]
     is_branch: bool
+    contest: "Contest | None" = None
+
+
+class Contest(NamedTuple):
+    """The variables of a loop whose rounds only offer a score each, and so may as well run side by side."""
+
+    number: Carried
+    score: Carried
+    winner: Carried
 
 
 @dataclass(eq=False)
@@ -72,6 +82,7 @@ def repeat(
     """`state = body(number, state)`, `count` times. A row keeps its state once that is no longer `going`.
 
     A function that is not traced may be called on a row that has stopped, but not on one that never began.
+    A field of a record that is None at first, but that the body sets, is 0 until then.
     """
     if isinstance(count, Node) and not _is_known_to_the_host(count):
         raise ValueError(
@@ -84,14 +95,30 @@ def _is_known_to_the_host(node: Node) -> bool:
     return node.is_uniform and node.op != "load" and all(map(_is_known_to_the_host, node.operands))
 
 
-def when(flag: Node, body: Callable[[Tree], Tree], state: Tree) -> Tree:
+def when(flag: Any, body: Callable[[Tree], Tree], state: Tree) -> Tree:
     """`body(state)` in the rows where the flag is set. Rows side by side skip it if none of them needs it."""
     if flag.equals(False):
         return state
     return _loop(flag.graph, 1, lambda _, state: body(state), state, lambda _: flag, is_branch=True)
 
 
-def _loop(graph: Graph, count: Operand, body: Any, state: Tree, going: Any, is_branch: bool) -> Tree:
+def highest(graph: Graph, count: Operand, score: Callable[[Node], Node]) -> tuple[Node, Node]:
+    """The highest `score(number)` for a number below `count`, and the first number that has it."""
+    if isinstance(count, int) and count == 1:
+        return score(graph.constant(0.0)), graph.constant(0.0)
+
+    def compared(_: Node, state: Any) -> Any:
+        number, best, winner = state
+        offered = score(number)
+        return number + 1, *where(offered > best, (offered, number), (best, winner))
+
+    _, best, winner = _loop(graph, count, compared, (0.0, -math.inf, 0.0), None, is_branch=False)
+    loop = graph.blocks[-1].statements[-1]
+    loop.contest = Contest(*loop.carried[1:])
+    return best, winner
+
+
+def _loop(graph: Graph, count: Operand, body: Any, state: Any, going: Any, is_branch: bool) -> Any:
     state = with_leaves(state, map(graph.operand, leaves(state)))
     outer_mask = graph.mask
     outer_pinned = graph.pinned
@@ -106,6 +133,16 @@ def _loop(graph: Graph, count: Operand, body: Any, state: Tree, going: Any, is_b
     graph.pinned = block if is_branch else outer_pinned
     before = with_leaves(state, current[1:])
     after = body(counter, before)
+    if hasattr(state, "_fields"):
+        state = state._make(_zeros_if_absent(graph, *pair) for pair in zip(state, after, strict=True))
+        initial[1:] = leaves(state)
+        before = state._make(
+            with_leaves(first, [graph.leaf("carried", node.kind, None, block) for node in leaves(first)])
+            if own is None
+            else own
+            for first, own in zip(state, before, strict=True)
+        )
+        current[1:] = leaves(before)
     goes_on = graph.mask
     if going is not None:
         goes_on = graph.constant(False) if is_branch else goes_on & going(after)
@@ -124,6 +161,12 @@ def _loop(graph: Graph, count: Operand, body: Any, state: Tree, going: Any, is_b
     graph.blocks[-1].statements.append(loop)
     is_kept = [each.following is each.current for each in carried]
     return with_leaves(state, [(initial if is_kept[n] else final)[n] for n in range(1, len(carried))])
+
+
+def _zeros_if_absent(graph: Graph, first: Any, later: Any) -> Any:
+    if first is not None:
+        return first
+    return with_leaves(later, [graph.operand(0, graph.operand(leaf).kind) for leaf in leaves(later)])
 
 
 def store(buffer: Buffer, place: Operand, values: Any, mask: Operand = True) -> None:
@@ -152,6 +195,7 @@ def call(
 ) -> list[Any]:
     """The results of a function that is run as it is, each with that kind and shape in a row."""
     graph = graph_of(arguments)
+    graph.has_calls = True
     block = graph.blocks[-1]
     returned = [
         vector([graph.leaf("returned", kind, None, block) for _ in np.ndindex(shape)], shape)

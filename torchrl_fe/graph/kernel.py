@@ -21,6 +21,7 @@ from torchrl_fe.graph.trees import vector
 _EMITTERS = {"torch": "eager", "numba": "llvm", "triton": "triton"}  # for each backend
 # Emitters read these as they are. Torch widens any other type first.
 _READ_IN_PLACE = {torch.float32, torch.int32, torch.int16, torch.int8, torch.uint8}
+_FEW_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,19 @@ class Kernel:
     first argument is a tensor. The function returns a nest of nodes, which becomes one of tensors.
     """
 
-    def __init__(self, function: Callable[..., Any], backend: str = "auto") -> None:
+    def __init__(self, function: Callable[..., Any], backend: str = "auto", may_trace: bool = True) -> None:
+        self._may_trace = may_trace
         self._function = function
         self._backend = backend
         self._built: dict[tuple, _Built] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_built": {}}
+
     def __call__(self, *arguments: Any) -> Any:
         device = arguments[0].device
         rows = arguments[0].shape[0]
-        form = (device, *map(_form, arguments))
+        form = (device, rows <= _FEW_ROWS, *map(_form, arguments))
         built = self._built.get(form) or self._built.setdefault(form, self._build(arguments, device))
         memory = built.tables.copy()
         values = {}
@@ -79,7 +84,11 @@ class Kernel:
     def _build(self, arguments: tuple[Any, ...], device: torch.device) -> _Built:
         backend = kernels.resolve_backend(self._backend, device)
         is_compiled = backend != "torch"
-        graph = Graph(POLYNOMIALS if is_compiled else None)
+        graph = Graph(
+            POLYNOMIALS if is_compiled else None,
+            may_trace=self._may_trace and is_compiled,
+            has_few_rows=len(arguments[0]) <= _FEW_ROWS,
+        )
         inputs: list[Port] = []
         receivers, given = zip(*(_received(graph, argument, inputs) for argument in arguments), strict=True)
         program = Program(graph, inputs, self._function(*given), has_loops=is_compiled)

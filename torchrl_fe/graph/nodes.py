@@ -183,14 +183,25 @@ class Graph:
 
     Args:
         expansions: functions that stand in for some operations, in terms of the others.
+        may_trace: whether torch functions are traced into it, and not called.
+        has_few_rows: whether it will run on so few that a call costs much the same for many times as many.
 
     Attributes:
         blocks: those that are being built, outermost first.
         pinned: the innermost of them that is seldom entered, and that work must therefore stay in.
         mask: whether this row takes part in the innermost.
+        has_calls: whether any function has been called in it so far.
     """
 
-    def __init__(self, expansions: Mapping[str, Callable[..., Node]] | None = None) -> None:
+    def __init__(
+        self,
+        expansions: Mapping[str, Callable[..., Node]] | None = None,
+        may_trace: bool = True,
+        has_few_rows: bool = False,
+    ) -> None:
+        self.may_trace = may_trace
+        self.has_few_rows = has_few_rows
+        self.has_calls = False
         self.top = self.pinned = Block(0)
         self.blocks = [self.top]
         self.size = 0

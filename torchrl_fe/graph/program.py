@@ -82,6 +82,7 @@ class HostLoop(NamedTuple):
     read: list[int]  # all the slots that it reads and does not first write
     needs_every_row: bool
     has_checks: bool
+    contest: list[int]  # the slots of a `Contest`, if it is one
 
 
 def is_literal(node: Node) -> bool:
@@ -217,7 +218,10 @@ class Program:
         )
         going = None if loop.going is None else self._slots[loop.going.current]
         has_checks = any(isinstance(each, Fault) for each in within(loop.body))
-        return HostLoop(loop, steps, going, carried, sorted(read.union(carried)), needs_every_row, has_checks)
+        contest = [self._slot(each.current) for each in loop.contest or ()]
+        return HostLoop(
+            loop, steps, going, carried, sorted(read.union(carried)), needs_every_row, has_checks, contest
+        )
 
     def _slot(self, node: Node) -> int:
         """Its place in the slab, to which the segment that computes it then writes it."""

@@ -12,11 +12,13 @@ from torchrl_fe.graph.nodes import Buffer, Node
 from torchrl_fe.graph.operations import OPERATIONS
 from torchrl_fe.graph.program import Batch, HostCall, HostLoop, Program, Segment
 from torchrl_fe.graph.trees import map_parts
+from torchrl_fe.support.progress import counted
 
 # Takes the number of rows, a tensor for each of a segment's buffers, and the parameters and counters.
 Launch = Callable[[int, Sequence[Tensor], dict[Node, Any]], None]
 
 _ROUNDS_BETWEEN_WAITS = 32  # on a GPU, before the host asks whether a loop is still going
+_MOST_ROWS_SIDE_BY_SIDE = {"cpu": 1 << 15}
 
 
 def value_on_the_host(node: Node, values: dict[Node, Any]) -> Any:
@@ -136,13 +138,44 @@ class Run:
 
     def _rounds(self, step: HostLoop, rows: int) -> None:
         count = value_on_the_host(step.loop.count, self._values)
+        if (
+            step.contest
+            and count > 1
+            and count * rows <= _MOST_ROWS_SIDE_BY_SIDE.get(self._device.type, 1 << 22)
+        ):
+            self._side_by_side(step, rows, count)
+            return
         going = None if step.going is None else self._memory[self._program.slab][step.going]
-        for number in range(count):
+        is_outermost = step.loop.counter.block.depth == 1
+        for number in counted("Simulating", count) if is_outermost else range(count):
             may_ask = number and (self._may_wait or not number % _ROUNDS_BETWEEN_WAITS)
             if going is not None and may_ask and not going.count_nonzero():
                 return
             self._values[step.loop.counter] = number
             self._steps(step.steps, rows)
+
+    def _side_by_side(self, step: HostLoop, rows: int, count: int) -> None:
+        """All the rounds of a contest as one, on so many times the rows, which takes far fewer calls."""
+        program = self._program
+        outer = {buffer: self._memory.get(buffer) for buffer in (program.slab, program.faults)}
+        slab, faults = outer.values()
+        assert slab is not None
+        wider = slab.new_empty(len(slab), count, rows)
+        wider[step.read] = slab[step.read, None]
+        number, score, winner = step.contest
+        wider[number].view(torch.float64).copy_(torch.arange(count, device=self._device)[:, None])
+        self._memory[program.slab] = wider.view(len(slab), -1)
+        if faults is not None and step.has_checks:
+            self._memory[program.faults] = faults.new_zeros(len(faults), count * rows)
+        self._steps(step.steps, count * rows)
+        best, place = wider[score].view(torch.float64).max(0)
+        slab[score] = best.view(torch.int64)
+        slab[winner].view(torch.float64).copy_(place)
+        if faults is not None and step.has_checks:
+            found = self._memory[program.faults]
+            first = found.index_select(1, (found[0] != 0).byte().argmax()[None])
+            faults[:, :1] = first.where(faults[0, 0] == 0, faults[:, :1])
+        self._memory.update(outer)  # type: ignore[arg-type]
 
     def _raise_any_fault(self) -> None:
         if not self._program.checks or not self._labels.count_nonzero():

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.logs.action_levels import levels_of
-from torchrl_fe.models.actions import distinct_actions, looks_continuous
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.statement.actions import distinct_actions, looks_continuous
 
 _MOST_VALUES = 24  # of one number; with more, too few rows show each, and their sizes say more
 _MOST_CATEGORIES = 64

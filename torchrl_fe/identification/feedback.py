@@ -8,7 +8,7 @@ from torch import Tensor
 from torchrl_fe.identification.features import Features
 from torchrl_fe.identification.regression import share_explained
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.models.actions import distinct_actions
+from torchrl_fe.statement.actions import distinct_actions
 
 _FEEDBACK = 0.03  # of what the last action leaves of the next one, that the state explains
 _STRONG = 0.1

@@ -11,7 +11,7 @@ from torchrl_fe.identification.feedback import means_of_the_others
 from torchrl_fe.identification.regression import ridge, share_explained
 from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.identification.study import FEWEST_ROWS, Study
-from torchrl_fe.models.actions import distinct_actions
+from torchrl_fe.statement.actions import distinct_actions
 
 _HIDDEN = 0.15  # of the misses, that the step before explains
 _HIDDEN_AMONG_CONTACTS = 0.4  # one bounce tells of the next, though the state would too

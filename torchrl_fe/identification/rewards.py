@@ -9,8 +9,8 @@ from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.logs.episodes.functions import with_rewards
 from torchrl_fe.logs.episodes.holding import held_round
 from torchrl_fe.models.step_rewards import StepReward
-from torchrl_fe.models.user_functions import require_function
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.statement.user_functions import require_function
 from torchrl_fe.support.discounting import usual_duration
 
 _CHECKED_ROWS = 97

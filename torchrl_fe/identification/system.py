@@ -12,9 +12,9 @@ from torchrl_fe.identification.rewards import with_reward_function
 from torchrl_fe.identification.simulators import LogSimulator
 from torchrl_fe.identification.study import FEWEST_ROWS, Study
 from torchrl_fe.identification.trials import course_of, spread_over
-from torchrl_fe.models.steps import Step
 from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions, require_transitions
+from torchrl_fe.statement.steps import Step
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import discount_for_steps, usual_duration
 from torchrl_fe.support.options import as_count

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.actions import distinct_actions, looks_continuous
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.statement.actions import distinct_actions, looks_continuous
 
 # Of the rows, those whose state was seen only once. It is the chance that the next state will be a new one.
 _NOVEL = 0.1

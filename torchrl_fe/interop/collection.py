@@ -7,9 +7,9 @@ import torch
 
 from torchrl_fe.interop.adapters import require_numbers
 from torchrl_fe.interop.environments import open_environments
-from torchrl_fe.models.actions import as_action_set
-from torchrl_fe.models.user_functions import call_on_batch, require_function
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.statement.actions import as_action_set
+from torchrl_fe.statement.user_functions import call_on_batch, require_function
 from torchrl_fe.support.checks import Device, as_tensor, require_finite
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.memory import require_memory

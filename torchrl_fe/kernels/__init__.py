@@ -1,7 +1,7 @@
 """The hot loops, each in three forms: a torch reference, numba for the CPU and Triton for CUDA.
 
 A backend is a module with `Index`, `spatial_order`, `weigh`, `displace`, `locate`, `corners`, `curved`,
-`accumulate`, `stage`, `probe` and `backup`. It may add `relax`, which sweeps in place.
+`accumulate` and `backup`. It may add `relax`, which sweeps in place.
 """
 
 import importlib

@@ -8,7 +8,6 @@ from torch import Tensor
 from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.kernels.rows import LEAST_WEIGHT, MOVE_BITS, FlatRows, Grid, code_unit
-from torchrl_fe.kernels.stages import HIGH_EXIT, LOW_EXIT, Stage, Substep
 
 _PAIRS_PER_CHUNK = 1 << 22
 
@@ -184,41 +183,3 @@ def displace(
         means[..., 2:].shape
     )
     return means[..., 0], means[..., 1], (states[:, None] + moves).flatten(0, 1)
-
-
-def _confined(points: Tensor, faces: Tensor) -> Tensor:
-    """NaN becomes the low face, so that the user's functions get only states in the box."""
-    low, high, periods, is_whole = faces[:4]
-    points = (points + 0.5).floor().where(is_whole > 0, points)
-    wraps = (periods > 0) & ((points <= low) | (points >= high))
-    points = (points - periods * ((points - low) / periods).floor()).where(wraps, points)
-    return points.minimum(high).where(points > low, low)
-
-
-def stage(
-    faces: Tensor, substep: Substep, slopes: Tensor, rates: Tensor | None, weights: Stage
-) -> tuple[Tensor, Substep]:
-    """Count one slope `[B, d]` and reward rate towards a substep, and give the point of the next stage."""
-    moves = slopes * substep.steps[:, None]
-    ends = substep.ends + weights.shares[0] * moves
-    rewards = (
-        substep.rewards if rates is None else substep.rewards + rates * weights.worths * weights.shares[2]
-    )
-    points = ends if weights.is_last else substep.starts + weights.shares[1] * moves
-    rewards = rewards.where(moves.isfinite().all(1), math.nan)
-    return _confined(points, faces), Substep(substep.starts, substep.steps, ends, rewards)
-
-
-def probe(
-    faces: Tensor, substep: Substep, slopes: Tensor, shares: Tensor, ticks: Tensor
-) -> tuple[Tensor, Tensor]:
-    """On the parabola that leaves a substep's start along `slopes` and meets its end, at `shares` less each tick.
-
-    Gives the points `[ticks B, d]` in the box, and whether each was past an exit, `[ticks, B]`.
-    """
-    share = (shares - ticks[:, None])[..., None]
-    moves = slopes * substep.steps[:, None]
-    points = substep.starts + share * (moves + share * (substep.ends - substep.starts - moves))
-    points = points.where(share != 1, substep.ends)
-    has_left = ((points < faces[LOW_EXIT]) | (points > faces[HIGH_EXIT])).any(2)
-    return _confined(points, faces).flatten(0, 1), has_left

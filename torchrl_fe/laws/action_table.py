@@ -29,7 +29,7 @@ class ActionTable:
         points = states.double()
         if self.mesh.dimension > states.shape[1]:
             points = torch.column_stack([points, torch.zeros_like(points[:, 0]) + t])
-        points = self.mesh.domain.confine_(points.clone())
+        points = self.mesh.domain.confined(points)
         if self.is_interpolated:
             found = self.mesh.interpolate(self.entries, points)
         else:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.models.constraints import Allowed, permitted, rule_out
+from torchrl_fe.support.tracing import seldom_any
 
 Time = float | Tensor  # since the start: one for all states, or one for each
 
@@ -72,7 +73,7 @@ class ConstrainedLaw(Law):
     def choose(self, states: Tensor, q: Tensor, running: Tensor | None = None) -> Tensor:
         stuck = q.amax(1) == -math.inf
         stuck = stuck if running is None else stuck & running
-        if stuck.any():
+        if seldom_any(stuck):
             raise ValueError(
                 f"no action is allowed at the state {states[stuck][0].tolist()}; allow at least one there"
             )

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.laws.base import Law, Time
-from torchrl_fe.models.interval import Interval
-from torchrl_fe.models.limits import TOUCHING
+from torchrl_fe.simulation.limits import TOUCHING
+from torchrl_fe.statement.interval import Interval
 
 _REACH = 0.3  # of the interval
 NO_SAY = 1e-9  # the weight of a corner that counts only if no other does

@@ -47,7 +47,7 @@ class SafetyLaw(Law):
         found = flat[corners.places]
         corrected = found.clone()
         bends = torch.zeros_like(found)
-        inside = mesh.domain.confine_(states.to(torch.float64, copy=True))
+        inside = mesh.domain.confined(states.double())
         places = mesh.in_cells(inside)
         beyond = (states - inside) / mesh.widths
         losses = torch.zeros_like(found[:, 0])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchrl_fe.laws.base import Time
 from torchrl_fe.laws.mesh import Corners, MeshLaw
-from torchrl_fe.models.limits import TOUCHING
+from torchrl_fe.simulation.limits import TOUCHING
 
 IMPOSSIBLE = -1e300  # finite, so that a weight of 0 leaves it out
 ROUNDING = 1e-9  # a smaller weight counts as 0

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchrl_fe.logs.recording import Recording
 from torchrl_fe.logs.table import option
-from torchrl_fe.models.actions import MOST_INFERRED
+from torchrl_fe.statement.actions import MOST_INFERRED
 from torchrl_fe.support.checks import as_tensor, require_finite
 from torchrl_fe.support.options import as_count
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.actions import holds_words, place_of_word
+from torchrl_fe.statement.actions import holds_words, place_of_word
 from torchrl_fe.support.checks import Device, as_device, as_flags, as_floats, as_tensor, require_finite
 from torchrl_fe.support.copying import rebuilt
 from torchrl_fe.support.devices import ignoring_the_default_device

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from torchrl_fe.evaluation.adversary import Opposed
-from torchrl_fe.evaluation.rollout import rollout
-from torchrl_fe.evaluation.violations import Inspector
+from torchrl_fe.evaluation.trial import Trial
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem
@@ -52,8 +50,6 @@ def with_enough_caution(
 def _share_that_violates(policy: MeshPolicy, problem: ControlProblem | System, final_clearance: Any) -> float:
     law = policy.free_law
     assert isinstance(law, MeshLaw)
-    dt = policy.report.get("control_period", 1.0)
-    inspector = Inspector.of(policy, problem, dt, final_clearance)
     states = problem.domain.sample(_DRAWN, torch.Generator().manual_seed(1)).to(policy.device)
     states = states[law.is_feasible(states, 0.0)]
     if law.clearance is None or not len(states):
@@ -61,9 +57,7 @@ def _share_that_violates(policy: MeshPolicy, problem: ControlProblem | System, f
     nearest = law.corners(states, 0.0).interpolate(law.clearance).argsort()[:_NEAREST]
     starts = torch.cat([states[nearest], states[:_OTHERS]])
     steps = policy.steps or min(_CROSSINGS * max(policy.mesh.resolution), _MOST_STEPS)
-    step = problem.simulator() if isinstance(problem, System) else problem.simulator(dt)
-    opposed = step if problem.adversary is None else Opposed(policy, problem, dt, 0)
-    run = rollout(policy, opposed, starts, steps, allowed=getattr(problem, "allowed", None))
-    return float(
-        (run.returns.isinf() if inspector is None else inspector.finds_a_violation(run)).double().mean()
-    )
+    bound = policy.obeying(getattr(problem, "allowed", None))
+    trial = Trial(bound, problem, starts, None, policy.horizon, final_clearance)
+    trial.advance(steps)
+    return float(trial.violated.double().mean())

@@ -26,10 +26,10 @@ from torchrl_fe.logs.recording import UserCode
 from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.methods.vrl.race import MOST_LOST, actor_of
 from torchrl_fe.models.constraints import permitted
-from torchrl_fe.models.user_functions import call_on_batch, require_function
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Returns
 from torchrl_fe.problems.transitions import Transitions, require_transitions
+from torchrl_fe.statement.user_functions import call_on_batch, require_function
 from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count, refuse_options

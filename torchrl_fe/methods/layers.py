@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.models.limits import FAR
+from torchrl_fe.simulation.limits import FAR
 from torchrl_fe.support.archives import Archive
 
 LASTING = "lasting"  # C, which only the next layer needs

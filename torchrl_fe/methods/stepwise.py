@@ -23,7 +23,7 @@ from torchrl_fe.laws.mesh import MeshLaw, Steering
 from torchrl_fe.laws.stepwise import IMPOSSIBLE, Guard, StepwiseLaw
 from torchrl_fe.methods.layers import LASTING, Layers, extended
 from torchrl_fe.models.discrete import Chain
-from torchrl_fe.models.limits import FAR, TOUCHING, Limits
+from torchrl_fe.simulation.limits import FAR, TOUCHING, Limits
 from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.monitoring import monitored

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-# Takes states on the way `[B, d]` and the actions being held, and says which of them may not go on.
-Barrier = Callable[[Tensor, Tensor], Tensor]
+from torchrl_fe.simulation.integrator import Barrier
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,11 @@ class Outcomes(NamedTuple):
     # [B, m, K, d + 1], from a model that knows that some corners of a mesh's simplex must not count.
     corner_weights: Tensor | None = None
     notes: Mapping[str, Tensor] = MappingProxyType({})  # each [B, ...]; the table keeps them beside its rows
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Outcomes":
+        """With each tensor changed in the same way."""
+        fields: list[Any] = [None if field is None else change(field) for field in self[:5]]
+        return Outcomes(*fields, {name: change(note) for name, note in self.notes.items()})  # type: ignore[call-arg]
 
 
 class Model:
@@ -72,11 +76,6 @@ class Model:
     def relaxed(self) -> "Model | None":
         """If this model rules out actions that it knows little about, the same model without that rule."""
         return None
-
-
-def actions_at(actions: Actions, rows: Tensor) -> Actions:
-    """Those of some of the states."""
-    return OwnActions(actions.each[rows]) if isinstance(actions, OwnActions) else actions
 
 
 def every_pair(states: Tensor, actions: Actions) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.actions import places_in
 from torchrl_fe.models.base import Barrier, Model, Outcomes
-from torchrl_fe.models.user_functions import call_on_batch, require_function, with_time
+from torchrl_fe.statement.actions import places_in
+from torchrl_fe.statement.user_functions import call_on_batch, require_function, with_time
 from torchrl_fe.support.checks import as_tensor
+from torchrl_fe.support.tracing import seldom_any
 
 Allowed = Callable[..., Tensor]
 
@@ -19,7 +20,7 @@ PERMITTED = "permitted"
 UNCONSTRAINED_REWARDS = "unconstrained rewards"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Constrained(Model):
     """A model in which actions that are not `allowed` are ruled out.
 
@@ -55,7 +56,8 @@ class Constrained(Model):
 
     def _forbids(self, states: Tensor, held: Tensor) -> Tensor:
         mask = permitted(self.allowed, states, len(self.actions))
-        return ~mask.gather(1, self._columns(held, states.device)[:, None])[:, 0]
+        levels = self.actions.to(held).reshape(len(self.actions), -1)
+        return ((held.reshape(len(held), 1, -1) == levels).all(2) & ~mask).any(1)
 
 
 def permitted(allowed: Allowed, states: Tensor, action_count: int, t: float | Tensor = 0.0) -> Tensor:
@@ -77,10 +79,9 @@ def rule_out(scores: Tensor, mask: Tensor, relaxed: Callable[[Tensor], Tensor] |
     A model's own rule gives way where it would leave no allowed action: `relaxed` scores those rows without it.
     """
     scores = scores.where(mask, -math.inf)
-    if relaxed is not None:
-        stuck = ((scores.amax(1) == -math.inf) & mask.any(1)).nonzero()[:, 0]
-        if len(stuck):
-            scores[stuck] = relaxed(stuck).where(mask[stuck], -math.inf)
+    if relaxed is not None and seldom_any(is_stuck := (scores.amax(1) == -math.inf) & mask.any(1)):
+        stuck = is_stuck.nonzero()[:, 0]
+        scores[stuck] = relaxed(stuck).where(mask[stuck], -math.inf)
     return scores
 
 

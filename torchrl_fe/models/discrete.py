@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchrl_fe.geometry.box import Box
-from torchrl_fe.models.base import Actions, Barrier, Model, Outcomes, every_pair
-from torchrl_fe.models.limits import FAR, LEAST_CLEARANCE, OVERSHOOT, Limits
-from torchrl_fe.models.shocks import Shocks
-from torchrl_fe.models.steps import Step, StepFunction, take_step
-from torchrl_fe.support.discounting import Discount, step_worth
+from torchrl_fe.models.base import Barrier, Outcomes
+from torchrl_fe.models.ode import ProblemModel
+from torchrl_fe.simulation.limits import FAR, LEAST_CLEARANCE, OVERSHOOT, Limits
+from torchrl_fe.statement.inputs import Inputs, cycled
+from torchrl_fe.statement.steps import Step
+from torchrl_fe.support.discounting import step_worth
+from torchrl_fe.support.tracing import current_tracer, seldom_any
 
 _WHOLE = 1e-6
 
@@ -40,100 +41,87 @@ class Chain(NamedTuple):
         return values.view(math.prod(self.shape[: self.axis]), len(self.matrix), -1)
 
 
-@dataclass(frozen=True)
-class StepModel(Model):
+@dataclass(frozen=True, eq=False)
+class StepModel(ProblemModel):
     """With a `chain`, it takes one shock for all, and leaves the chain's axis where it was."""
 
-    step: StepFunction
-    actions: Tensor
-    domain: Box
-    discount: Discount
-    shocks: Shocks | None = None
     limits: Limits | None = None
     chain: Chain | None = None
 
     @property
     def outcome_count(self) -> int:
-        return 1 if self.shocks is None or self.chain is not None else len(self.shocks.values)
+        shocks = self.problem.shocks
+        return 1 if shocks is None or self.chain is not None else len(shocks.values)
 
     @property
     def work_per_state(self) -> int:
-        return 4 * len(self.actions) * self.outcome_count
+        return super().work_per_state * self.outcome_count
 
-    def outcomes(
-        self, states: Tensor, actions: Actions, t: float = 0.0, barrier: Barrier | None = None
-    ) -> Outcomes:
-        x, u = every_pair(states, actions)
-        shape = (len(states), len(actions), self.outcome_count)
-        chances = None
-        if self.outcome_count > 1:
-            assert self.shocks is not None
-            chances = self.shocks.chances(x.contiguous(), u, t).view(shape)
-        taken = self.stepped(x, u, t, self.outcome_count)
+    def of_each(self, at: Inputs, barrier: Barrier | None) -> Outcomes:
+        shape = (len(at.x), self.outcome_count)
+        chances = self.problem.chances(at) if self.outcome_count > 1 else None
+        taken = self.stepped(at, self.outcome_count)
         worth, decay = (field.view(shape) for field in self._worth(taken))
         arrivals = taken.next_states
         if self.chain is not None:
-            arrivals[:, self.chain.axis] = x[:, self.chain.axis]
+            arrivals[:, self.chain.axis] = at.x[:, self.chain.axis]
         if chances is not None:  # what cannot happen may be anything
             worth = (chances * worth).where(chances > 0, 0)
             decay = decay * chances
-        rewards = worth.sum(2) if chances is not None else worth[..., 0]
-        arrivals = self._checked(arrivals.view(*shape, -1), rewards, decay, states, u)
+        rewards = worth.sum(1) if chances is not None else worth[:, 0]
+        arrivals = self._checked(arrivals.view(*shape, -1), rewards, decay, at)
         notes = {}
         if self.limits is not None:
-            points = arrivals.flatten(0, 2)
+            points = arrivals.flatten(0, 1)
             found = {
-                LEAST_CLEARANCE: self.limits.at(points, t + 1),
+                LEAST_CLEARANCE: self.limits.at(points, at.t + 1),
                 OVERSHOOT: self.limits.of_faces(points).clamp_(max=0),
             }
             for name, room in found.items():
                 notes[name] = (
                     room.view(shape) if chances is None else room.view(shape).where(chances > 0, FAR)
-                ).amin(2)
+                ).amin(1)
         return Outcomes(rewards, decay, arrivals, notes=notes)
 
-    def stepped(self, x: Tensor, u: Tensor, t: float, count: int) -> Step:
-        """Each pair under each of the first `count` shocks, with the shock changing fastest."""
-        w = None
-        if self.shocks is not None:
-            values = self.shocks.values[:count].to(x.device)
-            w = values.repeat(len(x), *[1] * (values.ndim - 1))
-        if count > 1:
-            x, u = (each.repeat_interleave(count, 0) for each in (x, u))
-        taken = take_step(self.step, x.contiguous(), u.double(), t, w)
+    def stepped(self, at: Inputs, count: int) -> Step:
+        """Each row under each of the first `count` shocks in turn."""
+        shocks = self.problem.shocks
+        at = at.repeated(count)
+        taken = self.problem.step(*at._replace(w=shocks and cycled(shocks.values[:count], at.x)))
         return taken._replace(next_states=taken.next_states.double().contiguous())
 
     def _worth(self, taken: Step) -> tuple[Tensor, Tensor]:
+        domain = self.problem.domain
         ended = (
-            taken.terminated | self.domain.has_left(taken.next_states)
-            if self.domain.has_exits
-            else taken.terminated
+            taken.terminated | domain.has_left(taken.next_states) if domain.has_exits else taken.terminated
         )
-        return step_worth(taken.rewards, ended, taken.durations, taken.terminal_rewards, self.discount)
+        return step_worth(
+            taken.rewards, ended, taken.durations, taken.terminal_rewards, self.problem.discount
+        )
 
-    def _checked(
-        self, arrivals: Tensor, rewards: Tensor, weights: Tensor, states: Tensor, u: Tensor
-    ) -> Tensor:
+    def _checked(self, arrivals: Tensor, rewards: Tensor, weights: Tensor, at: Inputs) -> Tensor:
         """Where a step is ruled out, ends or cannot happen, its arrival is of no account."""
-        whole = arrivals[..., self.domain.integer]
-        suspicion = arrivals.sum() + rewards.clamp(min=0).sum()
-        is_whole = not self.domain.integer or bool((whole - whole.round()).abs_().max() <= _WHOLE)
-        if math.isfinite(suspicion) and is_whole:
-            return arrivals
-        counts = (weights > 0) & (rewards > -math.inf)[..., None]
+        integer = self.problem.domain.integer
+        whole = arrivals[..., integer]
+        fractions = (whole - whole.round()).abs_()
+        if current_tracer.get() is None:  # two sums are far quicker than the search below
+            is_whole = not integer or bool(fractions.max() <= _WHOLE)
+            if is_whole and math.isfinite(arrivals.sum() + rewards.clamp(min=0).sum()):
+                return arrivals
+        counts = (weights > 0) & (rewards > -math.inf)[:, None]
         faults = {
             "a reward of NaN or +inf; return -inf, with torch.where, for an action that is not possible": ~(
                 rewards < math.inf
             ),
-            "a next state that is not finite": (counts & ~arrivals.isfinite().all(3)).any(2),
-            f"a fraction on the whole-number axes {self.domain.integer}; round it": (
-                counts & ((whole - whole.round()).abs() > _WHOLE).any(3)
-            ).any(2),
+            "a next state that is not finite": (counts & ~arrivals.isfinite().all(2)).any(1),
+            f"a fraction on the whole-number axes {integer}; round it": (
+                counts & (fractions > _WHOLE).any(2)
+            ).any(1),
         }
         for fault, where in faults.items():
-            for state, action in where.nonzero()[:1].tolist():
-                taken = u[state * where.shape[1] + action].tolist()
+            if seldom_any(where):
+                row = int(where.nonzero()[0])
                 raise ValueError(
-                    f"at the state {states[state].tolist()} under the action {taken}, step returned {fault}"
+                    f"at the state {at.x[row].tolist()} under the action {at.u[row].tolist()}, step returned {fault}"
                 )
-        return arrivals.where(counts[..., None], states[:, None, None])
+        return arrivals.where(counts[..., None], at.x[:, None])

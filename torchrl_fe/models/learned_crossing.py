@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
 from torchrl_fe.models.flow_statistics import Endings, FlowStatistics
-from torchrl_fe.models.time_steps import FORGOTTEN
+from torchrl_fe.simulation.time_steps import FORGOTTEN
 
 
 class Crossing(NamedTuple):

@@ -1,30 +1,42 @@
 """Replay: the mean flow that was observed, as a model. In the paper's terms, indirect learning."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.graph.functions import RowFunction
+from torchrl_fe.graph.nodes import Node
+from torchrl_fe.graph.operations import INTEGER
+from torchrl_fe.graph.trees import Vector, leaves
 from torchrl_fe.models.base import Barrier, Model, Outcomes, OwnActions, every_pair
-from torchrl_fe.models.flows import Flow
-from torchrl_fe.models.integration import Integrator
-from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.learned_crossing import Crossing, LearnedCrossing, as_pairs
-from torchrl_fe.models.runge_kutta import MIDPOINT
-from torchrl_fe.models.scales import Scales, is_steady
-from torchrl_fe.models.time_steps import LONG_AND_SHORT, TimeStep, longer_steps
+from torchrl_fe.simulation.integrator import Integrator
+from torchrl_fe.simulation.runge_kutta import MIDPOINT
+from torchrl_fe.simulation.survey import Scales, is_steady
+from torchrl_fe.simulation.time_steps import LONG_AND_SHORT, TimeStep, longer_steps
+from torchrl_fe.statement.compilation import Compilation
+from torchrl_fe.statement.inputs import Inputs, cycled
+from torchrl_fe.statement.interval import Interval
 
 _TOP_SPEED = 0.99  # as a quantile; a bounce or a jump in the log would set the very top
+_TRIED_STATES = 256
 
 
-class LearnedFlow(Flow):
+class LearnedFlow:
     """The mean flow between the vertices. It is known where it was mostly seen and nothing ends nearby.
 
     Its actions are places in the action set, or else numbers of the `interval` that those are the levels of.
     """
 
     is_partial = True
+    can_end = False  # near an end it is unknown instead
+    has_running_reward = True
+    is_terminal = terminal_reward = None
 
     def __init__(self, at_vertices: LearnedCrossing, interval: Interval | None = None) -> None:
         self._interval = interval
@@ -34,25 +46,54 @@ class LearnedFlow(Flow):
         self._means = at_vertices.means
         ends = (at_vertices.endings.hazards > 0) | at_vertices.endings.exits
         self._fields = torch.cat([self._seen[..., None], ends[..., None], self._means], 2).flatten(0, 1)
+        self.compilation = Compilation(self.domain, Inputs(None), self.mesh.backend)
+        self._last: tuple[Any, Any] = (None, None)
 
-    @property
-    def can_end(self) -> bool:
-        return False  # near an end it is unknown instead
+    def dynamics(self, x: Vector, u: Any, *others: Any) -> Vector:
+        return self._means_on_nodes(x, u)[1:]
 
-    def rates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        if self._interval is None or not actions.is_floating_point():
-            means = self._means_at(states, actions)
-        else:
-            levels, weights = self._interval.between_levels(actions)
-            each = self._means_at(states.repeat_interleave(levels.shape[1], 0), levels.flatten())
-            means = (each.unflatten(0, levels.shape) * weights[..., None]).sum(1)
-        return means[:, 1:], means[:, 0]
+    def running_reward(self, x: Vector, u: Any, *others: Any) -> Node:
+        return self._means_on_nodes(x, u)[0]
 
-    def _means_at(self, states: Tensor, actions: Tensor) -> Tensor:
-        corners, weights = self.mesh.corners(torch.nan_to_num(states, out=states.new_empty(states.shape)))
-        pairs = corners.mul_(self._seen.shape[1]).add_(actions[:, None])
+    def _means_on_nodes(self, x: Vector, u: Any) -> Vector:
+        """Both functions ask for the same point in turn, which takes one reading."""
+        if self._last[0] is not x:
+            is_a_place = self._interval is None or leaves(u)[0].kind is INTEGER
+            read = self._at_places if is_a_place else self._between_levels
+            self._last = x, read(x, u)[0]
+        return self._last[1]
+
+    def _function(self, means_of: Callable[[Tensor, Tensor], Tensor], actions: Tensor) -> RowFunction:
+        states = self.domain.sample(_TRIED_STATES, torch.Generator().manual_seed(0)).to(self.mesh.device)
+        return RowFunction(
+            "the learned flow",
+            lambda *batches: [means_of(*batches)],
+            lambda: [states, cycled(actions, states)],
+        )
+
+    @cached_property
+    def _at_places(self) -> RowFunction:
+        return self._function(self._means_at, torch.arange(self._seen.shape[1]))
+
+    @cached_property
+    def _between_levels(self) -> RowFunction:
+        assert self._interval is not None
+        return self._function(
+            self._means_between, self._interval.sample(_TRIED_STATES, torch.Generator().manual_seed(1))
+        )
+
+    def _means_between(self, states: Tensor, actions: Tensor) -> Tensor:
+        assert self._interval is not None
+        levels, weights = self._interval.between_levels(actions)
+        each = self._means_at(states.repeat_interleave(levels.shape[1], 0), levels.flatten())
+        return (each.unflatten(0, levels.shape) * weights[..., None]).sum(1)
+
+    def _means_at(self, states: Tensor, places: Tensor) -> Tensor:
+        """`[B, 1 + d]`: the reward rate and the velocity."""
+        corners, weights = self.mesh.corners(states)
+        pairs = corners.mul_(self._seen.shape[1]).add_(places[:, None])
         mixed = torch.nn.functional.embedding_bag(pairs, self._fields, per_sample_weights=weights, mode="sum")
-        known = (mixed[:, 0] > 0.5) & (mixed[:, 1] < 1e-9) & ~states[:, 0].isnan()
+        known = (mixed[:, 0] > 0.5) & (mixed[:, 1] < 1e-9)
         return mixed[:, 2:] / mixed[:, :1].where(known[:, None], math.nan)
 
     def time_steps(self, rate: float) -> list[TimeStep]:
@@ -87,7 +128,8 @@ class LearnedStep(Model):
     ) -> Outcomes:
         discount = self.otherwise.statistics.discount
         starts, columns = every_pair(states, actions)
-        arrival = Integrator(self.flow, MIDPOINT, discount, barrier).advance(starts, columns, *self.time_step)
+        integrator = Integrator(self.flow, MIDPOINT, discount)
+        arrival, _ = integrator.advance(Inputs(starts, columns), self.time_step)
         discounts = discount.after(arrival.durations)
         if isinstance(actions, OwnActions):  # only the levels know the ends
             rewards = arrival.rewards.masked_fill(arrival.durations == 0, -math.inf)

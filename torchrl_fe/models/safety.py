@@ -1,118 +1,111 @@
 """The model of a safety problem: where a held action leads, and how near the path comes to failing or to its target."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from torchrl_fe.models.base import Actions, Barrier, Model, Outcomes, every_pair
-from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.limits import LEAST_CLEARANCE
-from torchrl_fe.models.time_steps import TimeStep
-from torchrl_fe.models.user_functions import UserFunction
+from torchrl_fe.geometry.axis import Column
+from torchrl_fe.graph.columns import States, filled
+from torchrl_fe.graph.control import when
+from torchrl_fe.graph.nodes import Node
+from torchrl_fe.graph.trees import Vector, vector
+from torchrl_fe.models.base import Barrier, Outcomes
+from torchrl_fe.models.ode import EquationModel
+from torchrl_fe.simulation.integrator import Integrator
+from torchrl_fe.simulation.limits import LEAST_CLEARANCE
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.problem import Problem
 
 REACHED = (
     "reached"  # a note [B, m]: the best, on the way, of the lesser of the target and the clearance so far
 )
 
 
-class Flight(NamedTuple):
-    """B paths over one time step."""
+class Extremes(NamedTuple):
+    """The notes of a path. Without a clearance, or a target, that note is infinite."""
 
-    ends: Tensor  # [B, d], which may lie beyond an open face
-    least: Tensor | None
-    reached: Tensor | None
-    shift: Tensor  # what the value gains from the nearest state in the box to the end
+    least: Column
+    reached: Column
+    shift: Column  # what the value gains from the nearest state in the box to the end
 
 
-@dataclass(frozen=True)
-class SafetyModel(Model):
-    """Beyond an open face the flow is that of the nearest state in the box, and the functions are mirrored there.
+@dataclass(frozen=True, eq=False)
+class ReachAvoid:
+    """The clearance and the target's function, and the `Watch` that keeps their `Extremes`.
 
-    To stop at the face instead would call much of the box safe that is not.
+    Beyond an open face the functions are mirrored. To stop at the face would call much of the box safe that is not.
     """
 
-    flow: Equation
-    clearance: UserFunction
-    target: UserFunction
-    time_step: TimeStep
+    problem: Problem
+    limit_units: Sequence[float]  # in which the room to a "limit" face is measured, on each axis
     target_scale: float = 1.0
     depth_scale: float = 1.0  # how many times a negative clearance counts
 
-    @property
-    def actions(self) -> Tensor:  # type: ignore[override]
-        return self.flow.actions
+    def clearance(self, states: States, t: Any = 0.0) -> Column:
+        """The lesser of the user's and the room to any limit, for tensors or nodes in the box."""
+        room = self.problem.domain.room_to_limits(states, self.limit_units)
+        return room.minimum(self.problem.clearance(states, t=t)) if self.problem.clearance.is_given else room
 
-    @property
-    def is_timed(self) -> bool:
-        return self.flow.is_timed or self.clearance.takes_time or self.target.takes_time
-
-    def outcomes(
-        self, states: Tensor, actions: Actions, t: float = 0.0, barrier: Barrier | None = None
-    ) -> Outcomes:
-        flight = self.fly(*every_pair(states, actions), t)
-        shape = (len(states), len(actions))
-        found = {LEAST_CLEARANCE: flight.least, REACHED: flight.reached}
-        notes = {name: field.view(shape) for name, field in found.items() if field is not None}
-        arrivals = flight.ends.unflatten(0, (*shape, 1))
-        return Outcomes(flight.shift.view(shape), states.new_ones(1).expand(*shape, 1), arrivals, notes=notes)
-
-    def fly(self, states: Tensor, actions: Tensor, t: float) -> Flight:
-        """By the midpoint rule."""
-        domain = self.flow.domain
-        dt, substeps = self.time_step
-        step = dt / substeps
-        least = reached = None
-        inside = domain.confine_(states.clone())
-        for number in range(substeps):
-            flow = self.flow.at(t + (number + 0.5) * step)
-            middle = domain.confine_(torch.add(states, flow.velocities(inside, actions), alpha=step / 2))
-            states = domain.stop_at_walls_(torch.add(states, flow.velocities(middle, actions), alpha=step))
-            inside = domain.confine_(states.clone())
-            shifts = []
-            if self.clearance.function is not None:
-                room, shift = self._extended(self.clearance.at(t + (number + 1) * step), states, inside)
-                room = self._deepened(room)
-                least = room if least is None else least.minimum(room)
-                shifts.append(shift)
-            if self.target.function is not None:
-                depth, shift = (
-                    self.target_scale * each
-                    for each in self._extended(self.target.at(t + (number + 1) * step), states, inside)
-                )
-                depth = depth if least is None else depth.minimum(least)
-                reached = depth if reached is None else reached.maximum(depth)
-                shifts.append(shift)
-        return Flight(states, least, reached, shifts[0].minimum(shifts[-1]))
-
-    def own(self, states: Tensor, t: float) -> Tensor:
+    def own(self, states: Tensor, t: Any) -> Tensor:
         """`[B, 2]`: the clearance and the target's function, each infinite if there is none."""
-        inside = self.flow.domain.confine_(states.clone())
-        columns = []
-        for function, scale, absent in (
-            (self.clearance, 1.0, math.inf),
-            (self.target, self.target_scale, -math.inf),
-        ):
-            found = scale * self._extended(function.at(t), states, inside)[0]
-            columns.append(found.fill_(absent) if function.function is None else found)
-        return torch.stack([self._deepened(columns[0]), columns[1]], 1)
+        compilation = self.problem.compilation
+        compilation.offer(states, t)
+        kernel = compilation.kernel(self, lambda x, t: vector(self.at(x, t)[:2]))
+        return kernel(states, t if isinstance(t, Tensor) else float(t))
 
-    def _deepened(self, room: Tensor) -> Tensor:
-        return room if self.depth_scale == 1 else room.minimum(self.depth_scale * room)
+    def at(self, point: Vector, t: Node) -> Extremes:
+        """Of a path that is only this point, but with no regard to the clearance in `reached`."""
+        room = filled(point, math.inf)
+        depth = filled(point, -math.inf)
+        shifts = []
+        if self.problem.has_limits:
+            room, shift = self._extended(self.clearance, point, t)
+            room = room if self.depth_scale == 1 else room.minimum(self.depth_scale * room)
+            shifts.append(shift)
+        if self.problem.target.is_given:
+            depth, shift = (
+                self.target_scale * each for each in self._extended(self.problem.target, point, t)
+            )
+            shifts.append(shift)
+        return Extremes(room, depth, shifts[0].minimum(shifts[-1]))
 
-    def _extended(self, function: UserFunction, states: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
-        """l(y) = 2 l(c) - l(2 c - y), and l(y) - l(c)."""
-        domain = self.flow.domain
-        found = function(inside)
-        shift = torch.zeros_like(found)
-        axes = domain.open_axes
-        if not axes:
-            return found, shift
-        is_beyond = states[:, axes[0]] != inside[:, axes[0]]
-        for axis in axes[1:]:
-            is_beyond |= states[:, axis] != inside[:, axis]
-        rows = is_beyond.nonzero()[:, 0]
-        shift[rows] = found[rows] - function(domain.confine_(2 * inside[rows] - states[rows]))
+    def begin(self, at: Inputs) -> Extremes:
+        return Extremes(math.inf, -math.inf, 0.0)
+
+    def update(self, notes: Extremes, end: Vector, t: Node) -> Extremes:
+        room, depth, shift = self.at(self.problem.domain.held(end), t)
+        least = notes.least.minimum(room)
+        return Extremes(least, notes.reached.maximum(depth.minimum(least)), shift)
+
+    def _extended(self, function: Callable[..., Node], point: Vector, t: Node) -> tuple[Node, Node]:
+        """l(y) = 2 l(c) - l(2 c - y), and l(y) - l(c), where c is the nearest state in the box."""
+        domain = self.problem.domain
+        inside = domain.confined(point)
+        found = function(inside, t=t)
+        is_beyond = filled(point, 0) > 0
+        for axis in domain.open_axes:
+            is_beyond |= point[axis] != inside[axis]
+        mirrored = domain.confined(2 * inside - point)
+        shift = when(is_beyond, lambda _: found - function(mirrored, t=t), filled(point, 0))
         return found + shift, shift
+
+
+@dataclass(frozen=True, eq=False)
+class SafetyModel(EquationModel):
+    """Beyond an open face the flow is that of the nearest state in the box."""
+
+    functions: ReachAvoid
+
+    def integrator(self, barrier: Barrier | None = None) -> Integrator:
+        return Integrator(self.problem, watch=self.functions, passes_faces=True)
+
+    def of_each(self, at: Inputs, barrier: Barrier | None) -> Outcomes:
+        arrival, extremes = self.integrator().advance(at, self.time_step)
+        notes = {LEAST_CLEARANCE: extremes.least} if self.problem.has_limits else {}
+        notes |= {REACHED: extremes.reached} if self.problem.target.is_given else {}
+        return Outcomes(
+            extremes.shift, at.x.new_ones(1).expand(len(at.x), 1), arrival.states[:, None], notes=notes
+        )

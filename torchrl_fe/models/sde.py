@@ -1,4 +1,4 @@
-"""Noise, dx = f dt + sigma dW: as 2q outcomes of a model, and as random paths for the simulator."""
+"""Noise, dx = f dt + sigma dW: as 2q outcomes of a model."""
 
 import math
 from dataclasses import dataclass
@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.models.base import Barrier, Outcomes, every_pair
-from torchrl_fe.models.flows import Equation, StraightLines
-from torchrl_fe.models.integration import Arrival, Integrator
-from torchrl_fe.models.ode import EquationModel, as_outcomes, mesh_integrator
+from torchrl_fe.models.base import Barrier, Outcomes
+from torchrl_fe.models.ode import EquationModel, as_outcomes
+from torchrl_fe.simulation.flows import StraightLines
+from torchrl_fe.simulation.integrator import Integrator
+from torchrl_fe.simulation.paths import Arrival
+from torchrl_fe.simulation.time_steps import TimeStep
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.problem import Problem
 
 _NEWTON_STEPS = 3
 _FURTHEST = 10
-_OVERSHOOT = 0.5826  # -zeta(1/2) / sqrt(2 pi)
 
 
 class RowClock(NamedTuple):
@@ -34,7 +37,7 @@ class RowClock(NamedTuple):
         return rate.reciprocal().clamp(self.shortest, self.longest)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SdeModel(EquationModel):
     """Each outcome is a jump of +-sqrt(q dt) sigma_j, and then the flow.
 
@@ -48,25 +51,22 @@ class SdeModel(EquationModel):
     sources: int  # q
     mesh: Mesh
     clock: RowClock | None = None  # in place of the shared time step
-    looks: int = 1  # as in `Integrator`
 
     @property
     def outcome_count(self) -> int:
         return 2 * self.sources
 
-    def outcomes(
-        self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
-    ) -> Outcomes:
-        equation = self.equation.at(t + self.time_step.dt / 2)
-        starts, held = every_pair(states, actions)
-        noise = _noise_outside_the_terminal_set(equation, starts, held)
-        dt = self._durations(starts, held, noise)
-        integrator = mesh_integrator(self.equation, barrier, t, self.looks)
-        calm = integrator.advance(starts, held, dt, self.time_step.substeps)
+    def of_each(self, at: Inputs, barrier: Barrier | None) -> Outcomes:
+        problem = self.problem
+        halfway = at._replace(t=at.t + self.time_step.dt / 2)
+        noise = _noise_outside_the_terminal_set(problem, halfway)
+        dt = self._durations(at, noise)
+        integrator = self.integrator(barrier)
+        calm = integrator.advance(at, self.time_step._replace(dt=dt))[0]  # type: ignore[arg-type]
         jumps = (noise.shape[2] * dt[:, None]).sqrt() * noise.permute(2, 0, 1)
         jumps = jumps * self._shortening(calm.states, jumps)[:, None]
         pairs = [
-            [_jump(equation, starts, sign * jump, self.jump_checks) for sign in (1, -1)] for jump in jumps
+            [_jump(problem, halfway, sign * jump, self.jump_checks) for sign in (1, -1)] for jump in jumps
         ]
         shares = torch.stack([torch.stack([side.durations for side in pair]) for pair in pairs]).clamp(
             min=1e-9
@@ -78,23 +78,21 @@ class SdeModel(EquationModel):
         branches = []
         for pair, pair_chances, time in zip(pairs, chances, times * dt, strict=True):
             for side, chance in zip(pair, pair_chances, strict=True):
-                flowed = integrator.advance(side.states, held, time, self.time_step.substeps)
+                flowed = integrator.advance(at._replace(x=side.states), self.time_step._replace(dt=time))[0]
                 # Noise builds up over the step, so on average the reward sees half of it.
                 halved = (flowed.rewards + calm.rewards) / 2
                 flowed = flowed._replace(rewards=halved.where(is_whole & ~flowed.ended, flowed.rewards))
                 if side.ended.any():
-                    flowed = flowed.unless(
-                        side.ended, self._ended_by_noise(equation, starts, held, side, time)
-                    )
+                    flowed = flowed.unless(side.ended, self._ended_by_noise(halfway, side, time))
                 branches.append((chance, flowed))
-        return as_outcomes(branches, len(actions), equation.discount)
+        return as_outcomes(branches, problem.discount)
 
-    def _durations(self, starts: Tensor, held: Tensor, noise: Tensor) -> Tensor:
+    def _durations(self, at: Inputs, noise: Tensor) -> Tensor:
         if self.clock is None:
-            return torch.full_like(starts[:, 0], self.time_step.dt)
-        free = ~self.equation.in_terminal_set(starts)
-        velocities = starts.new_zeros(starts.shape)
-        velocities[free] = self.equation.velocities(starts[free], held[free])
+            return torch.full_like(at.x[:, 0], self.time_step.dt)
+        free = ~self.problem.is_terminal(*at)
+        velocities = at.x.new_zeros(at.x.shape)
+        velocities[free] = self.problem.dynamics(*at.rows(free))
         return self.clock.durations(velocities, noise)
 
     def _shortening(self, centres: Tensor, jumps: Tensor) -> Tensor:
@@ -112,85 +110,28 @@ class SdeModel(EquationModel):
             share = (share - excess / slope.clamp(min=1e-300)).clamp(0, 1)
         return share
 
-    def _ended_by_noise(
-        self, equation: Equation, starts: Tensor, held: Tensor, jump: Arrival, time: Tensor
-    ) -> Arrival:
+    def _ended_by_noise(self, at: Inputs, jump: Arrival, time: Tensor) -> Arrival:
         """It earns the rate of its start for as long as the pair lasts."""
         moved = jump.ended & (jump.durations > 0)
-        rates = equation.running_reward(starts[moved], held[moved])
+        rates = self.problem.running_reward(*at.rows(moved))
         earned = torch.zeros_like(time).index_put_(
-            (moved,), rates * self.equation.discount.during(time[moved])
+            (moved,), rates * self.problem.discount.during(time[moved])
         )
         return jump._replace(rewards=earned, durations=time)
 
 
-def diffuse(
-    equation: Equation, starts: Tensor, actions: Tensor, flowed: Arrival, generator: torch.Generator
-) -> Arrival:
-    """Add a Gaussian jump to one substep of the flow."""
-    step = flowed.durations
-    inside = equation.domain.confine_(starts.clone())
-    noise = _noise_outside_the_terminal_set(equation, inside, actions) * step.sqrt()[:, None, None]
-    draws = torch.randn(
-        len(starts), 1, noise.shape[2], generator=generator, device=step.device, dtype=step.dtype
-    )
-    jumped = _jump(equation, flowed.states, (noise * draws).sum(2), 1)
-    if equation.domain.has_exits:
-        jumped = _leave_between(equation, starts, jumped, noise.square().sum(2), generator)
-    if equation.has_terminal_set:
-        jumped = _touch_between(equation, jumped, noise)
-    share = 1 - 0.5 * jumped.ended  # an end by noise comes halfway through the substep, on average
-    return jumped._replace(rewards=flowed.rewards * share, durations=step * share).unless(
-        flowed.ended, flowed
-    )
-
-
-def _jump(equation: Equation, states: Tensor, jumps: Tensor, checks: int) -> Arrival:
+def _jump(problem: Problem, at: Inputs, jumps: Tensor, checks: int) -> Arrival:
     """Move in a straight line, bouncing off walls. The duration is the share of the jump made before an end."""
-    jumps = equation.domain.reflect_(states + jumps) - states
-    unpaid = torch.nn.functional.pad(jumps, (0, 1))
-    substeps = checks if equation.has_terminal_set else 1
-    return Integrator(StraightLines(equation)).advance(states, unpaid, 1.0, substeps)
+    jumps = problem.domain.reflected(at.x + jumps) - at.x
+    # One substep of length 1 reads the functions half a unit after its start.
+    along = Inputs(at.x, torch.nn.functional.pad(jumps, (0, 1)), t=at.t - 0.5)
+    step = TimeStep(1.0, 1, checks if problem.has_terminal_set else 1)
+    problem.compilation.offer(at.x, at.t)
+    return Integrator(StraightLines(problem)).advance(along, step)[0]
 
 
-def _noise_outside_the_terminal_set(equation: Equation, states: Tensor, actions: Tensor) -> Tensor:
-    free = ~equation.in_terminal_set(states)
+def _noise_outside_the_terminal_set(problem: Problem, at: Inputs) -> Tensor:
+    free = ~problem.is_terminal(*at)
     asked = free if free.any() else ~free  # only the function knows q
-    found = equation.noise(states[asked], actions[asked])
-    return found.new_zeros(len(states), *found.shape[1:]).index_put_((asked,), found) * free[:, None, None]
-
-
-def _leave_between(
-    equation: Equation, starts: Tensor, jumped: Arrival, variances: Tensor, generator: torch.Generator
-) -> Arrival:
-    """A path between two points inside may still have touched an exit, with the chance that a Brownian bridge does."""
-    domain = equation.domain
-    states = jumped.states.clone()
-    ended = jumped.ended.clone()
-    for axis, faces in enumerate(domain.faces):
-        for face, end in zip(faces, (float(domain.low[axis]), float(domain.high[axis])), strict=True):
-            if face == "exit":
-                chance = torch.exp(
-                    -2 * (starts[:, axis] - end) * (states[:, axis] - end) / variances[:, axis]
-                )
-                left = ~ended & (torch.rand(len(states), generator=generator, device=states.device) < chance)
-                states[:, axis].masked_fill_(left, end)
-                ended |= left
-    paid = jumped.terminal_rewards.index_put((ended,), equation.terminal_rewards(states[ended]))
-    return jumped._replace(states=states, ended=ended, terminal_rewards=paid)
-
-
-def _touch_between(equation: Equation, jumped: Arrival, noise: Tensor) -> Arrival:
-    """Looking only now and then misses touches, as if the terminal set were further off by a known share of a jump.
-
-    So it is brought that much nearer (Broadie, Glasserman and Kou 1997).
-    """
-    states = jumped.states
-    ended = jumped.ended
-    for offset in torch.cat([noise, -noise], 2).unbind(2):
-        probes = equation.domain.confine_(torch.add(jumped.states, offset, alpha=_OVERSHOOT))
-        touches = equation.in_terminal_set(probes) & ~ended
-        states = probes.where(touches[:, None], states)
-        ended = ended | touches
-    paid = jumped.terminal_rewards.index_put((ended,), equation.terminal_rewards(states[ended]))
-    return jumped._replace(states=states, ended=ended, terminal_rewards=paid)
+    found = problem.noise(*at.rows(asked))
+    return found.new_zeros(len(at.x), *found.shape[1:]).index_put_((asked,), found) * free[:, None, None]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.models.steps import Step
+from torchrl_fe.statement.steps import Step
 from torchrl_fe.support.discounting import Discount, step_worth
 
 _ON_A_FACE = 1e-4  # cells

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_fe.models.base import Barrier, Model, Outcomes
 from torchrl_fe.models.predictors import Displacement, Predictor, at_sites
-from torchrl_fe.models.user_functions import call_on_batch
+from torchrl_fe.statement.user_functions import call_on_batch
 from torchrl_fe.support.checks import as_tensor
 from torchrl_fe.support.discounting import Discount
 

@@ -25,13 +25,17 @@ def plot_check(result: Check, state_names: Sequence[str] | None = None) -> "Figu
         field.cpu().numpy()
         for field in (result.promised, result.earned, result.ended, result.on_a_wall > 0.01)
     )
+    has_promises = not np.isnan(promised).all()
+    across = promised if has_promises else np.arange(len(earned))
     kinds = {"ended": (ended, "C0o"), "still running": (~ended, "C1o"), "pushed on a wall": (on_a_wall, "kx")}
     for label, (rows, style) in kinds.items():
         if rows.any():
-            returns.plot(promised[rows], earned[rows], style, markersize=4, label=label)
-    middle = float(np.median(earned))
-    returns.axline((middle, middle), slope=1, color="0.6", linewidth=1, label="as promised")
-    returns.set(xlabel="promised", ylabel="earned", title=f"Mean gap {result.gap:.3g}")
+            returns.plot(across[rows], earned[rows], style, markersize=4, label=label)
+    returns.set(xlabel="start", ylabel="earned")
+    if has_promises:
+        middle = float(np.median(earned))
+        returns.axline((middle, middle), slope=1, color="0.6", linewidth=1, label="as promised")
+        returns.set(xlabel="promised", title=f"Mean gap {result.gap:.3g}")
     returns.legend()
     moving = (paths != paths[:, -1:]).any((0, 2)).sum() + 1
     times = result.dt * np.arange(moving)

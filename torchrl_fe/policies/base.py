@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.export import Budget, export
+from torchrl_fe.graph.functions import RowFunction
 from torchrl_fe.interop import adapters
 from torchrl_fe.interop.runner import Runner
 from torchrl_fe.laws.action_table import ActionTable
@@ -15,8 +16,9 @@ from torchrl_fe.laws.base import ConstrainedLaw, Law, Time, times_of
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.memory import Memory
 from torchrl_fe.models.constraints import Allowed, on_observations, permitted
-from torchrl_fe.models.user_functions import require_function
 from torchrl_fe.policies.module import TensorsAndSettings
+from torchrl_fe.statement.compilation import spread_rows
+from torchrl_fe.statement.user_functions import require_function
 from torchrl_fe.support.archives import POLICY_FILE, Archive, write_archive
 from torchrl_fe.support.checks import as_floats, as_states
 from torchrl_fe.support.devices import ignoring_the_default_device
@@ -38,6 +40,7 @@ _SINCE_VERSION_2 = {
 }
 _PAIRS_PER_PART = 1 << 16
 _PAIRS_PER_DEVICE_PART = 1 << 21
+_TRIED_STATES = 128
 
 
 class Policy(TensorsAndSettings):
@@ -113,7 +116,46 @@ class Policy(TensorsAndSettings):
 
     def act(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The best action at each state, as the user gave it. Equal values go to the first action."""
-        return self._answer(self.obeying(allowed).decide, x, t)
+        return self._answer(self.obeying(allowed)._act, x, t)
+
+    def _act(self, states: Tensor, t: Time) -> Tensor:
+        """Only a trace that holds none of the user's code can be kept, and another would cost more than it saves."""
+        law = self._kept_trace() if self._holds_only_data and self.backend != "torch" else None
+        return self.decide(states, t) if law is None else law.on_batch(states, t)[0]
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether its law is arithmetic and look-ups for each state, with no search and no history."""
+        return False
+
+    @property
+    def _holds_only_data(self) -> bool:
+        return self._allowed is None and self._table is None and self.is_traceable
+
+    def traced_law(self, starts: Tensor) -> RowFunction | None:
+        """`decide`, for a graph. None for a kind of policy that is never traced."""
+        if not self.is_traceable:
+            return None
+        return self._kept_trace() if self._holds_only_data else self._new_trace(spread_rows(starts).double())
+
+    def _kept_trace(self) -> RowFunction:
+        self._derived()
+        snapshot: Any = self._cache.snapshot
+        snapshot.compiled = snapshot.compiled or self._new_trace()
+        return snapshot.compiled
+
+    def _new_trace(self, *starts: Tensor) -> RowFunction:
+        twin = copy.copy(self)
+
+        def examples() -> list[Tensor]:
+            generator = torch.Generator().manual_seed(0)
+            shares = torch.rand(_TRIED_STATES, twin.dimension, generator=generator, dtype=torch.float64)
+            low, _, high = twin.bounds.cpu().double()
+            states = torch.cat([*starts, torch.lerp(low, high, shares)]).to(twin.device)
+            times = torch.arange(len(states), dtype=torch.float64, device=twin.device) / len(states)
+            return [states, times * (twin.horizon or 0.0)]
+
+        return RowFunction("the policy", lambda states, t: [twin.decide(states, t)], examples)
 
     def value(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The model's estimate of the return from each state."""
@@ -236,7 +278,7 @@ class Policy(TensorsAndSettings):
         law = self.law
         return self.actions.index_select(0, law.choose(states, law.q_values(states, t), running))
 
-    def expired(self, times: Tensor) -> Tensor:
+    def expired(self, times: Any) -> Any:
         """Whether each time is at or past the horizon."""
         if self.horizon is None:
             return torch.zeros_like(times, dtype=torch.bool)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torchrl_fe.laws.base import ConstrainedLaw, Law, Time
 from torchrl_fe.models.base import Actions, OwnActions, every_pair
-from torchrl_fe.models.simulator import Simulator
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.simulation.simulator import Simulator
 from torchrl_fe.support.discounting import Discount, step_worth
 
 _DEAD_END = -1e300  # finite, so that it is the last choice but still a choice
@@ -30,7 +30,7 @@ class _LookaheadLaw(Law):
 
     def tried(self, states: Tensor, t: Time, actions: Actions) -> Tensor:
         dt = self.simulator.dt
-        states = self.simulator.equation.domain.confine_(states.to(torch.float64, copy=True))
+        states = self.simulator.problem.domain.confined(states.double())
         times = torch.as_tensor(t, dtype=torch.float64, device=states.device).expand(len(states))
         times = times.repeat_interleave(len(actions))
         durations = None if self.horizon is None else (self.horizon - times).clamp(0, dt)

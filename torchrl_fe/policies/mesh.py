@@ -102,6 +102,10 @@ class MeshPolicy(Policy):
         )
 
     @property
+    def is_traceable(self) -> bool:
+        return self.memory is None
+
+    @property
     def is_continuous(self) -> bool:
         return "commands" in self._buffers and self._allowed is None
 
@@ -123,10 +127,10 @@ class MeshPolicy(Policy):
 
     def _gradient(self, states: Tensor, t: Time) -> Tensor:
         domain = self.mesh.domain
-        states = domain.confine_(states.to(torch.float64, copy=True))
+        states = domain.confined(states.double())
         slopes = []
         for axis, step in enumerate(self.mesh.widths.diag()):
-            ahead, behind = (domain.confine_(states + sign * step) for sign in (1, -1))
+            ahead, behind = (domain.confined(states + sign * step) for sign in (1, -1))
             run = 2 * step[axis] if domain.periodic[axis] else (ahead - behind)[:, axis]
             slopes.append(
                 (self.free_law.finite_values(ahead, t) - self.free_law.finite_values(behind, t)) / run

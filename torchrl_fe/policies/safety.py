@@ -13,8 +13,8 @@ from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.base import Law, Time, times_of
 from torchrl_fe.laws.controller import Controller, Filter
 from torchrl_fe.laws.safety import SafetyLaw
-from torchrl_fe.models.user_functions import call_on_batch, require_function, with_time
 from torchrl_fe.policies.base import Policy, common_settings
+from torchrl_fe.statement.user_functions import call_on_batch, require_function, with_time
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.devices import ignoring_the_default_device
@@ -66,6 +66,10 @@ class SafeSet(Policy):
     @property
     def steps(self) -> int:
         return len(self.values) - 1
+
+    @property
+    def is_traceable(self) -> bool:
+        return True
 
     @property
     def is_timed(self) -> bool:
@@ -183,6 +187,15 @@ class Guarded(Policy):
     def steps(self) -> int:
         period = self.settings["guard_period"] or self.safe.settings["dt"]
         return max(1, round((self.horizon or 0) / period))
+
+    @property
+    def is_traceable(self) -> bool:
+        """A function inside it is not promised to be pure."""
+        return isinstance(self.inner, Policy) and self.inner.is_traceable
+
+    @property
+    def _holds_only_data(self) -> bool:
+        return False  # it has no snapshot of its own to keep a trace in
 
     @property
     def is_continuous(self) -> bool:

@@ -1,16 +1,11 @@
 """What following a policy gives, in its own model or in the user's system."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.support.memory import require_memory
-
-_USUAL = (0, 0, 0, 0, 1, 0)  # of what is noted for a step; the fifth is its duration
-_BLOCK = 32  # steps
-_ENTRIES_PER_CPU_BLOCK = 1 << 15  # so that a block stays in the cache
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,10 @@ class Returns:
 
 @dataclass(frozen=True)
 class Trajectories:
-    """One trajectory for each initial state. Past its end it keeps its last state and action, and earns 0."""
+    """One trajectory for each initial state. Past its end it keeps its last state and action, and earns 0.
+
+    The first three fields are None if they were not recorded.
+    """
 
     states: Tensor  # [..., T + 1, d]
     actions: Tensor  # [..., T] or [..., T, c]
@@ -38,83 +36,40 @@ class Trajectories:
     returns: Tensor  # [...]
     lengths: Tensor  # [...]: steps taken
     terminated: Tensor  # [...]
-
-
-def _stacked(column: tuple[Tensor | None, ...], usual: float) -> Any:
-    """None if no step gave it. Otherwise one that did not has the usual value."""
-    given = next((each for each in column if each is not None), None)
-    if given is None:
-        return None
-    return torch.stack([torch.full_like(given, usual) if each is None else each for each in column])
+    final_states: Tensor  # [..., d]
+    untraced: dict[str, str] = field(default_factory=dict)  # the functions that were not compiled, and why
 
 
 class Recorder:
-    """Accumulates a batch of trajectories without ever waiting for the device.
-
-    A step only notes where it led. What it earned is added up later, for a block of steps at once.
-    """
+    """Accumulates the steps of a plan without ever waiting for the device."""
 
     def __init__(self, starts: Tensor, action_set: Tensor, steps: int) -> None:
         count = len(starts)
-        per_step = 8 * (starts.shape[1] + action_set[0].numel() + 1)
+        per_step = 8 * (starts.shape[1] + action_set[0].numel() + 4)
         work = f"recording {count:,} trajectories of {steps:,} steps"
         require_memory(count * steps * per_step, starts.device, work, "pass the initial states in parts")
-        self.states = starts.new_empty(steps + 1, *starts.shape)
-        self._actions = action_set.new_empty(steps, count, *action_set.shape[1:])
-        self._rewards = starts.new_zeros(steps, count, dtype=torch.float64)
-        self._returns = starts.new_zeros(count, dtype=torch.float64)
-        self._discounts = torch.ones_like(self._returns)
-        self._lengths = starts.new_zeros(count, dtype=torch.long)
-        self.states[0] = starts
-        self.taken = 0
+        self._states = [starts]
+        self._steps: list[tuple[Tensor, ...]] = []
         self.running = starts.new_ones(count, dtype=torch.bool)
-        self._block = min(_BLOCK, _ENTRIES_PER_CPU_BLOCK // (count or 1) + 1) if starts.is_cpu else _BLOCK
-        self._pending: list[tuple[Any, ...]] = []
 
     @property
     def current(self) -> Tensor:
-        return self.states[self.taken]
+        return self._states[-1]
 
-    @property
-    def is_block_full(self) -> bool:
-        return len(self._pending) >= self._block or self.taken == len(self._actions)
-
-    def add(self, actions: Tensor, arrivals: Tensor, ends: Tensor, *details: Tensor | None) -> None:
-        """Record one step. Its tensors are kept until `block`, and must not change."""
-        if arrivals.dtype != self.states.dtype:
-            self.states = self.states.to(torch.promote_types(self.states.dtype, arrivals.dtype))
-            arrivals = arrivals.to(self.states.dtype)
-        torch.where(self.running[:, None], arrivals, self.current, out=self.states[self.taken + 1])
-        self._pending.append((actions, self.running, ends, *details))
-        self.running = self.running > ends
-        self.taken += 1
-
-    def block(self) -> list[Any]:
-        """For the steps since the last block, `[steps, B]`: who was running, who ended, and each detail."""
-        actions, *fields = map(_stacked, zip(*self._pending, strict=True), _USUAL)
-        self._pending = []
-        self._actions[self.taken - len(actions) : self.taken] = actions
-        return fields
-
-    def credit(self, was_running: Tensor, paid: Tensor, worth: Tensor, discounts: Tensor) -> None:
-        """Of the last block. `worth` and `discounts` are as `step_worth` gives them."""
-        self._rewards[self.taken - len(paid) : self.taken] = paid.where(was_running, 0)
-        so_far = torch.cat([self._discounts[None], discounts]).cumprod(0)
-        self._returns += (so_far[:-1] * worth).where(was_running, 0).sum(0)
-        self._discounts = so_far[-1]
-        self._lengths += was_running.sum(0)
-
-    def pay_at_the_end(self, rewards: Tensor) -> None:
-        """Add a final reward to the last step of the trajectories that are still running."""
-        self._rewards[self.taken - 1] += rewards.where(self.running, 0)
-        self._returns += (self._discounts * rewards).where(self.running, 0)
+    def add(self, actions: Tensor, arrivals: Tensor, rewards: Tensor, discounts: Tensor) -> None:
+        """One step, which ends where its discount is 0."""
+        self._states.append(arrivals.where(self.running[:, None], self.current))
+        self._steps.append((actions, rewards, discounts, self.running))
+        self.running = self.running & (discounts != 0)
 
     def finish(self, batch: torch.Size) -> Trajectories:
-        self.states[self.taken + 1 :] = self.current
-        each = torch.arange(len(self._lengths), device=self._lengths.device)
-        is_past = torch.arange(len(self._actions), device=each.device)[:, None] >= self._lengths
-        last = self._actions[self._lengths - 1, each]
-        torch.where(is_past if last.ndim == 1 else is_past[..., None], last, self._actions, out=self._actions)
-        paths = (path.transpose(0, 1) for path in (self.states, self._actions, self._rewards))
-        fields = (*paths, self._returns, self._lengths, ~self.running)
-        return Trajectories(*(field.reshape(batch + field.shape[1:]) for field in fields))
+        actions, rewards, discounts, was_running = (
+            torch.stack(each, 1) for each in zip(*self._steps, strict=True)
+        )
+        lengths = was_running.sum(1)
+        rewards = rewards.double().where(was_running, 0)
+        returns = rewards[:, 0] + (discounts[:, :-1].cumprod(1) * rewards[:, 1:]).sum(1)
+        latest = (was_running.cumsum(1) - 1).view(*was_running.shape, *[1] * (actions.ndim - 2))
+        paths = torch.stack(self._states, 1), actions.take_along_dim(latest, 1), rewards
+        fields = (*paths, returns, lengths, ~self.running, self.current)
+        return Trajectories(*(each.reshape(batch + each.shape[1:]) for each in fields))  # type: ignore[arg-type]

@@ -174,10 +174,7 @@ class VoronoiPolicy(Policy):
             rewards = predictor.steps.rewards[site]
             discounts = predictor.steps.discounts[site]
             actions = self.decide(recorder.current, t) if self.is_continuous else self.actions[column]
-            recorder.add(actions, arrivals, discounts == 0, rewards, discounts)
-            if recorder.is_block_full:
-                was_running, _, rewards, discounts = recorder.block()
-                recorder.credit(was_running, rewards, rewards, discounts)
+            recorder.add(actions, arrivals, rewards, discounts)
         return recorder.finish(batch)
 
     def _options_at(self, states: Tensor, t: Time) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """The problem of Munos (1996), section 2."""
 
-import dataclasses
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -9,18 +9,16 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box, require_box
 from torchrl_fe.models.constraints import Allowed
-from torchrl_fe.models.disturbances import adversary_of
-from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.interval import Interval, as_actions, levels_and_interval
-from torchrl_fe.models.modes import packed_jumps, packed_switch
-from torchrl_fe.models.simulator import Simulator
-from torchrl_fe.models.user_functions import UserFunction, clearance_function, require_function
+from torchrl_fe.simulation.simulator import Simulator
+from torchrl_fe.statement.disturbances import Disturbances
+from torchrl_fe.statement.interval import Interval, as_actions
+from torchrl_fe.statement.problem import Problem
+from torchrl_fe.statement.user_functions import require_function
 from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.copying import rebuilt
 from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.options import as_names, require_choice
 
-_OF_ACTIONS = ("dynamics", "running_reward", "noise", "switch", "jumps")
 _OPTIONAL_FUNCTIONS = (
     "running_reward",
     "terminal_reward",
@@ -99,9 +97,7 @@ class ControlProblem:
         if allowed is not None and isinstance(self.actions, Interval):
             raise ValueError("allowed masks a list of actions; with an Interval, list some levels instead")
         self.disturbances = disturbances
-        self.adversary = adversary_of(disturbances, self.actions)
-        if self.adversary is not None:
-            self.adversary.require_felt_by("dynamics", dynamics)
+        Disturbances(disturbances).require_felt_by("dynamics", dynamics)
         if allowed is not None and disturbances is not None:
             raise ValueError("allowed does not work with disturbances; state the constraint as a clearance")
         self.domain = domain
@@ -122,46 +118,22 @@ class ControlProblem:
         changes.setdefault("gamma", None)
         return rebuilt(self, ControlProblem, changes)
 
-    def jointly(self) -> Self:
-        """The problem whose actions are each action and disturbance side by side."""
-        assert self.adversary is not None
-        functions = {name: self.adversary.on_joint_actions(getattr(self, name)) for name in _OF_ACTIONS}
-        actions = self.adversary.joint(levels_and_interval(self.actions)[0])
-        return self.replace(actions=actions, disturbances=None, **functions)
-
     def simulator(self, dt: float, substeps: int | None = None, seed: int = 0) -> Simulator:
         """A step function for `fe.rollout` that holds each action for `dt`, or until the trajectory ends.
 
         Of any disturbances it takes the one in the middle. `fe.check` takes the worst.
         """
-        return Simulator(equation_of(self), dt, substeps, seed)
+        return Simulator(copy.copy(self).as_problem, dt, substeps, seed)
 
-
-def equation_of(problem: ControlProblem) -> Equation:
-    """The problem as the models take it."""
-    if problem.adversary is not None:
-        functions = {name: problem.adversary.when_calm(getattr(problem, name)) for name in _OF_ACTIONS}
-        return dataclasses.replace(
-            equation_of(problem.replace(disturbances=None, **functions)), is_disturbed=True
+    def as_problem(self, backend: str = "auto") -> Problem:
+        """The record that the library reads, with nothing traced yet."""
+        names = ("dynamics", *(name for name in _OPTIONAL_FUNCTIONS if name != "allowed"))
+        return Problem.of(
+            self.domain,
+            self.actions,
+            self.discount if self.gamma == self.discount.gamma else Discount.of(self.gamma),
+            None if self.disturbances is None else Disturbances(self.disturbances),
+            dtype=self.dtype,
+            backend=backend,
+            **{name: getattr(self, name) for name in names},
         )
-    dimension = problem.domain.dimension
-
-    def checked(name: str, *shape: int | None, **options: Any) -> UserFunction:
-        return UserFunction(name, getattr(problem, name), shape, problem.dtype, **options)
-
-    levels, interval = levels_and_interval(problem.actions)
-    equation = Equation(
-        problem.domain,
-        levels,
-        problem.discount if problem.gamma == problem.discount.gamma else Discount.of(problem.gamma),
-        interval=interval,
-        dynamics=checked("dynamics", dimension, takes_actions=True),
-        running_reward=checked("running_reward", takes_actions=True),
-        terminal_reward=checked("terminal_reward"),
-        is_terminal=checked("is_terminal", gives_flags=True),
-        noise=checked("noise", dimension, None, takes_actions=True),
-        clearance=clearance_function("clearance", problem.clearance, problem.dtype),
-        switch=checked("switch", dimension + 1, takes_actions=True, packed=packed_switch),
-        jumps=checked("jumps", None, dimension + 1, takes_actions=True, packed=packed_jumps),
-    )
-    return dataclasses.replace(equation, is_timed=bool(equation.timed_functions))

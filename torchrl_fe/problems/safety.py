@@ -1,20 +1,18 @@
 """Staying clear, and reaching a target, whatever a disturbance does."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box, require_box
-from torchrl_fe.models.disturbances import Disturbances
-from torchrl_fe.models.point_sets import as_points
-from torchrl_fe.models.safety import SafetyModel
-from torchrl_fe.models.time_steps import TimeStep
-from torchrl_fe.models.user_functions import clearance_function, require_function
-from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.statement.disturbances import Disturbances
+from torchrl_fe.statement.point_sets import as_points
+from torchrl_fe.statement.problem import Problem
+from torchrl_fe.statement.user_functions import require_function
 from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.copying import rebuilt
+from torchrl_fe.support.discounting import NO_DISCOUNT
 from torchrl_fe.support.options import as_names
 
 
@@ -57,34 +55,14 @@ class SafetyProblem:
         self.target = target
         self.starts = None if starts is None else as_states("starts", starts, domain.dimension, "cpu")[0]
         self.state_names = as_names("state_names", state_names, domain.dimension)
-        self.adversary = Disturbances(disturbances, self.actions.shape[1:])
-        self.adversary.require_felt_by("dynamics", dynamics)
+        Disturbances(disturbances).require_felt_by("dynamics", dynamics)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some constructor arguments changed."""
         return rebuilt(self, SafetyProblem, changes)
 
-
-def model_of(problem: SafetyProblem, time_step: TimeStep, limit_units: Sequence[float]) -> SafetyModel:
-    """Of joint actions. On each axis, the room to a "limit" face is measured in `limit_units`."""
-    domain = problem.domain
-    walled = Box(domain.low, domain.high, "wall", domain.integer)
-    adversary = problem.adversary
-    moving = ControlProblem(
-        adversary.on_joint_actions(problem.dynamics), adversary.joint(problem.actions), walled, 1
-    )
-    stated = clearance_function("clearance", problem.clearance)
-
-    def with_limits(x: Tensor, t: Tensor | None = None) -> Tensor:
-        room = domain.room_to_limits(x, limit_units)
-        return (
-            room if stated.function is None else room.minimum(stated.at(0.0 if t is None else float(t[0]))(x))
-        )
-
-    with_limits.takes_time = stated.takes_time  # type: ignore[attr-defined]
-    return SafetyModel(
-        dataclasses.replace(equation_of(moving), domain=domain),
-        clearance_function("clearance", with_limits) if domain.has_limits else stated,
-        clearance_function("target", problem.target),
-        time_step,
-    )
+    def as_problem(self, backend: str = "auto") -> Problem:
+        """The record that the library reads, with nothing traced yet."""
+        functions = {name: getattr(self, name) for name in ("dynamics", "clearance", "target")}
+        disturbances = Disturbances(self.disturbances)
+        return Problem.of(self.domain, self.actions, NO_DISCOUNT, disturbances, backend=backend, **functions)

@@ -1,5 +1,6 @@
 """A system known only through a batched step function."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box, require_box
-from torchrl_fe.models.disturbances import adversary_of
-from torchrl_fe.models.interval import Interval, as_actions, levels_and_interval
-from torchrl_fe.models.shocks import Shocks
-from torchrl_fe.models.stepper import Stepper
-from torchrl_fe.models.steps import StepFunction, take_step
-from torchrl_fe.models.user_functions import require_function, takes_time
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.simulation.stepper import Stepper
+from torchrl_fe.statement.disturbances import Disturbances
+from torchrl_fe.statement.interval import Interval, as_actions
+from torchrl_fe.statement.problem import Problem
+from torchrl_fe.statement.shocks import Shocks
+from torchrl_fe.statement.steps import StepFunction, take_step
+from torchrl_fe.statement.user_functions import require_function
 from torchrl_fe.support.checks import Device, as_device, as_states
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import Discount
@@ -60,61 +62,43 @@ class System:
         if clearance is not None:
             require_function("clearance", clearance)
         self.actions = as_actions(actions)
-        self.adversary = adversary_of(disturbances, self.actions)
-        if self.adversary is not None:
-            self.adversary.require_felt_by("step", step, 2 + (shocks is not None))
+        Disturbances(disturbances).require_felt_by("step", step, 2 + (shocks is not None))
         self._stated = step
-        self.transition = (
-            step if self.adversary is None else self.adversary.when_calm(step, 2 + (shocks is not None))
-        )
+        self.disturbances = disturbances
         self.domain = domain
         self.shocks = shocks
         self.clearance = clearance
         self.is_random = shocks is not None
-        self.step = self.transition if shocks is None else self.simulator()
         self.state_names = as_names("state_names", state_names, domain.dimension)
         self.discount = Discount.stated(gamma, discount_rate)
         self.gamma = self.discount.gamma
         self.starts = None if starts is None else as_states("starts", starts, domain.dimension, "cpu")[0]
+        self.step = step
+        if shocks is not None:
+            self.step = self.simulator()
+        elif disturbances is not None:
+            self.step = self.as_problem().step
 
     @property
     def timed_functions(self) -> list[str]:
         """The names of those that take `t`."""
-        counts = {
-            "step": (self.transition, 2 + (self.shocks is not None)),
-            "probabilities": (self.shocks and self.shocks.probabilities, 2),
-            "clearance": (self.clearance, 1),
-        }
-        return [name for name, (function, count) in counts.items() if takes_time(function, count)]
-
-    @property
-    def has_limits(self) -> bool:
-        return self.domain.has_limits or self.clearance is not None
-
-    def jointly(self) -> "System":
-        """The system whose actions are each action and disturbance side by side."""
-        adversary = self.adversary
-        assert adversary is not None
-        shocks = self.shocks
-        if shocks is not None and callable(shocks.probabilities):
-            shocks = Shocks(shocks.values, adversary.on_joint_actions(shocks.probabilities))
-        step = adversary.on_joint_actions(self._stated, 2 + (shocks is not None))
-        actions = adversary.joint(levels_and_interval(self.actions)[0])
-        return System(step, actions, self.domain, self.discount, shocks=shocks, clearance=self.clearance)  # type: ignore[arg-type]
-
-    def simulator(self, seed: int = 0) -> Stepper:
-        """A step function for `fe.rollout`, which draws the shocks and applies the faces of the box."""
-        return Stepper(self.transition, self.domain, self.shocks, bool(self.timed_functions), seed)
+        return self.as_problem().timed_functions
 
     def require_plain(self, method: str, remedy: str) -> None:
         """Raise if it has what a log of its steps cannot show."""
-        found = {
-            "dependence on t": self.timed_functions,
-            "limits": self.has_limits,
-            "disturbances": self.adversary,
-        }
-        for feature in (feature for feature, is_there in found.items() if is_there):
-            raise ValueError(f"{method} cannot honour the system's {feature}; {remedy}")
+        self.as_problem().require_plain(method, remedy)
+
+    def simulator(self, seed: int = 0) -> Stepper:
+        """A step function for `fe.rollout`, which draws the shocks and applies the faces of the box."""
+        return Stepper(copy.copy(self).as_problem, seed)
+
+    def as_problem(self, backend: str = "auto") -> Problem:
+        """The record that the library reads, with nothing traced yet."""
+        disturbances = None if self.disturbances is None else Disturbances(self.disturbances)
+        functions: dict[str, Any] = {"step": self._stated, "clearance": self.clearance}
+        return Problem.of(
+            self.domain, self.actions, self.discount, disturbances, self.shocks, backend=backend, **functions
+        )
 
     @ignoring_the_default_device
     def sample(self, count: int, seed: int = 0, device: Device = None) -> Transitions:
@@ -122,10 +106,8 @@ class System:
 
         Steps whose action is ruled out are left out.
         """
-        if self.timed_functions:
-            raise ValueError(
-                f"{self.timed_functions[0]} takes the time, which a sample has none of; use fe.rollout"
-            )
+        if timed := self.timed_functions:
+            raise ValueError(f"{timed[0]} takes the time, which a sample has none of; use fe.rollout")
         count = as_count("count", count)
         device = as_device(device or "cpu")
         require_memory(count * 80 * self.domain.dimension, device, f"sampling {count:,} steps", "take fewer")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.support.tracing import current_tracer
+from torchrl_fe.support.tracing import current_tracer, seldom_any
 
 Device = torch.device | str | None
 _PLAIN_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
@@ -64,19 +64,22 @@ def as_floats(name: str, value: Any, device: Device = None) -> Tensor:
     return tensor
 
 
+def first_row_not_finite(tensor: Tensor) -> int | None:
+    """None if no entry is NaN or infinite."""
+    # The sum is one fast pass. It can overflow, so only the search below is proof.
+    if current_tracer.get() is None and math.isfinite(tensor.sum()):
+        return None
+    faults = torch.atleast_1d(~tensor.isfinite())
+    return int(faults.nonzero()[0, 0]) if seldom_any(faults) else None
+
+
 def require_finite(name: str, tensor: Tensor) -> None:
     """Raise, naming the first row that holds NaN or infinity."""
-    if (tracer := current_tracer.get()) is not None and tracer.is_traced(tensor):
-        tracer.exclude(~tensor.isfinite())
-        return
-    # The sum is one fast pass. It can overflow, so only the search below is proof.
-    if math.isfinite(tensor.sum()):
-        return
-    places = (~tensor.isfinite()).nonzero()
-    if len(places):
-        place = places[0].tolist()
-        row = f" in row {place[0]}" if place else ""
-        raise ValueError(f"{name} holds {tensor[tuple(place)].item()}{row}; every entry must be finite")
+    row = first_row_not_finite(tensor)
+    if row is not None:
+        found = tensor[~tensor.isfinite()][0].item()
+        place = f" in row {row}" if tensor.ndim else ""
+        raise ValueError(f"{name} holds {found}{place}; every entry must be finite")
 
 
 def as_flags(name: str, value: Any, device: Device = None) -> Tensor:

@@ -3,10 +3,11 @@
 import math
 from typing import Any, NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from torchrl_fe.support.options import as_number
+
+Column = Any  # a tensor, or a node of a graph
 
 DEFAULT_GAMMA = 0.99  # for each usual step
 _NEXT_TO_NOTHING = 0.01  # a discount for one step below this is a mistake about the clock's unit
@@ -43,13 +44,13 @@ class Discount(NamedTuple):
     def at_rate(cls, rate: float) -> Self:
         return cls(math.exp(-rate), rate)
 
-    def after(self, durations: Tensor) -> Tensor:
+    def after(self, durations: Column) -> Column:
         """What a reward of 1 is worth if it comes after each duration."""
-        return torch.exp(-self.rate * durations)
+        return (-self.rate * durations).exp()
 
-    def during(self, durations: Tensor) -> Tensor:
+    def during(self, durations: Column) -> Column:
         """What a reward rate of 1 is worth over each duration."""
-        return torch.expm1(-self.rate * durations) / -self.rate if self.rate else durations
+        return (-self.rate * durations).expm1() / -self.rate if self.rate else durations
 
 
 NO_DISCOUNT = Discount(1.0, 0.0)
@@ -85,20 +86,19 @@ def require_sensible(discount: Discount, duration: float | None) -> None:
 
 
 def step_worth(
-    rewards: Tensor,
-    terminated: Tensor,
-    durations: Tensor | None,
-    terminal_rewards: Tensor | None,
+    rewards: Column,
+    terminated: Column,
+    durations: Column | None,
+    terminal_rewards: Column | None,
     discount: Discount,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Column, Column]:
     """What each step is worth at its start, and the discount on what follows it, which is 0 at an end."""
     worth = rewards.double()
-    if durations is None:
-        decay = torch.full_like(worth, discount.gamma)
-    else:
+    decay: Any = discount.gamma
+    if durations is not None and discount.rate:
         durations = durations.double()
         decay = discount.after(durations)
         worth = worth * (discount.during(durations) / durations).where(durations > 0, 1)
     if terminal_rewards is not None:
-        worth = worth + (decay * terminal_rewards).where(terminated, 0)
-    return worth, decay.masked_fill_(terminated, 0)
+        worth = worth + (decay * terminal_rewards.double()).where(terminated, 0)
+    return worth, decay * (~terminated).double()

@@ -57,3 +57,8 @@ def chunks(description: str, total: int, size: int) -> Iterator[slice]:
         for start in range(0, total, size):
             yield slice(start, min(start + size, total))
             reached(min(start + size, total) / total)
+
+
+def counted(description: str, total: int) -> Iterator[int]:
+    """`range(total)`, reported as one stage."""
+    return (each.start for each in chunks(description, total, 1))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
-from torchrl_fe.models.point_sets import points_in_box
 from torchrl_fe.problems.safety import SafetyProblem
+from torchrl_fe.statement.point_sets import points_in_box
 
 
 def braking(push: float = 0.3) -> SafetyProblem:

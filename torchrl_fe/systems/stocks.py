@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
-from torchrl_fe.models.interval import Interval
-from torchrl_fe.models.shocks import Shocks
 from torchrl_fe.problems.system import System
+from torchrl_fe.statement.interval import Interval
+from torchrl_fe.statement.shocks import Shocks
 from torchrl_fe.support.devices import ignoring_the_default_device
 
 _MOST_DEMAND = 40

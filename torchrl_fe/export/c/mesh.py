@@ -11,7 +11,7 @@ from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.mesh import NO_SAY, MeshLaw
 from torchrl_fe.laws.stepwise import CLOCK_ROUNDING, ROUNDING, TAINTED, StepwiseLaw
-from torchrl_fe.models.limits import TOUCHING
+from torchrl_fe.simulation.limits import TOUCHING
 
 _WORD_BITS = 16
 

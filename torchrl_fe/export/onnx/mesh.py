@@ -10,7 +10,7 @@ from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.laws.mesh import NO_SAY, MeshLaw, Steering
-from torchrl_fe.models.limits import TOUCHING
+from torchrl_fe.simulation.limits import TOUCHING
 
 
 class Corners(NamedTuple):

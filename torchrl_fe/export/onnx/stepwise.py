@@ -5,7 +5,7 @@ import numpy as np
 from torchrl_fe.export.onnx.graph import Graph, Value
 from torchrl_fe.export.onnx.mesh import Corners, mean_command, simplex_of
 from torchrl_fe.laws.stepwise import CLOCK_ROUNDING, ROUNDING, TAINTED, StepwiseLaw
-from torchrl_fe.models.limits import TOUCHING
+from torchrl_fe.simulation.limits import TOUCHING
 
 
 def stepwise_values(

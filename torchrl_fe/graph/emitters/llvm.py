@@ -18,8 +18,8 @@ from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import REAL
 from torchrl_fe.graph.program import Segment, within
 from torchrl_fe.graph.running import Launch, value_on_the_host
-from torchrl_fe.kernels.cpu.runtime import run_all
 from torchrl_fe.support.progress import stage
+from torchrl_fe.support.threads import run_all
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 _FOOTER = (

@@ -6,7 +6,6 @@ from torchrl_fe.kernels.cpu.curving import curved
 from torchrl_fe.kernels.cpu.location import corners, locate
 from torchrl_fe.kernels.cpu.neighbours import Index
 from torchrl_fe.kernels.cpu.ordering import spatial_order
-from torchrl_fe.kernels.cpu.stages import probe, stage
 from torchrl_fe.kernels.cpu.weighing import displace, weigh
 
 DEVICES = ("cpu",)
@@ -20,9 +19,7 @@ __all__ = [
     "curved",
     "displace",
     "locate",
-    "probe",
     "relax",
     "spatial_order",
-    "stage",
     "weigh",
 ]

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchrl_fe.kernels.cpu.runtime import inlined, kernel, run_all, spans
+from torchrl_fe.kernels.cpu.runtime import inlined, kernel
 from torchrl_fe.kernels.rows import MOVE_BITS, FlatRows, code_unit
+from torchrl_fe.support.threads import run_all, spans
 
 _READS_PER_TASK = 1 << 19  # below this, passing values between cores costs more than it saves
 # Unrolling a longer loop gains little, and costs a compilation for each length.

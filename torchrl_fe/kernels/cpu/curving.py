@@ -5,8 +5,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchrl_fe.kernels.cpu.runtime import kernel, run_all, spans
+from torchrl_fe.kernels.cpu.runtime import kernel
 from torchrl_fe.kernels.rows import MOVE_BITS, code_unit
+from torchrl_fe.support.threads import run_all, spans
 
 _MOVE_MASK = (1 << MOVE_BITS) - 1
 

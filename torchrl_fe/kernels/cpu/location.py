@@ -6,8 +6,9 @@ from numba.cpython.unsafe.tuple import tuple_setitem
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchrl_fe.kernels.cpu.runtime import inlined, kernel, run_all, spans
+from torchrl_fe.kernels.cpu.runtime import inlined, kernel
 from torchrl_fe.kernels.rows import MOVE_BITS, Grid, code_unit
+from torchrl_fe.support.threads import run_all, spans
 
 
 @inlined

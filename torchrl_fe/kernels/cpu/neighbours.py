@@ -16,9 +16,10 @@ from torch import Tensor
 from torchrl_fe.kernels.cpu import lanes
 from torchrl_fe.kernels.cpu.lanes import WIDTH, first_bit, load, maximum, minimum, store, to_bits, where
 from torchrl_fe.kernels.cpu.ordering import order_queries
-from torchrl_fe.kernels.cpu.runtime import inlined, kernel, run_all, spans
+from torchrl_fe.kernels.cpu.runtime import inlined, kernel
 from torchrl_fe.kernels.cpu.tree import Forest, build_forest
 from torchrl_fe.kernels.metric import NO_ROW, Metric
+from torchrl_fe.support.threads import run_all, spans
 
 _MAX_DEPTH = 8  # 16**8 sites is more than int32 rows can number
 _SORT_ABOVE = 1 << 12  # queries

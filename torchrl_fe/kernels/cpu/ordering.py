@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchrl_fe.kernels.cpu.runtime import inlined, kernel, run_all
+from torchrl_fe.kernels.cpu.runtime import inlined, kernel
 from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.support.threads import run_all
 
 _SAMPLE = 32  # points looked at to choose the axis of a cut
 _QUERY_CELL = 256  # queries this close together already share their cache lines

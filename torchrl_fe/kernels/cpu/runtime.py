@@ -1,22 +1,10 @@
-"""How kernels are compiled and spread over threads.
+"""How numba compiles the kernels."""
 
-Kernels release the GIL and run on torch's own OpenMP threads. Those spin for milliseconds after every torch
-operation, so a second pool would compete with them for the cores. Numba's threading layers have that fault
-too, and one of them aborts when two Python threads call at once.
-"""
-
-import ctypes
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
-import torch
-
-Task = TypeVar("Task")
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -31,55 +19,3 @@ def kernel(function: Callable[..., Any]) -> Any:
 inlined = numba.njit(
     error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
-
-
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_torch_library = ctypes.CDLL(torch._C.__file__)
-_openmp = getattr(_torch_library, "GOMP_parallel", None)  # absent on Windows
-
-# A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
-# So they are let go before a fork; OpenMP starts new ones when it next needs them.
-if _openmp is not None and hasattr(_torch_library, "omp_pause_resource_all"):
-    _SOFT_PAUSE = 1
-    os.register_at_fork(before=partial(_torch_library.omp_pause_resource_all, _SOFT_PAUSE))
-
-
-def _on_threads(function: Callable[[object], None], count: int) -> None:
-    if _openmp is not None:
-        _openmp(_Callback(function), None, count, 0)
-    else:
-        with ThreadPoolExecutor(count) as pool:
-            pool.map(function, range(count))
-
-
-def run_all(work: Callable[[Task], object], tasks: Sequence[Task]) -> None:
-    """Do `work` for every task, on as many threads as torch uses."""
-    if len(tasks) == 1:
-        work(tasks[0])
-        return
-    waiting = iter(tasks)
-    failures: list[BaseException] = []
-
-    def drain(_: object) -> None:
-        try:
-            for task in waiting:
-                work(task)
-                if failures:
-                    break
-        except BaseException as failure:  # it cannot pass through the C frames above
-            failures.append(failure)
-
-    if len(tasks) > 1 and torch.get_num_threads() > 1:
-        _on_threads(drain, torch.get_num_threads())
-    if failures:
-        raise failures[0]
-    for task in waiting:
-        work(task)
-
-
-def spans(total: int, least: int, per_thread: int = 4) -> list[tuple[int, int]]:
-    """Cut `range(total)` into a few spans per thread, each worth the cost of handing it over."""
-    if total < 2 * least:
-        return [(0, total)]
-    count = max(1, min(total // max(least, 1), per_thread * torch.get_num_threads()))
-    return [(total * part // count, total * (part + 1) // count) for part in range(count)]

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from torchrl_fe.kernels.cpu.lanes import WIDTH
 from torchrl_fe.kernels.cpu.ordering import kd_order
-from torchrl_fe.kernels.cpu.runtime import kernel, run_all
+from torchrl_fe.kernels.cpu.runtime import kernel
 from torchrl_fe.kernels.metric import NO_ROW
+from torchrl_fe.support.threads import run_all
 
 
 class Forest(NamedTuple):

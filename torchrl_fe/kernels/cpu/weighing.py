@@ -6,8 +6,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging, Trend
-from torchrl_fe.kernels.cpu.runtime import kernel, run_all, spans
+from torchrl_fe.kernels.cpu.runtime import kernel
 from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.support.threads import run_all, spans
 
 
 @kernel

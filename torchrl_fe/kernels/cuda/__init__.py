@@ -7,7 +7,6 @@ from torchrl_fe.kernels.cuda.backups import backup
 from torchrl_fe.kernels.cuda.curving import curved
 from torchrl_fe.kernels.cuda.location import corners, locate
 from torchrl_fe.kernels.cuda.neighbours import Index
-from torchrl_fe.kernels.cuda.stages import probe, stage
 from torchrl_fe.kernels.cuda.tree import spatial_order
 from torchrl_fe.kernels.cuda.weighing import displace, weigh
 
@@ -22,8 +21,6 @@ __all__ = [
     "curved",
     "displace",
     "locate",
-    "probe",
     "spatial_order",
-    "stage",
     "weigh",
 ]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.models.base import every_pair
 from torchrl_fe.models.discrete import Chain, StepModel
+from torchrl_fe.statement.inputs import Inputs
 
 _WORTH_IT = 1 << 18  # outcomes in the whole table
 _OUTCOMES_PER_CHUNK = 1 << 19
@@ -16,7 +17,7 @@ _SAMPLED_VERTICES = 256
 
 def find_chain(model: StepModel, mesh: KuhnMesh, tries_all: bool) -> Chain | None:
     """Tries every shock under every action, at every vertex or at a sample of them."""
-    shocks = model.shocks
+    shocks = model.problem.shocks
     per_vertex = len(model.actions) * (0 if shocks is None else len(shocks.values))
     if not mesh.domain.integer or mesh.size * per_vertex < _WORTH_IT:
         return None
@@ -43,9 +44,9 @@ def holds(chain: Chain, model: StepModel, mesh: KuhnMesh, x: Tensor, u: Tensor) 
 
 def _chances_of_modes(model: StepModel, mesh: KuhnMesh, axis: int, x: Tensor, u: Tensor) -> Tensor | None:
     """`[B, modes]`, or None if the shocks change anything but that axis."""
-    assert model.shocks is not None
-    count = len(model.shocks.values)
-    taken = model.stepped(x, u, 0.0, count)
+    assert model.problem.shocks is not None
+    count = len(model.problem.shocks.values)
+    taken = model.stepped(Inputs(x, u), count)
     columns = list(taken.next_states.unbind(1))
     modes = (columns.pop(axis) - mesh.domain.low[axis]).view(len(x), count)
     others = (
@@ -58,5 +59,5 @@ def _chances_of_modes(model: StepModel, mesh: KuhnMesh, axis: int, x: Tensor, u:
     if not torch.equal(modes, modes.round().clamp(0, mesh.shape[axis] - 1)):
         return None
     return x.new_zeros(len(x), mesh.shape[axis]).scatter_add_(
-        1, modes.long(), model.shocks.chances(x.contiguous(), u)
+        1, modes.long(), model.problem.chances(Inputs(x, u))
     )

@@ -18,19 +18,19 @@ from torchrl_fe.methods.mesh_choice import choose_cells
 from torchrl_fe.methods.stepwise import Stepwise
 from torchrl_fe.models.base import every_pair
 from torchrl_fe.models.discrete import Chain, StepModel
-from torchrl_fe.models.disturbances import Disturbed
-from torchrl_fe.models.interval import Interval
-from torchrl_fe.models.limits import TOUCHING, Limits
-from torchrl_fe.models.user_functions import UserFunction, clearance_function, require_horizon
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.system import System
+from torchrl_fe.simulation.limits import TOUCHING, Limits
+from torchrl_fe.simulation.survey import Survey
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.interval import Interval
+from torchrl_fe.statement.user_functions import UserFunction, final_clearance_function, require_horizon
 from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.monitoring import entry_point
 from torchrl_fe.support.options import as_count, as_number, refuse_options
 
 _MARGIN = 1e-6  # cells, against rounding, where an action can be as near a limit as it likes
-_TRIED_STATES = 64
 _STATES_PER_CHUNK = 1 << 15
 
 
@@ -69,51 +69,41 @@ def solve_dp(
     if horizon is None:
         refuse_options("needs a horizon", final_reward=final_reward, final_clearance=final_clearance)
     steps = 0 if horizon is None else as_count("horizon", horizon)
-    require_horizon(system.timed_functions, steps or None)
+    problem = system.as_problem(backend)
+    require_horizon(problem.timed_functions, steps or None)
     tol = None if tol is None else as_number("tol", tol)
     max_sweeps = None if max_sweeps is None else as_count("max_sweeps", max_sweeps)
     device = as_device(device or "cpu")
     domain = system.domain
     interval = system.actions.finer() if isinstance(system.actions, Interval) else None
     levels: Any = system.actions if interval is None else interval.levels
-    adversary = system.adversary
-    stepping = system if adversary is None else system.jointly()
-    plain = StepModel(
-        stepping.transition,
-        levels if adversary is None else adversary.joint(levels),
-        domain,
-        system.discount,
-        stepping.shocks,
-    )
-    _require_a_plain_step(plain, device, steps)
-    final = UserFunction("final_reward", final_reward, (), torch.float64).at(steps)
-    clearances = (
-        clearance_function("clearance", system.clearance),
-        clearance_function("final_clearance", final_clearance),
-    )
-    is_timed = bool(steps and system.timed_functions)
+    problem = dataclasses.replace(problem, actions=levels, interval=interval)
+    plain = StepModel(problem)
+    Survey(problem, device).require_a_plain_step(levels, lasts_one=bool(steps))
+    final = UserFunction("final_reward", final_reward)
+    at_the_end = final_clearance_function(final_clearance)
+    is_timed = bool(steps and problem.is_timed)
 
     margin = TOUCHING if interval is None else _MARGIN
     is_exact = not domain.continuous and interval is None
     may_have_a_chain = (
         not is_timed
-        and adversary is None
+        and not problem.disturbances.are_given
         and system.clearance is None
         and bool(steps or system.discount.rate)
     )
 
     def solve_once(mesh: KuhnMesh, chain: Chain | None, caution: float) -> MeshPolicy:
-        limits = Limits.on(mesh, *clearances, steps)
+        limits = Limits.on(problem, mesh, at_the_end, steps)
         model = dataclasses.replace(plain, limits=limits, chain=chain)
-        opposed = model if adversary is None else Disturbed(model, levels, adversary)
-        problem = Stepwise(
-            Chooser(opposed, mesh, interval, margin, caution), limits, model.outcome_count, is_timed, chain
+        stepwise = Stepwise(
+            Chooser(model, mesh, interval, margin, caution), limits, model.outcome_count, is_timed, chain
         )
-        problem.require_room(steps)
+        stepwise.require_room(steps)
         if steps:
-            law, solved = problem.over_time(final(mesh.states()), steps, steps, max_sweeps)
+            law, solved = stepwise.over_time(final(mesh.states(), t=steps), steps, steps, max_sweeps)
         else:
-            law, solved = problem.for_ever(bool(system.discount.rate), tol, max_sweeps)
+            law, solved = stepwise.for_ever(bool(system.discount.rate), tol, max_sweeps)
         report = {
             "algorithm": "dp",
             "cells": mesh.cells,
@@ -146,36 +136,16 @@ def solve_dp(
     else:
         refuse_options("applies only where cells are to be chosen", accuracy=accuracy, seconds=seconds)
         policy = solve_on(as_cells(1 if cells is None else cells, domain))
+    policy.report["untraced"] = dict(problem.compilation.untraced)
     policy.report["seconds"] = time.perf_counter() - started
     return policy
 
 
-def _require_a_plain_step(model: StepModel, device: torch.device, steps: int) -> None:
-    """The same pairs must give the same steps, each time and whatever else is in the batch."""
-    states = model.domain.sample(_TRIED_STATES, torch.Generator().manual_seed(0)).to(device)
-    x, u = every_pair(states, model.actions[:: len(model.actions) // _TRIED_STATES + 1])
-    first, again = (model.stepped(x, u, 0.0, 1) for _ in range(2))
-    fewer = model.stepped(x[1::3], u[1::3], 0.0, 1)
-    for one, other, part in zip(first[:3], again[:3], fewer[:3], strict=True):
-        one, other, part = (field.double().nan_to_num() for field in (one, other, part))
-        if not torch.equal(one, other):
-            raise ValueError(
-                "step is random: it gave two answers for the same states; make it step(x, u, w), and list the "
-                "values of w and their chances with shocks=fe.Shocks(...)"
-            )
-        if (~torch.isclose(one[1::3], part, rtol=1e-4, atol=1e-6)).double().mean() > 0.05:
-            raise ValueError(
-                "step gives a state another answer when other states come with it; reduce with dim=1"
-            )
-    if steps and first.durations is not None and (first.durations[~first.terminated] != 1).any():
-        raise ValueError("with a horizon every step must last 1; leave the durations out, or use solve_hjb")
-
-
 def _resting_origin(model: StepModel, device: torch.device) -> Tensor | None:
     """The origin, if the system can stay there for nothing. A mesh without a vertex on it would keep paying."""
-    domain = model.domain
+    domain = model.problem.domain
     origin = torch.zeros(1, domain.dimension, dtype=torch.float64, device=device)
-    if model.shocks is not None or not ((domain.low < 0) & (domain.high > 0)).all():
+    if model.problem.shocks is not None or not ((domain.low < 0) & (domain.high > 0)).all():
         return None
-    taken = model.stepped(*every_pair(origin, model.actions), 0.0, 1)
+    taken = model.stepped(model.problem.under_each_disturbance(Inputs(*every_pair(origin, model.actions))), 1)
     return origin[0] if (~taken.next_states.any(1) & (taken.rewards == 0)).any() else None

@@ -2,19 +2,25 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.graph.control import repeat
+from torchrl_fe.graph.functions import RowFunction
+from torchrl_fe.graph.kernel import Kernel
+from torchrl_fe.graph.nodes import Node
+from torchrl_fe.graph.trees import Vector, where
 from torchrl_fe.interop.environments import Environments
 from torchrl_fe.methods.ferl.crossings import ON_A_FACE, cells_moved
 from torchrl_fe.methods.ferl.learner import FERL, LONGEST_CROSSING
-from torchrl_fe.models.simulator import Simulator
-from torchrl_fe.models.steps import Step, StepFunction, is_sound, take_shared_step
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.simulation.simulator import EquationPlant
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.steps import Step, StepFunction, is_sound, take_shared_step
 
 Chooser = Callable[[Tensor], Tensor]  # from states to places in the action set
 
@@ -31,6 +37,7 @@ class Driver:
         self.learner = learner
         self.generator = generator
         self.size = size
+        self.untraced: dict[str, str] = {}
 
     def random_actions(self, states: Tensor) -> Tensor:
         return torch.randint(
@@ -144,29 +151,49 @@ def holding_within_simplices(choose: Chooser, mesh: KuhnMesh) -> Chooser:
     return hold
 
 
-def step_to_a_face(simulator: Simulator, mesh: KuhnMesh, glance: float) -> StepFunction:
-    """Hold each action until the trajectory leaves its simplex, or for the simulator's `dt` if it is too slow.
+def step_to_a_face(plant: EquationPlant, mesh: KuhnMesh, glance: float) -> StepFunction:
+    """Hold each action until the trajectory leaves its simplex, or for the plant's time step if it is too slow.
 
-    The simulator stays a black box: the time is found by secants, after a first step of length `glance`.
+    The plant stays a black box: the time is found by secants, after a first step of length `glance`.
     """
+    longest = plant.time_step.dt
 
-    def step(states: Tensor, actions: Tensor) -> Step:
-        def move_over(times: Tensor) -> tuple[Step, Tensor]:
-            taken = simulator(states, actions, times)
-            return taken, mesh.domain.displacement(states, taken.next_states)
+    def shares_to_a_face(states: Tensor, first: Tensor, latest: Tensor) -> list[Tensor]:
+        """Of the latest move, at which the state would leave the simplex that the first one enters."""
+        nudge = first * (4 * ON_A_FACE / cells_moved(mesh, first).clamp(min=1e-300))[:, None]
+        _, weights, changes = mesh.simplex_along(states + nudge, latest)
+        weights = weights - mesh.simplex_along(states + nudge, nudge)[2]
+        shares = (weights / -changes).where((changes < 0) & (weights > ON_A_FACE), math.inf).amin(1)
+        return [shares, cells_moved(mesh, latest)]
 
-        taken, moves = move_over(states.new_full((len(states),), glance))
-        nudge = moves * (4 * ON_A_FACE / cells_moved(mesh, moves).clamp(min=1e-300))[:, None]
-        for _ in range(_SECANT_STEPS):
-            # The nudge picks the simplex ahead, for a state that is on a face.
-            _, weights, changes = mesh.simplex_along(states + nudge, moves)
-            weights = weights - mesh.simplex_along(states + nudge, nudge)[2]
-            to_the_face = (weights / -changes).where((changes < 0) & (weights > ON_A_FACE), math.inf).amin(1)
-            assert taken.durations is not None
-            times = (taken.durations * to_the_face).nan_to_num(nan=glance).clamp(glance * 1e-3, simulator.dt)
-            taken, moves = move_over(times)
-        # A path that only grazes a face defeats the secant. It takes a short step, and tries again from there.
-        lost = cells_moved(mesh, moves) > LONGEST_CROSSING
-        return move_over(times.masked_fill(lost, glance))[0] if lost.any() else taken
+    def examples() -> list[Tensor]:
+        states = plant.problem.compilation.examples("x")[0].to(mesh.device)
+        return [states, *(mesh.domain.displacement(states, states.roll(shift, 0)) / 16 for shift in (1, 2))]
 
-    return step
+    secant = RowFunction("the mesh", shares_to_a_face, examples)
+
+    def step_of_a_row(x: Vector, u: Any) -> tuple[Any, ...]:
+        def improved(number: Node, search: _Search) -> _Search:
+            step = plant.time_step._replace(dt=search.time)
+            move = plant.finish(plant.begin(Inputs(x, u), None, step), step)._replace(notes=())
+            latest = mesh.domain.displacement(x, move.next_state)
+            first = where(number == 0, latest, search.first)
+            share, cells = secant(x, first, latest)
+            time = move.duration * share
+            time = time.where(~time.isnan(), glance).clamp(glance * 1e-3, longest)
+            # A path that only grazes a face defeats the secant. It takes a short step, and tries again from there.
+            is_last = number >= _SECANT_STEPS
+            return _Search(where(is_last, glance, time), first, ~is_last | (cells > LONGEST_CROSSING), move)
+
+        found = repeat(_SECANT_STEPS + 2, improved, _Search(glance, x), lambda search: search.goes_on)
+        return tuple(found.move[:5])
+
+    kernel = Kernel(step_of_a_row, plant.backend)
+    return lambda states, actions: Step(*kernel(states, actions))
+
+
+class _Search(NamedTuple):
+    time: Any  # to try next
+    first: Vector  # the move over a glance
+    goes_on: Any = True
+    move: Any = None

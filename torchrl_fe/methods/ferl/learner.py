@@ -17,16 +17,16 @@ from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.ferl.crossings import cells_moved
 from torchrl_fe.methods.ferl.direct import DirectValues, apply_general_rule
 from torchrl_fe.methods.ferl.paper import apply_published_rules
-from torchrl_fe.models.actions import as_action_set, holds_words, place_of_word, places_in
 from torchrl_fe.models.flow_statistics import FlowStatistics
-from torchrl_fe.models.interval import Interval
 from torchrl_fe.models.learned_crossing import LearnedCrossing
 from torchrl_fe.models.learned_flow import replay_models
 from torchrl_fe.models.segments import Segments, as_segments
-from torchrl_fe.models.steps import Step
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.statement.actions import as_action_set, holds_words, place_of_word, places_in
+from torchrl_fe.statement.interval import Interval
+from torchrl_fe.statement.steps import Step
 from torchrl_fe.support.archives import LEARNER, LEARNER_FILE, Archive, read_archive, write_archive
 from torchrl_fe.support.checkpoints import stages_in
 from torchrl_fe.support.checks import Device, as_device

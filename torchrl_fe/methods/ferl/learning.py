@@ -130,24 +130,30 @@ def _learn(learner: FERL, source: Any, exploration: Exploration, score: Scorer |
         if resumed is not None:
             learner.restore(resumed)
         next_point = 2.0 ** (-_CURVE_POINTS / 2)
-        for share in _feed(learner, source, exploration, learner.segments - seen_before):
+        shares, untraced = _feed(learner, source, exploration, learner.segments - seen_before)
+        for share in shares:
             callback(share, learner.state)
             if next_point <= share < 1:
                 curve.append(_curve_point(learner, score and learner.present_policy(), score))
                 next_point = share * math.sqrt(2)
         policy = learner.present_policy()
+        policy.report["untraced"] = dict(untraced)
         policy.report["curve"] = [*curve, _curve_point(learner, policy, score)]
     return policy
 
 
-def _feed(learner: FERL, source: Any, exploration: Exploration, done: int) -> Iterator[float]:
+def _feed(
+    learner: FERL, source: Any, exploration: Exploration, done: int
+) -> tuple[Iterator[float], dict[str, str]]:
+    """The shares of the work as it is done, and the functions of a problem that are not compiled."""
     # A learner that goes on must not draw the same samples again.
     mixed = np.random.SeedSequence([exploration.seed, learner.segments]).generate_state(1)[0]
     generator = torch.Generator(learner.device).manual_seed(int(mixed))
     if isinstance(source, Transitions):
-        return reread(learner, source, exploration.total_steps, done, generator)
+        return reread(learner, source, exploration.total_steps, done, generator), {}
     assert exploration.total_steps is not None
-    return drive(driver_for(learner, source, generator, exploration), exploration.total_steps, done)
+    driver = driver_for(learner, source, generator, exploration)
+    return drive(driver, exploration.total_steps, done), driver.untraced
 
 
 def _signature(learner: FERL, source: Any, exploration: Exploration) -> Tensor:

@@ -81,7 +81,7 @@ def _opposite_the_entry(at_x: Tensor, at_y: Tensor) -> Tensor:
 
 def _rule_5(direct: DirectValues, last: Segments, discount: Discount) -> None:
     mesh = direct.mesh
-    arrivals = mesh.domain.confine_(last.starts + last.moves)
+    arrivals = mesh.domain.confined(last.starts + last.moves)
     vertices, weights, changes = mesh.simplex_along(arrivals, last.moves)
     outside = torch.where(last.leave_the_box(mesh)[:, None], weights > ON_A_FACE, changes >= 0)
     offsets = mesh.domain.displacement(arrivals[:, None], mesh.states(vertices)) / mesh.widths

@@ -13,11 +13,11 @@ from torchrl_fe.methods.ferl import drivers
 from torchrl_fe.methods.ferl.feeding import updates_wanted
 from torchrl_fe.methods.ferl.learner import FERL
 from torchrl_fe.methods.ferl.settings import FerlSettings
-from torchrl_fe.models.actions import infer_actions
-from torchrl_fe.models.scales import time_to_cross_a_cell
-from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.simulation.survey import Survey
+from torchrl_fe.statement.actions import infer_actions
 from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.discounting import DEFAULT_GAMMA, discount_for_steps, usual_duration
 from torchrl_fe.support.options import as_number, refuse_options
@@ -47,7 +47,7 @@ def require_usable(source: Any, exploration: Exploration, learner: FERL | None) 
             raise ValueError(
                 "learn_ferl cannot plan under the problem's constraints; use solve_hjb, or fit_vrl on a log"
             )
-        equation = equation_of(source)
+        equation = source.as_problem()
         equation.require_no_noise(
             "learn_ferl, which learns the mean flow,", "use solve_hjb, or fit_vrl on a log"
         )
@@ -150,12 +150,10 @@ def driver_for(
     total_steps = exploration.total_steps or 0
     step = source.step if isinstance(source, System) else source
     if isinstance(source, ControlProblem):
-        dt = exploration.dt or time_to_cross_a_cell(equation_of(source), mesh.cells, mesh.device)
-        step = source.simulator(dt)
-        if paper:
-            step = drivers.step_to_a_face(
-                source.simulator(dt * max(mesh.cells) / 2, substeps=2), mesh, dt / 16
-            )
+        dt = exploration.dt or Survey(source.as_problem(), mesh.device).time_to_cross_a_cell(mesh.cells)
+        simulator = source.simulator(dt * max(mesh.cells) / 2, substeps=2) if paper else source.simulator(dt)
+        plant = simulator.plant(Survey(simulator.problem, mesh.device).states(_TIMED_STEPS), mesh.backend)
+        step = drivers.step_to_a_face(plant, mesh, dt / 16) if paper else plant.step
     starts = None
     if exploration.starts is None:
         length = (
@@ -168,7 +166,9 @@ def driver_for(
         suited = max(1, total_steps // (16 * length))
     size = exploration.trajectories or min(suited, learner.segments_per_update)
     driver = drivers.StepDriver(learner, generator, size, step, starts, exploration.episode_steps or length)
-    driver.locates_faces = isinstance(source, ControlProblem)
+    if isinstance(source, ControlProblem):
+        driver.locates_faces = True
+        driver.untraced = plant.untraced
     return driver
 
 

@@ -27,7 +27,7 @@ def solve_with_best_rows(
     report = {
         "dt": time_step.dt,
         "time_steps": len(scheme.models),
-        "substeps": time_step.substeps,
+        "substeps": time_step.finest().substeps,
         "coverage": 1.0,
         **found.best.footprint(),
         "passes": found.passes,

@@ -48,7 +48,7 @@ def _solve_as_stated(task: Task, roots: KuhnMesh, settings: HjbSettings) -> Solv
 def _solve_for_ever(task: Task, offered: Scheme, settings: HjbSettings, start: Tensor | None) -> Solved:
     """The short time step doubles the table, so where nothing ends it must earn its place."""
     equation = task.equation
-    needs_both = equation.can_end or task.allowed or equation.switch.function or offered.one_cell is not None
+    needs_both = equation.can_end or task.allowed or equation.switch.is_given or offered.one_cell is not None
     scheme = offered if needs_both else offered.first(1)
     is_too_large = rows_to_keep(task, scheme) is not None
     if start is None and equation.discount.rate:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.models.base import Actions, Barrier, Outcomes, actions_at
-from torchrl_fe.models.flows import Equation
+from torchrl_fe.models.base import Barrier, Outcomes
 from torchrl_fe.models.ode import EquationModel
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.problem import Problem
 from torchrl_fe.support.progress import chunks
 
 _JUMP = 0.25  # a second difference of the reward, as a share of its range
@@ -46,7 +47,7 @@ class Region(NamedTuple):
         return self.marks[self.grid.nearest_vertex(states)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NearGoals(EquationModel):
     """One model inside a region, and another outside it."""
 
@@ -58,29 +59,25 @@ class NearGoals(EquationModel):
     def outcome_count(self) -> int:
         return self.outside.outcome_count
 
-    def outcomes(
-        self, states: Tensor, actions: Actions, t: float = 0.0, barrier: Barrier | None = None
-    ) -> Outcomes:
-        near = self.region.holds(states)
+    def of_each(self, at: Inputs, barrier: Barrier | None) -> Outcomes:
+        near = self.region.holds(at.x)
         parts = [
             (model, rows.nonzero()[:, 0]) for model, rows in ((self.inside, near), (self.outside, ~near))
         ]
         parts = [(model, rows) for model, rows in parts if len(rows)]
-        found = [
-            model.outcomes(states[rows], actions_at(actions, rows), t, barrier)[:4] for model, rows in parts
-        ]
+        found = [model.of_each(at.rows(rows), barrier)[:4] for model, rows in parts]
         places = torch.cat([rows for _, rows in parts]).argsort()
         return Outcomes(*(torch.cat(fields)[places] for fields in zip(*found, strict=True)))  # type: ignore[arg-type]
 
 
-def usual_action(equation: Equation, count: int, device: torch.device) -> Tensor:
+def usual_action(equation: Problem, count: int, device: torch.device) -> Tensor:
     """The smallest action, for each of so many states."""
     actions = equation.actions
     smallest = actions[actions.reshape(len(actions), -1).double().abs().sum(1).argmin()]
     return smallest.to(device).expand(count, *smallest.shape).contiguous()
 
 
-def find_goals(equation: Equation, mesh: Mesh) -> Goals:
+def find_goals(equation: Problem, mesh: Mesh) -> Goals:
     """A terminal state counts as a target if it pays more than half way from the worst to the best."""
     grid = mesh if isinstance(mesh, KuhnMesh) else _uniform_map(mesh)
     rates = torch.full((grid.size,), math.nan, dtype=torch.float64, device=grid.device)
@@ -90,10 +87,10 @@ def find_goals(equation: Equation, mesh: Mesh) -> Goals:
         if paid is None:
             rates[part] = equation.running_reward(states, usual_action(equation, len(states), grid.device))
             continue
-        ends = equation.in_terminal_set(states)
+        ends = equation.is_terminal(states)
         free = states[~ends]
         rates[part][~ends] = equation.running_reward(free, usual_action(equation, len(free), grid.device))
-        paid[part][ends] = equation.terminal_rewards(states[ends])
+        paid[part][ends] = equation.terminal_reward(states[ends])
     span = _span(rates)
     targets = None if paid is None else (paid >= _span(paid).mean()).view(grid.shape)
     jumps = _jumps(rates.view(grid.shape), grid.domain.continuous, _JUMP * float(span[1] - span[0]))

@@ -16,8 +16,9 @@ from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.tables import Scheme
 from torchrl_fe.models.base import every_pair
-from torchrl_fe.models.integration import Integrator
 from torchrl_fe.models.ode import EquationModel
+from torchrl_fe.simulation.integrator import Integrator
+from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.support.progress import chunks
 
 _CRASH = 0.05  # an end that pays this near the lowest value, as a share of their range, is an obstacle
@@ -50,7 +51,7 @@ def cautious_table(scheme: Scheme, table: Table, values: Tensor) -> Table | None
 
 def _crash_risks(model: EquationModel, mesh: Mesh, vertices: Tensor, crash: Tensor) -> Tensor:
     """`[B, m]`: the share of states around each vertex that run into a terminal state paying below `crash`."""
-    equation = model.equation
+    equation = model.problem
     m = len(equation.actions)
     axes = torch.eye(mesh.dimension, dtype=torch.float64)
     diagonals = (
@@ -62,12 +63,11 @@ def _crash_risks(model: EquationModel, mesh: Mesh, vertices: Tensor, crash: Tens
     for part in chunks(
         "Looking around obstacles", len(vertices), _TRIALS_PER_CHUNK // (len(offsets) * m) + 1
     ):
-        around = equation.domain.confine_(
+        around = equation.domain.confined(
             mesh.states(vertices[part]) + _REACH * offsets[:, None] * mesh.widths
         )
-        arrival = Integrator(equation, looks=getattr(model, "looks", 1), bits=2).advance(
-            *every_pair(around.flatten(0, 1), equation.actions), *model.time_step
-        )
-        crashed = equation.in_terminal_set(arrival.states) & (arrival.terminal_rewards < crash)
+        at = Inputs(*every_pair(around.flatten(0, 1), equation.actions))
+        arrival, _ = Integrator(equation, bits=2).advance(at, model.time_step)
+        crashed = equation.is_terminal(arrival.states) & (arrival.terminal_rewards < crash)
         risks[part] = (crashed & (arrival.durations > 0)).view(len(offsets), -1, m).double().mean(0)
     return risks

@@ -17,9 +17,9 @@ The mesh supplies lambda, and the engine finds the fixed point. It departs from 
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from torchrl_fe.bellman.fixed_point import solve_fixed_point
 from torchrl_fe.geometry.kuhn import KuhnMesh
@@ -33,37 +33,41 @@ from torchrl_fe.methods.hjb.tables import (
     solve_over_time,
     stationary,
 )
-from torchrl_fe.models.base import Barrier, Outcomes, every_pair
-from torchrl_fe.models.flows import Equation, StraightLines
-from torchrl_fe.models.integration import Integrator
+from torchrl_fe.models.base import Barrier, Outcomes
 from torchrl_fe.models.ode import EquationModel, as_outcomes
-from torchrl_fe.models.runge_kutta import MIDPOINT
-from torchrl_fe.models.scales import measure_scales
-from torchrl_fe.models.time_steps import FORGOTTEN, TimeStep, steps_in, substeps_per_time, time_step
+from torchrl_fe.simulation.flows import StraightLines
+from torchrl_fe.simulation.integrator import Integrator
+from torchrl_fe.simulation.runge_kutta import MIDPOINT
+from torchrl_fe.simulation.survey import Survey
+from torchrl_fe.simulation.time_steps import FORGOTTEN, TimeStep, steps_in, substeps_per_time, time_step
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.problem import Problem
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SimplexCrossing(EquationModel):
     """Equation 3. The time step is a cap on tau; if it is `shared`, it is tau."""
 
     mesh: KuhnMesh
     shared: bool = False
 
-    def outcomes(
-        self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
-    ) -> Outcomes:
-        equation = self.equation
-        xi, u = every_pair(states, actions)
+    def of_each(self, at: Inputs, barrier: Barrier | None) -> Outcomes:
+        problem = self.problem
+        xi = at.x
         f = xi.new_zeros(xi.shape)
         r = xi.new_zeros(len(xi))
-        free = ~equation.in_terminal_set(xi)
-        f[free], r[free] = equation.rates(xi[free], u[free])
-        f.masked_fill_(equation.domain.pushes_on("wall", xi, f), 0)
-        dt, substeps = self.time_step
-        tau = dt if self.shared else self.mesh.crossing_time(f).clamp(max=dt)
-        along_a_line = Integrator(StraightLines(equation), MIDPOINT, equation.discount)
-        eta = along_a_line.advance(xi, torch.cat([f, r[:, None]], 1), tau, substeps)
-        return as_outcomes([(1.0, eta)], len(actions), equation.discount)
+        free = ~problem.is_terminal(xi)
+        f[free] = problem.dynamics(*at.rows(free))
+        r[free] = problem.running_reward(*at.rows(free))
+        f.masked_fill_(problem.domain.pushes_on("wall", xi, f), 0)
+        tau: Any = (
+            self.time_step.dt if self.shared else self.mesh.crossing_time(f).clamp(max=self.time_step.dt)
+        )
+        along_a_line = Integrator(StraightLines(problem), MIDPOINT, problem.discount)
+        eta, _ = along_a_line.advance(
+            Inputs(xi, torch.cat([f, r[:, None]], 1)), self.time_step._replace(dt=tau)
+        )
+        return as_outcomes([(1.0, eta)], problem.discount)
 
 
 def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
@@ -81,14 +85,14 @@ def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
     return solved._replace(report=solved.report | {"dt": None})  # each row has its own
 
 
-def _for_ever(equation: Equation, mesh: KuhnMesh, dt: float | None = None) -> Scheme:
+def _for_ever(equation: Problem, mesh: KuhnMesh, dt: float | None = None) -> Scheme:
     substeps = 2 * mesh.dimension if equation.has_terminal_set else 1  # half a cell at a time
     longest = TimeStep(dt or FORGOTTEN / equation.discount.rate, substeps)
     return Scheme(mesh.exact(), [SimplexCrossing(equation, longest, mesh)])
 
 
-def _in_layers(equation: Equation, mesh: KuhnMesh, dt: float | None, horizon: float) -> Scheme:
-    scales = measure_scales(equation, mesh.cells, mesh.device)
+def _in_layers(equation: Problem, mesh: KuhnMesh, dt: float | None, horizon: float) -> Scheme:
+    scales = Survey(equation, mesh.device).scales(mesh.cells)
     # No vertex may pass its simplex, which it leaves soonest when its two fastest axes move opposite ways.
     crossings = float((scales.speeds * torch.tensor(mesh.cells)).topk(min(2, mesh.dimension)).values.sum())
     steps = steps_in(horizon, 1 / max(crossings, 1 / (dt or math.inf), 1e-300))

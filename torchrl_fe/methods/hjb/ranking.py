@@ -27,7 +27,7 @@ def ranked(problem: ForEver, settings: HjbSettings) -> Solved:
     ranking = None
     if task.equation.has_terminal_set and len(scheme.models) > 1:
         ranking = cautious_table(scheme, problem.table, values)
-    is_indifferent = problem.price is not None and task.equation.running_reward.function is None
+    is_indifferent = problem.price is not None and not task.equation.running_reward.is_given
     if ranking is None and is_indifferent:
         ranking = problem.table.changed(lambda rows, _: rows.map(lambda field: field[:, -1:].contiguous()))
     report: dict[str, Any] = {}

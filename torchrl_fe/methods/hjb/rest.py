@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchrl_fe.methods.hjb.goals import usual_action
 from torchrl_fe.models.base import every_pair
-from torchrl_fe.models.flows import Equation
+from torchrl_fe.statement.problem import Problem
 
 _FIRST_SAMPLES = 256
 _DENSE_SAMPLES = 1 << 15
@@ -42,9 +42,9 @@ class Rest(NamedTuple):
         return self.states[0]
 
 
-def find_rest(equation: Equation, device: torch.device) -> Rest | None:
+def find_rest(equation: Problem, device: torch.device) -> Rest | None:
     """By random searches, which ask nothing of the functions but their values."""
-    if equation.running_reward.function is None or equation.has_modes:
+    if not equation.running_reward.is_given or equation.has_modes:
         return None
     search = _Search(equation, device)
     first = _first_rest(search, device) if search.rate_range else None
@@ -102,7 +102,7 @@ def _first_rest(search: "_Search", device: torch.device) -> Rest | None:
 class _Search:
     """Its points are shares of the box, and then of the interval of actions if there is one."""
 
-    def __init__(self, equation: Equation, device: torch.device) -> None:
+    def __init__(self, equation: Problem, device: torch.device) -> None:
         self._equation = equation
         self._dimension = equation.domain.dimension
         ends = torch.stack([equation.domain.low, equation.domain.high])
@@ -161,7 +161,7 @@ class _Search:
     def _rare_points(self, width: int, device: torch.device) -> Tensor:
         points = torch.rand(_DENSE_SAMPLES, width, generator=self.generator, dtype=torch.float64).to(device)
         states = self._place(points)[:, : self._dimension]
-        free = ~self._equation.in_terminal_set(states)
+        free = ~self._equation.is_terminal(states)
         rates = self._equation.running_reward(
             states[free], usual_action(self._equation, int(free.sum()), device)
         )
@@ -178,7 +178,7 @@ class _Search:
         equation = self._equation
         places = self._place(points)
         states = places[:, : self._dimension]
-        free = ~equation.in_terminal_set(states)
+        free = ~equation.is_terminal(states)
         if equation.interval is None:
             pairs = every_pair(states[free], equation.actions)
         else:
@@ -186,11 +186,11 @@ class _Search:
         m = len(equation.actions) if equation.interval is None else 1
         velocities = states.new_zeros(len(states), m, self._dimension)
         rates = states.new_full((len(states), m), -math.inf)
-        moving, earning = equation.rates(*pairs)
+        moving = equation.dynamics(*pairs)
         velocities[free] = moving.masked_fill(equation.domain.pushes_on("wall", pairs[0], moving), 0).view(
             -1, m, self._dimension
         )
-        rates[free] = earning.view(-1, m)
+        rates[free] = equation.running_reward(*pairs).view(-1, m)
         self._last = points, (velocities, rates)
         return velocities, rates
 

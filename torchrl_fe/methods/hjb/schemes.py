@@ -1,6 +1,5 @@
 """The default scheme: how long each action is followed through the real flow."""
 
-import dataclasses
 import math
 
 import torch
@@ -8,14 +7,12 @@ import torch
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
 from torchrl_fe.methods.hjb.tables import Scheme, Task
-from torchrl_fe.models.compiling import WORTH_COMPILING, CompiledOde, may_compile
-from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.limits import Limits
 from torchrl_fe.models.modes import JumpChain, Jumping, Switching
 from torchrl_fe.models.ode import EquationModel, OdeModel
-from torchrl_fe.models.scales import Scales, measure_scales
 from torchrl_fe.models.sde import RowClock, SdeModel
-from torchrl_fe.models.time_steps import (
+from torchrl_fe.simulation.limits import Limits
+from torchrl_fe.simulation.survey import Scales, Survey
+from torchrl_fe.simulation.time_steps import (
     LONG_AND_SHORT,
     STRIDE,
     longer_steps,
@@ -23,6 +20,7 @@ from torchrl_fe.models.time_steps import (
     substeps_per_time,
     time_step,
 )
+from torchrl_fe.statement.problem import Problem
 
 _NOISE_STRIDE = 0.7  # the longest jump by noise, in sqrt(cells) cells, where all rows share their time step
 _OWN_NOISE_STRIDE = 0.2  # and where each has its own
@@ -36,10 +34,7 @@ _SUBSTEPS_PER_CELL_AT_A_JUMP = 4
 def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: float | None = None) -> Scheme:
     """A long time step, and often a shorter one too. A user's `dt` is the only one."""
     equation = task.equation
-    usual = (
-        equation if task.usual_actions is None else dataclasses.replace(equation, actions=task.usual_actions)
-    )
-    scales = measure_scales(usual, mesh.resolution, mesh.device)
+    scales = Survey(equation, mesh.device).scales(mesh.resolution, actions=task.usual_actions)
     goals = find_goals(equation, mesh)
     cells_per_time = max(float((scales.speeds * torch.tensor(mesh.resolution)).max()), 1e-300)
     durations = _choose_durations(task, mesh, scales, horizon) if dt is None else [dt]
@@ -62,14 +57,12 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
     clock = _row_clock(task, mesh, scales, durations[0]) if has_own_clocks else None
 
     def model(duration: float, substeps_in_unit_time: float) -> EquationModel:
-        step = time_step(duration, substeps_in_unit_time)
+        step = time_step(duration, substeps_in_unit_time, looks)
         if not equation.has_noise:
-            is_large = mesh.size * len(equation.actions) * step.substeps >= WORTH_COMPILING
-            kind = CompiledOde if is_large and may_compile(equation, mesh.device) else OdeModel
-            return kind(equation, step, looks=looks)
+            return OdeModel(equation, step)
         # A jump looks for the terminal set every half a cell.
         checks = math.ceil(2 * max(mesh.resolution) * math.sqrt(scales.diffusion * durations[0])) or 1
-        return SdeModel(equation, step, checks, scales.noise_sources, mesh, clock, looks)
+        return SdeModel(equation, step, checks, scales.noise_sources, mesh, clock)
 
     models = [model(each, per_time) for each in durations]
     if goals.jumps is not None:
@@ -91,14 +84,14 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
 
 def with_modes(model: EquationModel, scales: Scales, limits: Limits | None = None) -> EquationModel:
     """With the equation's jumps and its switch, if it has any."""
-    equation = model.equation
+    equation = model.problem
     if scales.jump_kinds:
         model = Jumping(equation, model.time_step, model, scales.jump_kinds, limits)
-    return model if equation.switch.function is None else Switching(equation, model.time_step, model)
+    return model if not equation.switch.is_given else Switching(equation, model.time_step, model)
 
 
 def jump_chain(
-    equation: Equation, scales: Scales, clock: float | None, limits: Limits | None = None
+    equation: Problem, scales: Scales, clock: float | None, limits: Limits | None = None
 ) -> EquationModel | None:
     """The exact model of a problem that only jumps, unless a `clock` of fixed steps is asked for."""
     if equation.domain.continuous or clock is not None or not scales.jump_kinds:
@@ -111,7 +104,7 @@ def step_length(task: Task, mesh: Mesh, scales: Scales, horizon: float | None) -
     """The one time step of a scheme that has no other. A switch should be timed to a cell."""
     dt = _choose_durations(task, mesh, scales, horizon)[-1]
     cells_per_time = float((scales.speeds * torch.tensor(mesh.resolution)).max())
-    return dt if task.equation.switch.function is None else min(dt, 1 / max(cells_per_time, 1e-300))
+    return dt if not task.equation.switch.is_given else min(dt, 1 / max(cells_per_time, 1e-300))
 
 
 def _near(
@@ -119,7 +112,7 @@ def _near(
 ) -> EquationModel:
     """`closer` takes over wherever a step of `usual` could reach a mark."""
     region = goals.near(marks, scales.speeds * usual.time_step.dt)
-    return NearGoals(usual.equation, usual.time_step, usual, closer, region)
+    return NearGoals(usual.problem, usual.time_step, usual, closer, region)
 
 
 def _pace(task: Task, scales: Scales, horizon: float | None = None) -> float:

@@ -22,11 +22,16 @@ from torchrl_fe.methods.hjb.tables import Solved, Task, require_room
 from torchrl_fe.methods.hjb.usual_actions import narrowed
 from torchrl_fe.methods.mesh_choice import choose_cells
 from torchrl_fe.models.constraints import Allowed, permitted
-from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.user_functions import UserFunction, clearance_function, require_horizon, takes_time
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
-from torchrl_fe.problems.control import ControlProblem, equation_of
+from torchrl_fe.problems.control import ControlProblem
+from torchrl_fe.statement.problem import Problem
+from torchrl_fe.statement.user_functions import (
+    UserFunction,
+    final_clearance_function,
+    require_horizon,
+    takes_time,
+)
 from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.monitoring import entry_point
 from torchrl_fe.support.options import as_count, refuse_options
@@ -93,14 +98,12 @@ def solve_hjb(
         if horizon is None and function is not None:
             raise ValueError(f"{name} needs a horizon; give horizon=")
     device = as_device(device or "cpu")
-    equation = equation_of(problem)
+    equation = problem.as_problem(backend)
     equation.require_payable_terminal_reward()
-    final = UserFunction("final_reward", final_reward, (), problem.dtype)
-    at_the_end = clearance_function("final_clearance", final_clearance, problem.dtype)
+    final = UserFunction("final_reward", final_reward, "x", problem.dtype)
+    at_the_end = final_clearance_function(final_clearance, problem.dtype)
     mask = _outside_the_terminal_set(problem, equation)
     task = Task(equation, final, at_the_end, mask, takes_time(problem.allowed, 1), problem.starts)
-    if problem.adversary is not None:
-        task = task._replace(adversary=problem.adversary, joint=equation_of(problem.jointly()))
     cells = 1 if cells is None and not problem.domain.continuous else cells
     _require_suitable(task, settings, cells)
     if cells is not None:
@@ -127,6 +130,7 @@ def solve_hjb(
         policy = choose_cells(solve_on, checked, problem.domain, accuracy, seconds)
     else:
         policy = solve_on(cells)
+    policy.report["untraced"] = dict(equation.compilation.untraced)
     policy.report["seconds"] = time.perf_counter() - started
     return policy
 
@@ -193,7 +197,7 @@ def _solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
     return Solved(dataclasses.replace(law, permitted=mask), report | {"dead_ends": 0})
 
 
-def _outside_the_terminal_set(problem: ControlProblem, equation: Equation) -> Allowed | None:
+def _outside_the_terminal_set(problem: ControlProblem, equation: Problem) -> Allowed | None:
     """The problem's constraints. Where a trajectory has ended, they forbid nothing."""
     allowed = problem.allowed
     if allowed is None:
@@ -201,7 +205,7 @@ def _outside_the_terminal_set(problem: ControlProblem, equation: Equation) -> Al
 
     def mask(states: Tensor, t: Tensor | float = 0.0) -> Tensor:
         own = permitted(allowed, states.to(problem.dtype), len(equation.actions), t)
-        return own if equation.is_terminal.takes_time else own | equation.in_terminal_set(states)[:, None]
+        return own if equation.is_terminal.takes_time else own | equation.is_terminal(states)[:, None]
 
     return mask
 

@@ -27,10 +27,10 @@ from torchrl_fe.methods.hjb.visibility import (
 )
 from torchrl_fe.models.base import Model
 from torchrl_fe.models.constraints import PERMITTED, UNCONSTRAINED_REWARDS, Allowed, Constrained
-from torchrl_fe.models.disturbances import Disturbances
-from torchrl_fe.models.flows import Equation
 from torchrl_fe.models.ode import EquationModel
-from torchrl_fe.models.user_functions import UserFunction
+from torchrl_fe.simulation.survey import Survey
+from torchrl_fe.statement.problem import Problem
+from torchrl_fe.statement.user_functions import UserFunction
 from torchrl_fe.support.memory import TooLarge, require_memory
 from torchrl_fe.support.progress import chunks
 
@@ -40,7 +40,7 @@ _MOST_KEPT = 4
 class Task(NamedTuple):
     """What `solve_hjb` is asked to solve."""
 
-    equation: Equation
+    equation: Problem
     final_reward: UserFunction
     final_clearance: UserFunction
     allowed: Allowed | None
@@ -48,8 +48,6 @@ class Task(NamedTuple):
     starts: Tensor | None
     rest: Rest | None = None
     usual_actions: Tensor | None = None  # of an interval that is far wider than what is used of it
-    adversary: Disturbances | None = None
-    joint: Equation | None = None  # of actions and disturbances together; `equation` is then the calm one
 
     @property
     def timed_functions(self) -> list[str]:
@@ -58,9 +56,9 @@ class Task(NamedTuple):
     @property
     def is_stepwise(self) -> bool:
         """Whether it depends on the time or has hard limits or a disturbance."""
-        return bool(
-            self.timed_functions or self.equation.has_limits or self.final_clearance.function or self.joint
-        )
+        equation = self.equation
+        is_constrained = equation.has_limits or self.final_clearance.is_given
+        return bool(self.timed_functions) or is_constrained or equation.disturbances.are_given
 
     @property
     def may_keep_best_rows(self) -> bool:
@@ -77,11 +75,11 @@ class Task(NamedTuple):
 
     def final_values(self, mesh: Mesh, horizon: float) -> Tensor:
         """At each vertex."""
-        equation = self.equation.at(horizon)
+        equation = self.equation
         states = mesh.states()
-        final = self.final_reward.at(horizon)(states).clone()
-        ended = equation.in_terminal_set(states)
-        final[ended] = equation.terminal_rewards(states[ended])
+        final = self.final_reward(states, t=horizon).clone()
+        ended = equation.is_terminal(states, t=horizon)
+        final[ended] = equation.terminal_reward(states[ended], t=horizon)
         return final
 
 
@@ -169,7 +167,7 @@ def build_checked_table(task: Task, scheme: Scheme) -> Table:
     if scheme.goals is not None:
         require_visible_rewards(task.equation, scheme.goals)
     table = build_table(task, scheme)
-    require_visible_targets(scheme.models[0], mesh, table, task.final_reward.function is not None)
+    require_visible_targets(scheme.models[0], mesh, table, task.final_reward.is_given)
     return table
 
 
@@ -287,8 +285,8 @@ def _steered(task: Task, solved: Solved, commands: Tensor) -> Solved:
     equation = task.equation
     assert equation.interval is not None
     mesh = solved.law.mesh
-    ended = equation.in_terminal_set(mesh.states()) if equation.has_terminal_set else None
-    periods = equation.action_periods(mesh.device)
+    ended = equation.is_terminal(mesh.states()) if equation.has_terminal_set else None
+    periods = Survey(equation, mesh.device).action_periods()
     return solved._replace(law=solved.law.steered(commands, equation.interval, periods, ended))
 
 
@@ -303,7 +301,7 @@ def _solved(
     report: dict[str, Any] = {
         "dt": time_step.dt,
         "time_steps": len(scheme.models),
-        "substeps": time_step.substeps,
+        "substeps": time_step.finest().substeps,
         "coverage": 1.0,
     }
     counted = None

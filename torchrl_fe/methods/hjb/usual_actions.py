@@ -11,9 +11,9 @@ from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.methods.hjb.tables import Solved, Task
-from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.interval import Interval
-from torchrl_fe.models.scales import measure_scales
+from torchrl_fe.simulation.survey import Survey
+from torchrl_fe.statement.interval import Interval
+from torchrl_fe.statement.problem import Problem
 from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.errors import NotConverged
 
@@ -79,7 +79,7 @@ def with_usual_actions(task: Task, mesh: KuhnMesh, solve: Pilot) -> Task:
 
 
 def _pilot_mesh(
-    equation: Equation, device: torch.device, backend: str, real: KuhnMesh | None = None
+    equation: Problem, device: torch.device, backend: str, real: KuhnMesh | None = None
 ) -> KuhnMesh:
     count = min(_PILOT_CELLS[1], 2 * round(_PILOT_VERTICES ** (1 / equation.domain.dimension) / 2))
     return KuhnMesh(equation.domain, max(_PILOT_CELLS[0], count), device, backend, real and real.anchor)
@@ -89,13 +89,11 @@ def _least_push(interval: Interval) -> Tensor:
     return torch.zeros_like(interval.spacing).clamp(*interval.limits)
 
 
-def _top_speed(equation: Equation, actions: Tensor, mesh: KuhnMesh) -> float:
-    return float(
-        measure_scales(dataclasses.replace(equation, actions=actions), mesh.cells, mesh.device).speeds.max()
-    )
+def _top_speed(equation: Problem, actions: Tensor, mesh: KuhnMesh) -> float:
+    return float(Survey(equation, mesh.device).scales(mesh.cells, actions=actions).speeds.max())
 
 
-def _speed_of_the_ends(equation: Equation, mesh: KuhnMesh, factor: float) -> float:
+def _speed_of_the_ends(equation: Problem, mesh: KuhnMesh, factor: float) -> float:
     """The top speed, if it is that many times the one under the least push, and otherwise 0."""
     if equation.interval is None:
         return 0.0

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,13 +10,16 @@ from torch import Tensor
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.graph.control import highest, when
+from torchrl_fe.graph.nodes import Node
+from torchrl_fe.graph.trees import Vector, vector, where
 from torchrl_fe.methods.hjb.goals import Goals, usual_action
 from torchrl_fe.methods.mesh_choice import Unseen
 from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
-from torchrl_fe.models.flows import Equation
-from torchrl_fe.models.integration import Integrator
 from torchrl_fe.models.ode import EquationModel
-from torchrl_fe.models.runge_kutta import MIDPOINT
+from torchrl_fe.simulation.survey import Survey
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.problem import Problem
 from torchrl_fe.support.progress import chunks
 
 _PROBES = 1 << 18
@@ -42,51 +46,66 @@ class Sighted(Model):
     def actions(self) -> Tensor:  # type: ignore[override]
         return self.model.actions
 
+    @property
+    def disturbance_count(self) -> int:
+        return self.model.disturbance_count
+
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
         outcomes = self.model.outcomes(states, actions, t, barrier)
-        equation = self.model.equation.at(t + self.model.time_step.dt)
+        later = t + self.model.time_step.dt
         weights = self._visible_weights(
-            equation, outcomes.arrivals.flatten(0, 2), outcomes.weights.flatten() > 0
+            outcomes.arrivals.flatten(0, 2), outcomes.weights.flatten() > 0, later
         )
-        notes = {**outcomes.notes, _MET: self._rewards_met(equation, outcomes)}
+        notes = {**outcomes.notes, _MET: self._rewards_met(outcomes, later)}
         return outcomes._replace(corner_weights=weights.unflatten(0, outcomes.weights.shape), notes=notes)
 
-    def _visible_weights(self, equation: Equation, points: Tensor, goes_on: Tensor) -> Tensor:
+    def _visible_weights(self, points: Tensor, goes_on: Tensor, t: float) -> Tensor:
         vertices, weights = self.mesh.corners(points)
         if self.near_ends is None:
-            return self._without_hidden(equation, points, vertices, weights)
+            return self._without_hidden(points, vertices, weights, t)
         rows = (self.near_ends[vertices[:, 0]] & goes_on).nonzero()[:, 0]
-        near = (field.index_select(0, rows) for field in (points, vertices, weights))
-        return weights.index_copy_(0, rows, self._without_hidden(equation, *near))
+        near = [field.index_select(0, rows) for field in (points, vertices, weights)]
+        return weights.index_copy_(0, rows, self._without_hidden(*near, t))  # type: ignore[call-arg, arg-type]
 
-    def _without_hidden(
-        self, equation: Equation, points: Tensor, vertices: Tensor, weights: Tensor
-    ) -> Tensor:
-        ends = self.mesh.states(vertices)
-        ways = equation.domain.displacement(points[:, None], ends)
-        hidden = torch.zeros_like(weights, dtype=torch.bool)
-        stops = math.ceil(2 * math.sqrt(self.mesh.dimension))  # half a cell apart, along a diagonal
-        for stop in range(1, stops):
-            between = equation.domain.confine_(torch.add(points[:, None], ways, alpha=stop / stops))
-            hidden |= equation.in_terminal_set(between.flatten(0, 1)).view(weights.shape)
-        hidden[hidden.clone()] = ~equation.in_terminal_set(ends[hidden])
-        visible = weights.masked_fill(hidden, 0)
-        total = visible.sum(1, keepdim=True)
-        return (visible / total).where(total > 0, weights)
+    def _without_hidden(self, points: Tensor, vertices: Tensor, weights: Tensor, t: float) -> Tensor:
+        problem = self.model.problem
+        kernel = problem.compilation.kernel(Sighted, partial(_visible_weights, problem))
+        return kernel(points, self.mesh.states(vertices), weights, float(t))
 
-    def _rewards_met(self, equation: Equation, outcomes: Outcomes) -> Tensor:
+    def _rewards_met(self, outcomes: Outcomes, t: float) -> Tensor:
+        problem = self.model.problem
         assert outcomes.ended is not None
         ends = outcomes.ended.nonzero()
         arrivals = outcomes.arrivals[ends.unbind(1)]
-        inside = equation.in_terminal_set(arrivals)
-        paid = equation.terminal_rewards(arrivals[inside])
+        inside = problem.is_terminal(arrivals, t=t)
+        paid = problem.terminal_reward(arrivals[inside], t=t)
         met = paid.new_full((len(outcomes.ended), 2), -math.inf)
         return met.scatter_reduce_(0, ends[inside, :1].expand(-1, 2), torch.stack([-paid, paid], 1), "amax")
 
 
-def cells_near_ends(equation: Equation, mesh: Mesh) -> Tensor | None:
+def _visible_weights(problem: Problem, point: Vector, corners: Vector, weights: Vector, t: Node) -> Vector:
+    """Those of one point's corners, without any that is free but lies beyond some of the terminal set."""
+    domain = problem.domain
+    stops = math.ceil(2 * math.sqrt(domain.dimension))  # half a cell apart, along a diagonal
+
+    def is_hidden(corner: Vector) -> Node:
+        way = domain.displacement(point, corner)
+
+        def is_blocked(number: Node) -> Node:
+            return problem.is_terminal(domain.confined(point + way * ((number + 1) / stops)), t=t).double()
+
+        is_behind = highest(t.graph, stops - 1, is_blocked)[0] > 0
+        return when(is_behind, lambda _: ~problem.is_terminal(corner, t=t), is_behind)
+
+    visible = vector(
+        weight.where(~is_hidden(corner), 0.0) for corner, weight in zip(corners, weights, strict=True)
+    )
+    return where(visible.sum() > 0, visible / visible.sum(), weights)
+
+
+def cells_near_ends(equation: Problem, mesh: Mesh) -> Tensor | None:
     """`[vertices]`: whether the terminal set may reach into the cell above each. None where that would not pay.
 
     From three axes up a cell has so many neighbours that a few random points in each find even a thin wall.
@@ -103,14 +122,14 @@ def cells_near_ends(equation: Equation, mesh: Mesh) -> Tensor | None:
     for part in chunks("Looking for obstacles", mesh.size, _PROBES // 16):
         corners = mesh.states(part)
         shares = torch.rand(_POINTS_PER_CELL, *corners.shape, generator=generator) - 0.5
-        points = equation.domain.confine_(torch.addcmul(corners, shares, mesh.widths).flatten(0, 1))
-        found[part] = equation.in_terminal_set(points).view(_POINTS_PER_CELL, -1).any(0)
+        points = equation.domain.confined(torch.addcmul(corners, shares, mesh.widths).flatten(0, 1))
+        found[part] = equation.is_terminal(points).view(_POINTS_PER_CELL, -1).any(0)
     return mesh.greatest_nearby(found, 1)
 
 
 def require_visible_targets(model: EquationModel, mesh: Mesh, table: Table, has_final_reward: bool) -> None:
     """Compare what the rows of `table` met with what many more random states show."""
-    equation = model.equation
+    equation = model.problem
     pays = has_final_reward or bool(table.per_node(lambda rows: rows.rewards.flatten(1).any(1)).any())
     if pays and not equation.has_terminal_set:
         return
@@ -127,16 +146,16 @@ def require_visible_targets(model: EquationModel, mesh: Mesh, table: Table, has_
         raise Unseen(f"the mesh cannot see {fault}; raise cells above {mesh.cells}, or make it a cell wide")
 
 
-def require_visible_rewards(equation: Equation, goals: Goals) -> None:
+def require_visible_rewards(equation: Problem, goals: Goals) -> None:
     """Refuse a peak of the running reward that lies between the vertices, since no step could stay on it."""
     lowest, highest = goals.rates.tolist()
-    if equation.running_reward.function is None or not lowest <= highest:
+    if not equation.running_reward.is_given or not lowest <= highest:
         return
     if goals.peaks is not None and goals.is_thin:
         _require_width(equation, goals.grid.states(goals.peaks.flatten().nonzero()[:_FEW_PEAKS, 0]), goals)
     # Where every vertex earns the same, a goal is likely, and worth a long search.
     probes = _probes(equation, _PROBES if lowest == highest else _FEW_PROBES).to(goals.grid.device)
-    probes = probes[~equation.in_terminal_set(probes)]
+    probes = probes[~equation.is_terminal(probes)]
     rates = equation.running_reward(probes, usual_action(equation, len(probes), probes.device))
     excess = rates - highest
     if not len(rates) or excess.max() <= (highest - lowest) / 2 + 1e-6 * abs(highest):
@@ -149,12 +168,12 @@ def require_visible_rewards(equation: Equation, goals: Goals) -> None:
         )
 
 
-def _require_width(equation: Equation, peaks: Tensor, goals: Goals) -> None:
+def _require_width(equation: Problem, peaks: Tensor, goals: Goals) -> None:
     """A vertex may happen to lie on a goal that the states around it cannot be steered into."""
     offsets = (
         _LEAST_WIDTH * torch.linspace(-1, 1, 9, device=peaks.device)[:, None, None] * goals.grid.widths.diag()
     )
-    around = equation.domain.confine_(peaks[:, None, None] + offsets).flatten(0, 2)
+    around = equation.domain.confined(peaks[:, None, None] + offsets).flatten(0, 2)
     rates = equation.running_reward(around, usual_action(equation, len(around), around.device))
     inside = (rates > goals.rates.mean()).view(len(peaks), *offsets.shape[:2]).double().mean(1)
     if inside.amin(1).max() < 0.5:
@@ -164,29 +183,29 @@ def _require_width(equation: Equation, peaks: Tensor, goals: Goals) -> None:
         )
 
 
-def _probes(equation: Equation, count: int = _PROBES) -> Tensor:
+def _probes(equation: Problem, count: int = _PROBES) -> Tensor:
     """Random states, and the two places where a target too small for those is most often put."""
     domain = equation.domain
-    likely = domain.confine_(torch.stack([0 * domain.low, (domain.low + domain.high) / 2]))
-    return torch.cat([domain.sample(count, torch.Generator().manual_seed(0)), likely])
+    likely = domain.confined(torch.stack([0 * domain.low, (domain.low + domain.high) / 2]))
+    return torch.cat([Survey(equation, torch.device("cpu")).states(count), likely])
 
 
 def _missed_target(
-    equation: Equation, probes: Tensor, lowest: float, highest: float, pays: bool
+    equation: Problem, probes: Tensor, lowest: float, highest: float, pays: bool
 ) -> str | None:
-    inside = probes[equation.in_terminal_set(probes)]
+    inside = probes[equation.is_terminal(probes)]
     if len(inside):
-        paid = equation.terminal_rewards(inside)
+        paid = equation.terminal_reward(inside)
         best = float(paid.max())
         # Half of all the rewards' range, so that an R that merely varies between vertices does not count.
         if best - highest > (max(best, 0) - min(lowest, 0)) / 2:
             return f"the target near {_place(inside[paid.argmax()])}, where is_terminal pays {best:g}"
-    if not pays and equation.terminal_reward.function is not None:
+    if not pays and equation.terminal_reward.is_given:
         return "a target: every end that it finds pays 0"
     return None
 
 
-def _has_another_aim(equation: Equation, probes: Tensor, has_final_reward: bool) -> bool:
+def _has_another_aim(equation: Problem, probes: Tensor, has_final_reward: bool) -> bool:
     """If so, a terminal set that nothing finds is a guard that never fires, and not a target that is too small."""
     if has_final_reward or equation.domain.has_exits:
         return True
@@ -196,9 +215,9 @@ def _has_another_aim(equation: Equation, probes: Tensor, has_final_reward: bool)
 
 
 def _missed_reward(model: EquationModel, probes: Tensor) -> str | None:
-    equation = model.equation
+    equation = model.problem
     starts, held = every_pair(probes[: _PROBES // len(equation.actions)], equation.actions)
-    arrival = Integrator(equation, MIDPOINT, equation.discount).advance(starts, held, *model.time_step)
+    arrival = model.integrator(None).advance(Inputs(starts, held), model.time_step)[0]
     earned = arrival.rewards + arrival.terminal_rewards
     if earned.max() <= 0:
         return None

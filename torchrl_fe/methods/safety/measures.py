@@ -2,14 +2,18 @@
 
 import logging
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.models.limits import changes_over_a_cell
-from torchrl_fe.models.safety import SafetyModel
-from torchrl_fe.models.user_functions import UserFunction, clearance_function
-from torchrl_fe.problems.safety import SafetyProblem
+from torchrl_fe.models.safety import ReachAvoid
+from torchrl_fe.simulation.limits import changes_over_a_cell
+from torchrl_fe.simulation.survey import Survey
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.problem import Problem
 
 _LIKE_UNITS = 3.0  # a target that changes more or less than this many times the clearance is rescaled
 _UNLIKE_PARTS = 8.0
@@ -20,39 +24,40 @@ _WATCHED_TIMES = 256
 _log = logging.getLogger("torchrl_fe")
 
 
-def _unit(function: UserFunction, mesh: KuhnMesh, times: list[float]) -> float:
+def _unit(function: Callable[..., Tensor] | None, mesh: KuhnMesh, times: list[float]) -> float:
     """The most that it changes over a cell at its zeros."""
-    if function.function is None:
+    if function is None:
         return 0.0
-    return max(float(changes_over_a_cell(function.at(t), mesh).max()) for t in times)
+    return max(float(changes_over_a_cell(partial(function, t=t), mesh).max()) for t in times)
 
 
-def limit_units(problem: SafetyProblem, mesh: KuhnMesh, times: list[float]) -> list[float]:
+def limit_units(problem: Problem, mesh: KuhnMesh, times: list[float]) -> list[float]:
     """Such that a cell of room to a "limit" face counts as much as a cell of the clearance, on every axis."""
     axes = [axis for axis, faces in enumerate(problem.domain.faces) if "limit" in faces]
     if not axes:
         return [1.0] * mesh.dimension
     widths = mesh.widths.tolist()
-    unit = _unit(clearance_function("clearance", problem.clearance), mesh, times) or widths[axes[0]]
+    unit = _unit(problem.clearance if problem.clearance.is_given else None, mesh, times) or widths[axes[0]]
     return [width / unit for width in widths]
 
 
-def units(model: SafetyModel, mesh: KuhnMesh, times: list[float]) -> tuple[float, float]:
+def units(functions: ReachAvoid, mesh: KuhnMesh, times: list[float]) -> tuple[float, float]:
     """What the functions change over a cell, and the factor that makes the target's like the clearance."""
-    of_clearance = _unit(model.clearance, mesh, times)
-    of_target = _unit(model.target, mesh, times)
+    problem = functions.problem
+    of_clearance = _unit(functions.clearance if problem.has_limits else None, mesh, times)
+    of_target = _unit(problem.target if problem.target.is_given else None, mesh, times)
     if of_clearance and of_target and abs(math.log(of_clearance / of_target)) > math.log(_LIKE_UNITS):
         return of_clearance, of_clearance / of_target
     return max(of_clearance, of_target) or 1.0, 1.0
 
 
-def cells_per_substep(model: SafetyModel, mesh: KuhnMesh, times: list[float], unit: float) -> float:
+def cells_per_substep(functions: ReachAvoid, mesh: KuhnMesh, times: list[float], unit: float) -> float:
     """Fewer where an obstacle is so thin that a path could step over it. It also checks the clearance's form."""
-    if model.clearance.function is None:
+    if not functions.problem.has_limits:
         return _SUBSTEP
     is_thin = False
     for t in times:
-        field = model.clearance.at(t)(mesh.states())
+        field = functions.clearance(mesh.states(), t)
         low, high = field.aminmax()
         if (
             low < high
@@ -77,12 +82,13 @@ def cells_per_substep(model: SafetyModel, mesh: KuhnMesh, times: list[float], un
     return _SUBSTEP_IF_THIN if is_thin else _SUBSTEP
 
 
-def pace_of_the_functions(model: SafetyModel, mesh: KuhnMesh, horizon: float | None, unit: float) -> float:
+def pace_of_the_functions(functions: ReachAvoid, mesh: KuhnMesh, horizon: float | None, unit: float) -> float:
     """How many cells' worth they change in a unit of time, as when an obstacle moves."""
-    if horizon is None or not (model.clearance.takes_time or model.target.takes_time):
+    if horizon is None or not (functions.problem.clearance.takes_time or functions.problem.target.takes_time):
         return 0.0
-    states = mesh.domain.sample(_WATCHED_STATES, torch.Generator().manual_seed(0)).to(mesh.device)
-    watched = torch.stack(
-        [model.own(states, horizon * n / _WATCHED_TIMES) for n in range(_WATCHED_TIMES + 1)]
+    survey = Survey(functions.problem, mesh.device)
+    times = torch.linspace(0, horizon, _WATCHED_TIMES + 1, dtype=torch.float64)
+    watched = survey.signals(
+        lambda at: functions.own(at.x, at.t), Inputs(survey.states(_WATCHED_STATES)), times
     )
     return float(watched.diff(dim=0).nan_to_num(0, 0, 0).abs().max()) / unit * _WATCHED_TIMES / horizon

@@ -11,9 +11,7 @@ from torchrl_fe.bellman.table import Table
 from torchrl_fe.bellman.worst_case import safety_q_values
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.safety import ABSENT
-from torchrl_fe.models.disturbances import Disturbed
 from torchrl_fe.models.safety import SafetyModel
-from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.monitoring import monitored
@@ -30,7 +28,6 @@ _GROWTH = 1.6  # of the change, from one doubling to the next
 class Sweeps:
     """They carry the best Q, and not V. The rows read both functions exactly, and V would only add their kinks."""
 
-    problem: SafetyProblem
     model: SafetyModel
     mesh: KuhnMesh
 
@@ -39,7 +36,7 @@ class Sweeps:
         dt = self.model.time_step.dt
         own = self._own(steps * dt)
         table = self._table((steps - 1) * dt)
-        layers = own.new_empty(steps + 1, len(own), len(self.problem.actions) + 2)
+        layers = own.new_empty(steps + 1, len(own), len(self.model.actions) + 2)
         layers[..., -2:] = own
         layers[0, :, :-2] = self._final(own)[:, None]
         with monitored("Backward induction", partial(self._signature, table, own, steps)) as (
@@ -51,7 +48,7 @@ class Sweeps:
                 layers[:known] = resumed.tensors["layers"]
             values = layers[known - 1, :, :-2].amax(1)
             for layer in range(known, steps + 1):
-                if self.model.is_timed:
+                if self.model.problem.is_timed:
                     table = self._table((steps - layer) * dt)
                     layers[layer, :, -2:] = self._own((steps - layer) * dt)
                 q = table.gathered(safety_q_values(table.rows, self.mesh, values))
@@ -66,15 +63,15 @@ class Sweeps:
         table = self._table(0.0)
         values = self._final(own)
         # Longer can only be harder to stay clear, and easier to arrive.
-        ratchet = torch.minimum if self.problem.target is None else torch.maximum
+        ratchet = torch.minimum if not self.model.problem.target.is_given else torch.maximum
         # What runs away would fall without end, and the cliff beside it would eat into the set.
         floor = 2 * min(float(values.min()), 0) - max(float(values.max()), unit)
         # With all the time in the world, no action would be better for reaching a target than waiting.
-        haste = 0.0 if self.problem.target is None else _SETTLED * unit / max(self.mesh.resolution)
+        haste = 0.0 if not self.model.problem.target.is_given else _SETTLED * unit / max(self.mesh.resolution)
         # Near the peak of the target's function, errors of interpolation would drown that.
         ceiling = (
             math.inf
-            if self.problem.target is None
+            if not self.model.problem.target.is_given
             else min(_PLATEAU * unit, _OF_THE_PEAK * abs(float(values.max())))
         )
         across = math.ceil(math.sqrt(max(self.mesh.resolution)))
@@ -111,18 +108,17 @@ class Sweeps:
         )
 
     def _table(self, t: float) -> Table:
-        model = Disturbed(self.model, self.problem.actions, self.problem.adversary)
-        return Table.build([model], self.mesh, self.mesh, self.mesh.backend, t=t)
+        return Table.build([self.model], self.mesh, self.mesh, self.mesh.backend, t=t)
 
     def _own(self, t: float) -> Tensor:
-        return self.model.own(self.mesh.states(), t).clamp_(-ABSENT, ABSENT)
+        return self.model.functions.own(self.mesh.states(), t).clamp_(-ABSENT, ABSENT)
 
     def _final(self, own: Tensor) -> Tensor:
-        return own[:, 0] if self.problem.target is None else own.amin(1)
+        return own[:, 0] if not self.model.problem.target.is_given else own.amin(1)
 
     def _signature(self, table: Table, own: Tensor, steps: int) -> Tensor:
         signature = table.operator().signature()
-        for step in range(steps * self.model.is_timed):
+        for step in range(steps * self.model.problem.is_timed):
             t = step * self.model.time_step.dt
             signature = signature + (1 + step) * (
                 self._table(t).operator().signature() + self._final(self._own(t))[:, None]

@@ -10,7 +10,10 @@ from torchrl_fe.identification.coding import ActionCoding, are_amounts
 from torchrl_fe.identification.tables import is_table
 from torchrl_fe.laws.memory import Memory
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.models.actions import (
+from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.models.step_rewards import StepReward
+from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.statement.actions import (
     as_action_set,
     distinct_actions,
     holds_words,
@@ -19,9 +22,6 @@ from torchrl_fe.models.actions import (
     place_of_word,
     places_in,
 )
-from torchrl_fe.models.constraints import Allowed
-from torchrl_fe.models.step_rewards import StepReward
-from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.support.discounting import NO_DISCOUNT, Discount, discount_for_steps, usual_duration
 from torchrl_fe.support.options import as_count, as_number
 

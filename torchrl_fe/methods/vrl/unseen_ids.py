@@ -10,9 +10,9 @@ from torch import Tensor
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.methods.vrl.task import Task
-from torchrl_fe.models.actions import distinct_actions
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.statement.actions import distinct_actions
 
 _VOTERS = 7
 _SPARSEST = 4  # whole-number points in the log's range for each known one; beyond that the ids are just names

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.user_functions import call_on_batch, with_time
+from torchrl_fe.statement.user_functions import call_on_batch, with_time
 from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count
+from torchrl_fe.support.tracing import seldom_any
 
 _ROUNDING = 1e-6  # of a sum of chances
 
@@ -33,7 +34,9 @@ class Shocks:
         self.probabilities: Tensor | Callable[..., Any] = probabilities
         if not callable(probabilities):
             given = [1 / count] * count if probabilities is None else probabilities
-            self.probabilities = _checked("probabilities", as_floats("probabilities", given, "cpu"), (count,))
+            self.probabilities = checked_chances(
+                "probabilities", as_floats("probabilities", given, "cpu"), (count,)
+            )
 
     @classmethod
     @ignoring_the_default_device
@@ -59,12 +62,12 @@ class Shocks:
             matrix: `[K, K]`; row i holds the chances of each next mode after mode i.
         """
         matrix = as_floats("matrix", matrix, "cpu")
-        matrix = _checked("matrix", matrix, (len(matrix) if matrix.ndim else 1,) * 2)
+        matrix = checked_chances("matrix", matrix, (len(matrix) if matrix.ndim else 1,) * 2)
         axis = as_count("axis", axis, least=0)
 
         def rows(x: Tensor, u: Tensor) -> Tensor:
             modes = x[:, axis].round().long()
-            if ((modes < 0) | (modes >= len(matrix))).any():
+            if seldom_any((modes < 0) | (modes >= len(matrix))):
                 raise ValueError(
                     f"the modes on axis {axis} must run from 0 to {len(matrix) - 1}; make that the box"
                 )
@@ -77,26 +80,33 @@ class Shocks:
         shape = (len(states), len(self.values))
         if isinstance(self.probabilities, Tensor):
             return self.probabilities.to(states.device).expand(shape)
+        name = "the result of probabilities"
         function = with_time(self.probabilities, 2, t)
         answer = call_on_batch("probabilities", function, states.clone(), actions.clone())
-        return _checked(
-            "the result of probabilities",
-            as_floats("the result of probabilities", answer, states.device),
-            shape,
-        )
+        return checked_chances(name, as_floats(name, answer, states.device), shape)
 
     def draw(self, states: Tensor, actions: Tensor, t: float | Tensor, generator: torch.Generator) -> Tensor:
         """One value for each state. The generator is the CPU's, so that a seed means the same on any device."""
-        draws = torch.rand(len(states), 1, generator=generator, dtype=torch.float64).to(states.device)
-        places = (self.chances(states, actions, t).cumsum(1)[:, :-1] <= draws).sum(1)
-        return self.values.to(states.device)[places]
+        draws = torch.rand(len(states), generator=generator, dtype=torch.float64)
+        return self.drawn(draws.to(states.device), self.chances(states, actions, t))
+
+    def drawn(self, draws: Tensor, chances: Tensor | None) -> Tensor:
+        """The value for each uniform draw `[B]`, by the `chances` of its state, or else by the fixed ones."""
+        values = self.values.to(draws.device)
+        if chances is not None:
+            return values[(chances.cumsum(1)[:, :-1] <= draws[:, None]).sum(1)]
+        assert isinstance(self.probabilities, Tensor)
+        return values[
+            torch.searchsorted(self.probabilities.cumsum(0)[:-1].to(draws.device), draws, right=True)
+        ]
 
 
-def _checked(name: str, chances: Tensor, shape: tuple[int, ...]) -> Tensor:
+def checked_chances(name: str, chances: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The chances, scaled to add up to exactly 1."""
     if chances.shape != shape:
         raise ValueError(f"{name} has shape {list(chances.shape)}; it must be {list(shape)}")
     sums = chances.double().sum(-1, keepdim=True)
-    if (chances < 0).any() or ((sums - 1).abs() > _ROUNDING * shape[-1]).any():
+    if seldom_any((chances < 0).any(-1, keepdim=True) | ((sums - 1).abs() > _ROUNDING * shape[-1])):
         worst = float(sums.flatten()[(sums - 1).abs().argmax()])
         raise ValueError(
             f"{name} must be chances that add up to 1, but some are negative or add up to {worst:.9g}; "

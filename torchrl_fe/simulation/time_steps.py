@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchrl_fe.models.scales import Scales
+from torchrl_fe.simulation.survey import Scales
 
 STRIDE = 1.6  # the longer step, in sqrt(cells) cells at top speed
 LONG_AND_SHORT = (1, 1 / 5)  # shares of it; hitting or missing can hang on when the action switches
@@ -17,6 +17,11 @@ class TimeStep(NamedTuple):
 
     dt: float
     substeps: int
+    looks: int = 1  # for an end, in each substep
+
+    def finest(self) -> "TimeStep":
+        """With a substep for each look."""
+        return TimeStep(self.dt, self.substeps * self.looks)
 
 
 def longer_steps(scales: Scales, cells: list[int], pace: float, shares: tuple[float, ...]) -> list[float]:
@@ -40,9 +45,11 @@ def substeps_per_time(scales: Scales, cells: list[int], among_obstacles: bool) -
     return float(cells_per_time.max()) / max(0.5, scales.smooth_cells)
 
 
-def time_step(dt: float, substeps_in_unit_time: float) -> TimeStep:
-    """A step of `dt`, cut into enough substeps."""
-    return TimeStep(dt, max(1, math.ceil(dt * substeps_in_unit_time)))
+def time_step(dt: float, looks_in_unit_time: float, most_looks: int = 1) -> TimeStep:
+    """A step of `dt` with enough looks, of which up to `most_looks` fall in one substep."""
+    looks = max(1, math.ceil(dt * looks_in_unit_time))
+    substeps = math.ceil(looks / most_looks)
+    return TimeStep(dt, substeps, math.ceil(looks / substeps))
 
 
 def steps_in(horizon: float, dt: float) -> int:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.user_functions import call_on_batch, with_time
+from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.user_functions import Adapted, call_on_batch, with_time
 from torchrl_fe.support.checks import as_tensor
 from torchrl_fe.support.ranks import current_ranks
 
@@ -25,12 +26,20 @@ class Step(NamedTuple):
 StepFunction = Callable[..., Any]
 
 
-def take_step(
-    step: StepFunction, states: Tensor, actions: Tensor, t: float | Tensor = 0.0, shocks: Tensor | None = None
-) -> Step:
-    """Call a user's step function, on a copy that it may change, and check the shapes of its answer."""
-    batches = [states.clone(), actions] + ([] if shocks is None else [shocks])
-    answer = call_on_batch("step", with_time(step, len(batches), t), *batches)
+class UserStep(Adapted):
+    """A system's step, as a function of `Inputs` that are tensors."""
+
+    def __call__(self, x: Tensor, u: Tensor, d: Any = None, w: Any = None, t: Any = 0.0) -> Step:
+        return as_step(self.called(self.batches(Inputs(x, u, d, w, t))), x)
+
+
+def take_step(step: StepFunction, states: Tensor, actions: Tensor, t: float | Tensor = 0.0) -> Step:
+    """Call a bare step function, on a copy of the states that it may change, with the types that they have."""
+    return as_step(call_on_batch("step", with_time(step, 2, t), states.clone(), actions), states)
+
+
+def as_step(answer: Any, states: Tensor) -> Step:
+    """What a step function returned for the states, with its shapes checked."""
     if not isinstance(answer, tuple | list) or not (len(answer) == 3 or isinstance(answer, Step)):
         raise ValueError("step must return (next states, rewards, terminated) or a fe.Step")
     fields: list[Any] = []

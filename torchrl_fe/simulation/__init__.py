@@ -1,0 +1,1 @@
+"""Following a problem: the survey of its functions, the one integrator, and the simulators."""

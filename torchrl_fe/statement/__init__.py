@@ -1,0 +1,1 @@
+"""What users state, and the one record that the rest of the library reads it from."""
