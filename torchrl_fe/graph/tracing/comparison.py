@@ -47,7 +47,9 @@ def require_agreement(trace: Trace, function: Callable[..., Sequence[Any]], exam
         if not len(rows):
             return
         rows = rows[:: -(-len(rows) // _MOST_DOUBTFUL_ROWS)]
-        samples = _disturbed_results(recipe, [each[torch.from_numpy(rows).to(device)] for each in given], tables)
+        samples = _disturbed_results(
+            recipe, [each[torch.from_numpy(rows).to(device)] for each in given], tables
+        )
         spread = _distance(samples, found[rows]).max(0)
         if (differs[rows] & (_distance(found[rows], expected[rows]) > _ROUNDINGS * spread)).any():
             raise Untraceable("gives other results than its trace")

@@ -39,9 +39,16 @@ def trace(function: Function, examples: Sequence[Tensor]) -> Trace:
     Raises:
         Untraceable: with the reason, also if the function itself raises.
     """
+    rows = [_enough_rows(example.detach()) for example in examples]
+    found = record(function, rows)
+    require_agreement(found, function, rows)
+    return found
+
+
+def record(function: Function, rows: list[Tensor]) -> Trace:
+    """The trace that the first five rows give, not yet compared with the function."""
     if current_tracer.get() is not None:
         raise Untraceable("is called by a function that is being traced")
-    rows = [_enough_rows(example.detach()) for example in examples]
     symbols = Symbols()
     graph = symbols.graph
     arguments = [_argument(symbols, example) for example in rows]
@@ -59,9 +66,7 @@ def trace(function: Function, examples: Sequence[Tensor]) -> Trace:
     if any(outcome != outcomes[0] for outcome in outcomes):
         raise Untraceable(VARIES)
     excluded = ~reduce(operator.and_, graph.requirements, graph.constant(True))
-    found = Trace(graph.nodes, arguments, outcomes[0][0], excluded)
-    require_agreement(found, function, rows)
-    return found
+    return Trace(graph.nodes, arguments, outcomes[0][0], excluded)
 
 
 def _enough_rows(example: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from torchrl_fe.graph.nodes import Node, Operand
 from torchrl_fe.graph.operations import FLAG, REAL
 from torchrl_fe.graph.tracing.refusals import no_rule
@@ -102,24 +104,23 @@ def remainder(a: Node, b: Node) -> Node:
     return choose(_has_the_wrong_sign(rest, b), rest + b, rest)
 
 
-def floor_divide(a: Node, b: Node) -> Node:
-    """As in Python, it agrees with `remainder` even where `a / b` rounds to a whole number."""
-    if a.kind is not REAL:
-        return _divided_integers(a, b, rounds_down=True)[0]
+def _floor_divide(a: Node, b: Node, dtype: torch.dtype) -> Node:
+    """As in Python, it agrees with `remainder`. A quotient whose roundings could add up to a half excludes its row."""
     rest = fmod(a, b)
     quotient = ((a - rest) / b).round() - _has_the_wrong_sign(rest, b)
+    row_graph_of(a).require(~(quotient.abs() >= 0.25 / torch.finfo(dtype).eps))
     return quotient.where(quotient != 0, copysign(quotient, a / b))
 
 
-def divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
-    """`torch.div`."""
-    if rounding_mode == "floor":
-        return floor_divide(a, b)
+def divide(a: Node, b: Node, rounding_mode: str | None, dtype: torch.dtype) -> Node:
+    """`torch.div`, in that type."""
     if rounding_mode is None:
         return a / b
     if a.kind is not REAL:
-        return _divided_integers(a, b, rounds_down=False)[0]
-    return (a / b).trunc()
+        return _divided_integers(a, b, rounds_down=rounding_mode == "floor")[0]
+    if rounding_mode == "floor":
+        return _floor_divide(a, b, dtype)
+    return row_graph_of(a).cast(a / b, dtype).trunc()
 
 
 def shift_left(x: Node, places: Node) -> Node:

@@ -117,7 +117,9 @@ def _offsets(symbols: Symbols, coordinates: list[Coordinate], strides: Sequence[
     def offset(start: Node, *places: Node) -> Node:
         return total([place * step for place, step in zip(places, steps, strict=True)]) + start
 
-    return symbols.each(offset, symbols.wholes(fixed), *[each.places for each in coordinates if each.is_traced])
+    return symbols.each(
+        offset, symbols.wholes(fixed), *[each.places for each in coordinates if each.is_traced]
+    )
 
 
 class _Candidates(NamedTuple):

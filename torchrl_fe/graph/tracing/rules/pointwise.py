@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,6 @@ _PROMOTING: dict[str, Formula] = {
     "addcdiv": lambda x, a, b, value=1: x + a * value / b,
     "lerp": formulas.lerp,
     "reciprocal": lambda x: 1 / x,
-    "floor_divide": formulas.floor_divide,
     "remainder": formulas.remainder,
     "fmod": formulas.fmod,
     "sqrt": Node.sqrt,
@@ -182,9 +182,7 @@ def _divide(step: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Cod
     is_power_of_two = isinstance(b, int | float) and abs(math.frexp(b)[0]) == 0.5 and 2**-99 < abs(b) < 2**99
     if rounding_mode is None and is_power_of_two:
         return _applied(step, operator.mul, step.dtype, a, 1 / b)
-    if rounding_mode == "trunc" and step.dtype == torch.float32:
-        return _applied(step, lambda a, b: (a / b).single().trunc(), step.dtype, a, b)
-    return _applied(step, formulas.divide, step.dtype, a, b, rounding_mode)
+    return _applied(step, formulas.divide, step.dtype, a, b, rounding_mode, step.dtype)
 
 
 def _power(step: Step, base: Any, exponent: Any) -> Codes:
@@ -249,6 +247,7 @@ RULES: dict[str, Rule] = {
     **{name: _testing(formula) for name, formula in _TESTS.items()},
     **{name: _logical(formula) for name, formula in _LOGICAL.items()},
     "div": _divide,
+    "floor_divide": partial(_divide, rounding_mode="floor"),
     "pow": _power,
     "round": _round,
     "nan_to_num": _nan_to_num,

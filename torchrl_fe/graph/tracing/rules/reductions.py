@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchrl_fe.graph.nodes import Node, Operand
 from torchrl_fe.graph.tracing.memory import Codes
+from torchrl_fe.graph.tracing.refusals import no_rule
 from torchrl_fe.graph.tracing.rules.formulas import add_product, choose, isinf, logaddexp
 from torchrl_fe.graph.tracing.rules.step import Rule, Step
 
@@ -189,11 +190,15 @@ def _sort(step: Step, x: Tensor, dim: int = -1, descending: bool = False, stable
 
 
 def _topk(step: Step, x: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
-    return _rearranged(step, partial(_sorted, descending=largest, count=k), x, dim)
+    """The values alone, since torch takes ties in no stated order."""
+    if not ordered:
+        raise no_rule("aten.topk with sorted=False")
+    return _scanned(step, lambda line: [each.value for each in _sorted(line, largest, k)], x, dim)
 
 
 def _kthvalue(step: Step, x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> list[Codes]:
-    return _reduced(step, lambda line: _sorted(line, False, k)[-1], x, dim, x.dtype)
+    """The value alone, likewise."""
+    return _reduced(step, lambda line: _sorted(line, False, k)[-1].value, x, dim, x.dtype)
 
 
 def _vector_norm(step: Step, x: Tensor, order: float = 2, dim: Any = None, *_: Any, dtype: Any = None) -> Any:
@@ -221,8 +226,6 @@ _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     "var": _variance,
     "std": lambda line, correction=None: _variance(line, correction).sqrt(),
-    "var_mean": lambda line, correction=None: (_variance(line, correction), _mean(line)),
-    "std_mean": lambda line, correction=None: (_variance(line, correction).sqrt(), _mean(line)),
     "logsumexp": _logsumexp,
 }
 _IN_THEIR_OWN_TYPE: dict[str, Callable[..., Any]] = {
