@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ from graph.runners import uniform
 from torchrl_fe.graph.kernel import Kernel
 from torchrl_fe.graph.tracing import Untraceable
 from torchrl_fe.graph.tracing.rules import RULES
+from torchrl_fe.graph.tracing.rules.translations import TRANSLATIONS
 from torchrl_fe.graph.tracing.trials import record
 
 SEEN = 5  # the first rows, on which a function is traced
@@ -70,6 +72,7 @@ class Cases:
     names: dict = field(default_factory=dict)  # whatever else they use
     roundings: float = 0  # by which a result may differ
     least_size: float = 0  # that those are relative to, where terms cancel
+    receive: Callable = lambda column: column  # what they get for each column
     reached: set = field(default_factory=set)  # the rules that tracing has used
 
     @cached_property
@@ -77,7 +80,8 @@ class Cases:
         names = {**vars(math), "torch": torch, "F": torch.nn.functional, "np": np, **self.names}
         expressions = filter(None, map(str.strip, self.source.replace("\n", ";").split(";")))
         return {
-            each: _as_tuple(eval(f"lambda {', '.join(self.columns)}: {each}", names)) for each in expressions
+            each: self._on_columns(eval(f"lambda {', '.join(self.columns)}: {each}", names))
+            for each in expressions
         }
 
     @cached_property
@@ -91,7 +95,10 @@ class Cases:
             except Untraceable as refusal:
                 return refusal
 
-        with patch.dict(RULES, {name: noting(name, rule) for name, rule in RULES.items()}), _quietly():
+        def watched(rules):
+            return patch.dict(rules, {name: noting(name, rule) for name, rule in rules.items()})
+
+        with watched(RULES), watched(TRANSLATIONS), _quietly():
             return {expression: traced(function) for expression, function in self.functions.items()}
 
     def faults(self):
@@ -106,6 +113,13 @@ class Cases:
             answers = run([traces[name] for name in names], *self.columns.values())
             faults |= {name: self._fault(name, *answer) for name, answer in zip(names, answers, strict=True)}
         return {name: fault for name, fault in faults.items() if fault}
+
+    def _on_columns(self, function):
+        def on_columns(*columns):
+            found = function(*[self.receive(column) for column in columns])
+            return tuple(found) if isinstance(found, tuple) else (found,)
+
+        return on_columns
 
     def _fault(self, expression, results, excluded):
         if excluded[:ORDINARY].any():
@@ -139,10 +153,6 @@ class Cases:
 def run(traces, *columns):
     """The results of each trace, and the rows that it excludes."""
     return Kernel(lambda *nodes: [each.applied(nodes) for each in traces], "numba")(*columns)
-
-
-def _as_tuple(function):
-    return lambda *columns: tuple(found) if isinstance(found := function(*columns), tuple) else (found,)
 
 
 @contextmanager

@@ -105,6 +105,17 @@ def unobserved() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def undispatched() -> Any:
+    """A context in which no operator is handed over."""
+    return torch._C._DisableTorchDispatch()
+
+
+def untraced_array(tensor: Tensor) -> Any:
+    """A copy in NumPy that holds the real rows, and of which no tracer knows."""
+    with unobserved(), undispatched():
+        return tensor.detach().clone().numpy()
+
+
 class QuietTensor(Tensor):
     """A base for subclasses that torch treats as plain tensors."""
 

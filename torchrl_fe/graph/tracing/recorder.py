@@ -15,6 +15,7 @@ from torchrl_fe.graph.tracing.refusals import (
     MIXES_ROWS,
     RANDOM,
     SHAPED_BY_DATA,
+    TO_PLAIN_ARRAY,
     TO_PYTHON,
     VARIES,
     KeepsState,
@@ -83,7 +84,12 @@ class Recorder:
         self._memory = symbols.memory
         self._refusal: Untraceable | None = None
         self._marked: list[weakref.ref[Tensor]] = []
-        self._special = {"numpy": self._numpy, "__array__": self._array, "one_hot": self._one_hot}
+        self._special: dict[str, Callable[..., Any]] = {
+            "numpy": self._numpy,
+            "__array__": self._array,
+            "one_hot": self._one_hot,
+        }
+        self._special["__setitem__"] = self._assign
         self._special |= dict.fromkeys(_PLACE_OF_THE_DATA, self._from_data)
         self._special |= dict.fromkeys(_REFUSED_METHODS, self._refused_method)
 
@@ -127,6 +133,11 @@ class Recorder:
     def as_tensor(self, value: Any) -> Any:
         return arrays.as_tensor(value) if arrays.holds_traced(value) else value
 
+    def lend(self, tensor: Tensor) -> None:
+        """Refuse any later write to its storage."""
+        with hooks.unobserved():
+            self._memory.lend(tensor)
+
     def _mark(self, tensor: Tensor) -> Tensor:
         """NumPy asks the class of a tensor, not torch, what to do with it."""
         if type(tensor) is Tensor:
@@ -145,6 +156,11 @@ class Recorder:
             raise self._refusal_for(Untraceable(_REFUSED_METHODS[method.__name__]), arguments)
         return method(*arguments, **options)
 
+    def _assign(self, method: Any, tensor: Tensor, *arguments: Any) -> None:
+        method(tensor, *arguments)
+        if self.is_traced(tensor):
+            self._mark(tensor)  # the operators saw only a view of it
+
     def _numpy(self, method: Any, tensor: Tensor, **options: Any) -> Any:
         if self.is_traced(tensor):
             return arrays.TracedArray(tensor.detach())
@@ -156,7 +172,7 @@ class Recorder:
         if not self.is_traced(tensor):
             return method(tensor, dtype)
         if dtype not in (None, object):
-            raise self.refuse(Untraceable("copies a tensor into a plain NumPy array"))
+            raise self.refuse(Untraceable(TO_PLAIN_ARRAY))
         return arrays.entries_of(tensor)
 
     def _from_data(self, factory: Any, *arguments: Any, **options: Any) -> Any:
@@ -229,6 +245,8 @@ class Recorder:
         if rule is None:
             reason = _REFUSED_OPERATORS.get(operator.name)
             raise no_rule(f"aten.{operator.name}") if reason is None else Untraceable(reason)
+        if not all(tensor.untyped_storage().resizable() for tensor in written):  # NumPy shares that memory
+            raise Untraceable(TO_PLAIN_ARRAY)
         before = self._kept(arguments, written) if written else arguments
         dtype = _type_before_writing(operator, arguments, inputs, read, written) if written else None
         result = operator.run(*arguments, **options)

@@ -6,6 +6,10 @@ TOO_LARGE = f"takes more than {MOST_OPERATIONS:,} operations"
 TO_PYTHON = "turns a tensor into a Python number or truth"
 SHAPED_BY_DATA = "makes a tensor whose shape depends on the data"
 RANDOM = "draws random numbers"
+TO_PLAIN_ARRAY = (
+    "turns an array into Python numbers or truths, or copies it into a plain one such as np.zeros makes"
+)
+CHANGES_A_VARIABLE = "changes a variable in every call"
 MIXES_ROWS = "mixes the rows of a batch"
 VARIES = "does not do the same to every row in every call"
 
