@@ -2,8 +2,6 @@
 
 import math
 import operator
-import random
-import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -17,10 +15,11 @@ from torchrl_fe.graph.tracing import hooks
 from torchrl_fe.graph.tracing.comparison import require_agreement
 from torchrl_fe.graph.tracing.memory import IS_NODE, TAG_BITS
 from torchrl_fe.graph.tracing.recorder import Recorder, one_row
-from torchrl_fe.graph.tracing.refusals import RANDOM, VARIES, Untraceable
+from torchrl_fe.graph.tracing.refusals import CHANGES_A_VARIABLE, RANDOM, VARIES, Untraceable
 from torchrl_fe.graph.tracing.replay import Part, Trace
 from torchrl_fe.graph.tracing.row_graph import DTYPES
 from torchrl_fe.graph.tracing.symbols import Symbols, require_few
+from torchrl_fe.graph.tracing.variables import snapshot
 from torchrl_fe.support.tracing import current_tracer
 
 Function = Callable[..., Sequence[Any]]
@@ -57,12 +56,16 @@ def record(function: Function, rows: list[Tensor]) -> Trace:
         results = _trial(symbols, function, arguments, [example[chosen] for example in rows])
         return results, len(graph.requirements)
 
-    generators = _state_of_generators()
-    outcomes = [trial(_FIRST_ROWS), trial(_OTHER_ROWS)]
-    if symbols.memory:  # it kept something, which it may read only in a batch of the same size
-        outcomes.append(trial(_OTHER_ROWS))
-    if _state_of_generators() != generators:
+    outcomes = [trial(_FIRST_ROWS)]
+    before = snapshot(function)  # after the call that fills any cache
+    outcomes.append(trial(_OTHER_ROWS))
+    after = snapshot(function)
+    if after.generators != before.generators:
         raise Untraceable(RANDOM)
+    if symbols.memory or after != before:  # it kept something, perhaps only for batches of this size
+        outcomes.append(trial(_OTHER_ROWS))
+        if snapshot(function) != after:
+            raise Untraceable(CHANGES_A_VARIABLE)
     if any(outcome != outcomes[0] for outcome in outcomes):
         raise Untraceable(VARIES)
     excluded = ~reduce(operator.and_, graph.requirements, graph.constant(True))
@@ -83,15 +86,6 @@ def _argument(symbols: Symbols, example: Tensor) -> Part:
     require_few(math.prod(shape))
     nodes = [graph.leaf("input", kind_of(dtype), None, graph.top) for _ in range(math.prod(shape))]
     return Part(tuple(graph.stored_as(node, dtype).number for node in nodes), shape, dtype)
-
-
-def _state_of_generators() -> tuple[Any, ...]:
-    """Of Python's and NumPy's shared ones, whose draws no hook sees."""
-    if "numpy.random" not in sys.modules:
-        return (random.getstate(),)
-    state: Any = np.random.get_state(legacy=False)
-    words = state["state"].values()
-    return random.getstate(), state["has_gauss"], *(np.asarray(each).tobytes() for each in words)
 
 
 def _trial(symbols: Symbols, function: Function, arguments: list[Part], rows: list[Tensor]) -> list[Part]:
