@@ -112,10 +112,11 @@ class Symbols:
     def each(self, function: Callable[..., Node], *operands: Codes, memo: Memo | None = None) -> Codes:
         """A function of one entry of each operand. They are broadcast."""
         memo = {} if memo is None else memo
-        entries = np.broadcast(*operands)
-        require_few(entries.size)
+        shapes = {operand.shape for operand in operands}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast(*operands).shape
+        require_few(math.prod(shape))
         found = []
-        for codes in zip(*[_flat(operand, entries.shape) for operand in operands], strict=True):
+        for codes in zip(*[_flat(operand, shape) for operand in operands], strict=True):
             rows = 0
             numbers: tuple[int, ...] = ()
             for code in codes:
@@ -124,7 +125,7 @@ class Symbols:
             if numbers not in memo:
                 memo[numbers] = code_of(function(*self.nodes(numbers)))
             found.append(memo[numbers] | rows & ROW_BITS)
-        return np.array(found, np.int64).reshape(entries.shape)
+        return np.array(found, np.int64).reshape(shape)
 
     def along(self, function: Callable[..., Iterable[Any]], *operands: Codes) -> Codes:
         """`[..., n]`: a function from a list of nodes for the last axis of each operand, to n nodes."""

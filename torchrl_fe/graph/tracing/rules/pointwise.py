@@ -149,14 +149,14 @@ def _applied(step: Step, formula: Formula, dtype: torch.dtype, *arguments: Any, 
     symbols = step.symbols
     graph = symbols.graph
     operands = [symbols.codes(each, dtype) for each in arguments if isinstance(each, Tensor)]
-    fixed = [Tensor if isinstance(each, Tensor) else each for each in arguments]
+    fixed = [... if isinstance(each, Tensor) else each for each in arguments]
 
     def as_node(value: Any) -> Any:
         return graph.number(value, dtype) if isinstance(value, int | float) else value
 
     def on_entries(*nodes: Node) -> Node:
         remaining = iter(nodes)
-        given = [next(remaining) if each is Tensor else as_node(each) for each in fixed]
+        given = [next(remaining) if each is ... else as_node(each) for each in fixed]
         named = {name: as_node(value) for name, value in options.items()}
         return graph.cast(formula(*given, **named), step.dtype)
 
