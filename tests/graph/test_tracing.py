@@ -1,5 +1,6 @@
 """Whole functions, as users write them, through `trace`."""
 
+import copy
 import gc
 import math
 import threading
@@ -92,8 +93,9 @@ def fills_an_array(x):
 
 def writes_through_numpy(x):
     array = x.numpy()
+    before = copy.copy(array)
     array[array > 2] = 0.0
-    return x
+    return x + torch.as_tensor(before)
 
 
 def loops_over_rows(x):

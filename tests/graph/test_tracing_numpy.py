@@ -17,11 +17,11 @@ PROMOTION = """
 """
 NUMBERS = """
     a - b; -a; +a; abs(a); np.sign(a); np.fmod(a, b); a % -3; a // -3; 7 % a; a ** 2; np.square(a); np.copy(a)
-    np.fmin(a, b); np.fmax(a, b); a.clip(1, 3); np.clip(a, 3, 1); np.clip(a, None, 2); np.conjugate(a)
+    np.fmin(a, b); np.fmax(a, b); a.clip(1, 3); np.clip(a, 3, 1); np.clip(a, None, 2); np.conjugate(a); np.round(a)
     np.searchsorted(ticks, a); np.searchsorted(ticks, a, side="right"); np.interp(a, [0, 1, 3], [5, -1, 2])
 """
 REALS = """
-    np.floor(a); np.ceil(a); np.trunc(a); np.rint(a); np.round(a); a.round(1); np.around(a, -1); np.fabs(a)
+    np.floor(a); np.ceil(a); np.trunc(a); np.rint(a); a.round(1); np.around(a, -1); np.fabs(a)
     np.copysign(a, b); np.reciprocal(a); np.isnan(a); np.isinf(a); np.isfinite(a); np.signbit(a); a % 0.1
     1 / (a % b); 1 / (a // b); 1 / np.sign(a); np.interp(a, ticks[1:], ticks[1:] ** 2 + np.arange(6), -7, 7)
     np.interp(a, [1, 1, 3, 3], [1, 2, 3, 4]); np.divide(a, b, out=np.zeros_like(a), where=b != 0)

@@ -111,6 +111,7 @@ REFUSED = {
         lambda x: assigned(x, x > 100, 2 * x[x > 100]),
         lambda x: (x < 100).nonzero(),
         lambda x: x.unique(dim=0),
+        lambda x: x.tensor_split((x[0, :1] > 100).long(), 1)[1],
         lambda x: torch.nn.functional.one_hot((x < 100).long()),
         lambda x: x.numpy()[x.numpy()[:, 0] < 100],
     ],
@@ -132,6 +133,10 @@ REFUSED = {
         lambda x: sum(x * n for n in range(refusals.MOST_OPERATIONS)),
     ],
     "writes to a tensor after": [written_after_a_view, written_after_asarray, table_written_after_use],
+    "writes over entries": [
+        lambda x: (y := x * (x > 100)).add_(y[:, :1]),
+        lambda x: assigned(y := x * (x > 100), np.s_[:, 1:], y[:, :-1]),
+    ],
     "read-only": [lambda x: assigned(np.asarray(x), np.s_[:, 0], 0.0)],
     "hands the memory of a tensor to other code": [lambda x: x * bool(x.data_ptr()), np.from_dlpack],
     "which has no rule": [
@@ -144,6 +149,7 @@ REFUSED = {
         lambda x: np.interp(x.numpy(), [2, 0, 1], [0, 1, 2]),
         lambda x: np.interp(x.numpy(), [0, 1], [0, 1], period=2),
         lambda x: assigned(x.numpy()[:, None, None].copy(), np.s_[:, 0, :, [0]], 0.0),
+        lambda x: x.numpy() * np.ma.masked_array(np.ones(3)),
         swallowing(lambda x: np.cbrt(x.numpy())),
     ],
     "computes in": [torch.Tensor.half, lambda x: x * 1j, lambda x: np.sin(x.numpy() > 0)],

@@ -164,6 +164,12 @@ class TracedArray(_SeenByNumPy, NDArrayOperatorsMixin):
     def flatten(self) -> Any:
         return self.ravel().copy()
 
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.copy()
+
     def astype(self, dtype: Any, copy: bool = True) -> "TracedArray":
         return TracedArray(self.tensor.to(torch_type(dtype), copy=copy))
 
@@ -327,7 +333,8 @@ def _translated(function: Any, arguments: tuple, options: dict[str, Any]) -> Any
         result = TRANSLATIONS[function](call, *arguments, **options)
     except TypeError as error:
         raise no_rule(f"{name} with these arguments") from error
-    if result.shape != expected.shape:
+    is_of_a_subclass = isinstance(expected, np.ndarray) and type(expected) is not np.ndarray
+    if result.shape != expected.shape or is_of_a_subclass:
         raise no_rule(f"{name} with these arguments")
     if isinstance(expected, Tensor):
         return result.to(expected.dtype)

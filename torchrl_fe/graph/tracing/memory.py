@@ -86,6 +86,24 @@ class Memory:
             shadow.codes[shadow.codes != PLAIN] = STALE
 
 
+def overlap_in_part(first: Tensor, second: Tensor) -> bool:
+    """Whether they share memory, other than entry for entry."""
+    storage = first.untyped_storage()
+    if (
+        storage is not second.untyped_storage()
+        or first.is_set_to(second)
+        or not first.numel() * second.numel()
+    ):
+        return False
+    places = np.empty(storage.nbytes(), np.int8)
+    return np.shares_memory(*[_laid_over(places, each, each.element_size()) for each in (first, second)])
+
+
+def _laid_over(buffer: Any, tensor: Tensor, entry_bytes: int) -> Any:
+    strides = [entry_bytes * stride for stride in tensor.stride()]
+    return np.ndarray(tensor.shape, buffer.dtype, buffer, entry_bytes * int(tensor.storage_offset()), strides)
+
+
 def _view(shadow: _Shadow, tensor: Tensor) -> Codes:
     if tensor.dtype is not shadow.dtype:
         raise Untraceable("views a tensor as another type")
@@ -94,5 +112,4 @@ def _view(shadow: _Shadow, tensor: Tensor) -> Codes:
         return shadow.codes.reshape(tensor.shape)
     if not size:
         return np.zeros(tensor.shape, np.int64)
-    strides = [8 * stride for stride in tensor.stride()]
-    return np.ndarray(tensor.shape, np.int64, shadow.codes, 8 * int(tensor.storage_offset()), strides)
+    return _laid_over(shadow.codes, tensor, shadow.codes.itemsize)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_fe.graph.tracing import arrays, hooks
 from torchrl_fe.graph.tracing.hooks import Operator
-from torchrl_fe.graph.tracing.memory import PLAIN, ROW_BITS, STALE, TAG_BITS, UNKNOWN, Codes
+from torchrl_fe.graph.tracing.memory import PLAIN, ROW_BITS, STALE, TAG_BITS, UNKNOWN, Codes, overlap_in_part
 from torchrl_fe.graph.tracing.refusals import (
     MIXES_ROWS,
     RANDOM,
@@ -89,7 +89,7 @@ class Recorder:
             "__array__": self._array,
             "one_hot": self._one_hot,
         }
-        self._special["__setitem__"] = self._assign
+        self._special |= {"__setitem__": self._assign, "tensor_split": self._split}
         self._special |= dict.fromkeys(_PLACE_OF_THE_DATA, self._from_data)
         self._special |= dict.fromkeys(_REFUSED_METHODS, self._refused_method)
 
@@ -160,6 +160,12 @@ class Recorder:
         method(tensor, *arguments)
         if self.is_traced(tensor):
             self._mark(tensor)  # the operators saw only a view of it
+
+    def _split(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        """Torch reads the places of the cuts with no operator."""
+        if any(map(self.is_traced, [*arguments[1:], *options.values()])):
+            raise self.refuse(Untraceable(SHAPED_BY_DATA))
+        return function(*arguments, **options)
 
     def _numpy(self, method: Any, tensor: Tensor, **options: Any) -> Any:
         if self.is_traced(tensor):
@@ -245,8 +251,8 @@ class Recorder:
         if rule is None:
             reason = _REFUSED_OPERATORS.get(operator.name)
             raise no_rule(f"aten.{operator.name}") if reason is None else Untraceable(reason)
-        if not all(tensor.untyped_storage().resizable() for tensor in written):  # NumPy shares that memory
-            raise Untraceable(TO_PLAIN_ARRAY)
+        for tensor in written:
+            _require_a_clean_write(tensor, read)
         before = self._kept(arguments, written) if written else arguments
         dtype = _type_before_writing(operator, arguments, inputs, read, written) if written else None
         result = operator.run(*arguments, **options)
@@ -287,6 +293,13 @@ class Recorder:
                 if output.dtype in NARROW or (not place and output.dtype != step.dtype):
                     codes = self._symbols.cast(codes, output.dtype)
             self._memory.write(self._mark(output), codes)
+
+
+def _require_a_clean_write(target: Tensor, read: list[Tensor]) -> None:
+    if not target.untyped_storage().resizable():  # NumPy shares that memory, and reads it unseen
+        raise Untraceable(TO_PLAIN_ARRAY)
+    if any(overlap_in_part(target, source) for source in read):  # the result then depends on torch's order
+        raise Untraceable("writes over entries that the same operation reads")
 
 
 def _type_before_writing(

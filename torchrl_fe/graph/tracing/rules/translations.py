@@ -119,7 +119,8 @@ def _clip(
 
 
 def _round(call: Call, a: Any, decimals: int = 0) -> Tensor:
-    return call.promoted(a).round(decimals=decimals)
+    tensor = call.promoted(a)
+    return tensor.round(decimals=decimals) if decimals else tensor.round()
 
 
 def _dot(call: Call, a: Any, b: Any) -> Tensor:
