@@ -1,4 +1,4 @@
-"""Compares traces with eager code, on rows that they never saw. It also tests that comparison."""
+"""Compares traces with eager code, on rows that they never saw."""
 
 import itertools
 import math

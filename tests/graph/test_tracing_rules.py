@@ -28,7 +28,7 @@ NUMBERS = """
 REALS = """
     a.reciprocal(); a.frac(); a.copysign(b); a.heaviside(b); a.nan_to_num(1.0, 2.0, 3.0); a // 0.1; a % 0.1
     a.round(decimals=1); a.round(decimals=-1); F.threshold(a, 0.1, 2.0); F.hardtanh(a); F.relu6(a)
-    F.hardshrink(a); F.softshrink(a); F.leaky_relu(a, 0.1); F.prelu(a, a.new_full((1,), 0.25))
+    F.softshrink(a); F.leaky_relu(a, 0.1); F.prelu(a, a.new_full((1,), 0.25))
     1 / a.abs(); 1 / (a % b); 1 / (a // b); 1 / -a; 1 / a.round(); 1 / a.relu(); 1 / a.sign(); 1 / (a * 0)
     torch.ops.aten.threshold_backward(a, b, 0.5)
 """
@@ -40,7 +40,7 @@ WHOLE = """
 ELEMENTARY = """
     a.sqrt(); a.rsqrt(); a.hypot(b); a.sin(); a.cos(); a.tan(); a.asin(); a.acos(); a.atan(); a.atan2(b)
     a.deg2rad(); a.rad2deg(); a.exp(); a.exp2(); a.expm1(); a.log(); a.log1p(); a.log2(); a.log10()
-    a.xlogy(b); torch.special.xlog1py(a, b); torch.special.entr(a); a.sinh(); a.cosh(); a.tanh(); a.asinh()
+    a.xlogy(b); a.sinh(); a.cosh(); a.tanh(); a.asinh()
     a.acosh(); a.atanh(); a.erf(); a.sigmoid(); F.softplus(a); F.softplus(a, 2, 5); F.logsigmoid(a)
     a ** b; 2 ** a; a ** 0.5; a ** -0.5; a ** -1; a ** -2; a ** 5; a ** 1.7; a ** 3; a ** -3; 3 / a
     F.elu(a); F.selu(a); F.celu(a, 2.0); F.silu(a); F.mish(a); F.hardsigmoid(a)
@@ -58,7 +58,7 @@ MIXED = """
 """
 ORDER = """
     x.amax(1); x.amin(1); x.aminmax(dim=1); x.max(1); x.min(1, keepdim=True); x.argmax(1); x.argmin(-1)
-    x.any(1); x.all(1); x.count_nonzero(1); x.cummax(1); x.cummin(1); x.median(1); x.kthvalue(2, 1)[0]
+    x.any(1); x.all(1); x.count_nonzero(1); x.median(1)
     x.sort(dim=1, stable=True); x.sort(dim=1, descending=True, stable=True); x.argsort(1); x.topk(2, 1)[0]
     x.topk(2, 1, largest=False)[0]; x.gather(1, x.argsort(dim=1, stable=True)); x.view(-1, 2, 2).amax((1, 2))
 """
@@ -69,16 +69,16 @@ SUMS = """
 """
 STATISTICS = """
     x.mean(1); x.var(1); x.std(1, correction=0); x.var(1, False)
-    x.logsumexp(1); x.logcumsumexp(1); x.softmax(1); x.log_softmax(1); x.norm(dim=1); x.norm(1, 1)
+    x.logsumexp(1); x.softmax(1); x.log_softmax(1); x.norm(dim=1); x.norm(1, 1)
     x.norm(0, 1); x.norm(3, 1); x.norm(inf, 1); x.norm(-inf, 1); F.normalize(x); F.layer_norm(x, [4])
     F.layer_norm(x, [4], row.to(x), row.to(x)); F.batch_norm(x, row.to(x), row.to(x), row.to(x), row.to(x))
 """
 MOVES = """
     torch.cat([x, 2 * x, x.new_ones(len(x), 1)], 1); torch.stack([x, x], 2); x.flip(1); x.roll(1, 1)
-    x.repeat(1, 2); x.view(-1, 2, 2).rot90(1, (1, 2)); x.view(-1, 2, 2).tril(); x.view(-1, 2, 2).triu(1)
+    x.repeat(1, 2); x.view(-1, 2, 2).tril(); x.view(-1, 2, 2).triu(1)
     x.diag_embed(); F.pad(x, (1, 2), value=0.5); F.pad(x, (1, 2), "reflect"); F.pad(x, (1, 2), "replicate")
     x.slice_scatter(x[:, 2:], 1, 0, 2); x.select_scatter(x[:, 0], 1, 2); x.T.contiguous().T; x[:, [2, 0]]
-    x.view(-1, 2, 2).diagonal_scatter(x[:, :2], 0, 1, 2); torch.diagonal_copy(x.view(-1, 2, 2), 0, 1, 2)
+    x.view(-1, 2, 2).diagonal_scatter(x[:, :2], 0, 1, 2)
     torch.ops.aten.select_backward(x[:, 0], x.shape, 1, 2); x.repeat_interleave(2, 1); x.unfold(1, 2, 1)
     torch.ops.aten.slice_backward(x[:, :2], x.shape, 1, 1, 3, 1); x[:, row > 1]; x.clone().fill_(2)
     torch.stack([row.clone().fill_(each[0]) for each in x]); torch.stack([torch.block_diag(r, r) for r in x])
@@ -106,7 +106,7 @@ SEARCHES = """
 """
 PRODUCTS = """
     x @ square; x @ square[0]; (m @ x[:, :, None]); torch.stack([r @ r for r in x]); F.linear(x, square, square[0])
-    torch.stack([r.vdot(r) for r in x]); m.baddbmm(m, m, beta=0.5, alpha=2); x[:, 0].addmv(x, square[0])
+    m.baddbmm(m, m, beta=0.5, alpha=2); x[:, 0].addmv(x, square[0])
     x.addmm(x, square, beta=0); torch.einsum("bi,bij,bj->b", x, m, x); torch.linalg.cross(x, m[:, 0])
     torch.cdist(x, square, 1); torch.cdist(x, square, compute_mode="donot_use_mm_for_euclid_dist")
 """

@@ -269,11 +269,6 @@ def logaddexp(a: Node, b: Node) -> Node:
     return a.where(isinf(a) & (a == b), a.maximum(b) + (-(a - b).abs()).exp().log1p())
 
 
-def times_logarithm(x: Node, y: Node, logarithm_of_y: Node) -> Node:
-    """0 where `x` is, unless `y` is NaN."""
-    return choose((x == 0) & ~y.isnan(), 0.0, x * logarithm_of_y)
-
-
 def softplus(x: Node, beta: Operand = 1.0, threshold: Operand = 20.0) -> Node:
     """Linear beyond the threshold."""
     return x.where(x * beta > threshold, (x * beta).exp().log1p() / beta)

@@ -29,9 +29,11 @@ def _product(step: Step, a: Tensor, b: Tensor) -> Codes:
     if b.ndim > 1:
         rows = rows[..., None, :]
         columns = columns.swapaxes(-1, -2)[..., None, :, :]
-    return symbols.along(lambda *lines: [graph.cast(graph.operand(dot(*lines)), step.dtype)], rows, columns)[
-        ..., 0
-    ]
+
+    def on_lines(row: Line, column: Line) -> Line:
+        return [graph.cast(graph.operand(dot(row, column)), step.dtype)]
+
+    return symbols.along(on_lines, rows, columns)[..., 0]
 
 
 def _add_product(step: Step, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Codes:
@@ -179,7 +181,7 @@ def _cholesky(step: Step, a: Tensor, upper: bool = False, check_errors: bool = F
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), _product),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
     "linalg_cross": _cross,
     **dict.fromkeys(("_cdist_forward", "_euclidean_dist"), _distances),

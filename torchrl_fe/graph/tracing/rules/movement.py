@@ -13,9 +13,9 @@ from torchrl_fe.graph.tracing.memory import Codes
 from torchrl_fe.graph.tracing.rules.step import Rule, Step
 
 _MOVING = (
-    *("cat", "stack", "flip", "roll", "rot90", "repeat", "tril", "triu", "diag_embed", "block_diag"),
+    *("cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "block_diag"),
     *("reflection_pad1d", "replication_pad1d", "slice_scatter", "select_scatter", "diagonal_scatter"),
-    *("select_backward", "slice_backward", "diagonal_copy"),
+    *("select_backward", "slice_backward"),
 )
 
 

@@ -91,9 +91,7 @@ _PROMOTING: dict[str, Formula] = {
     "log10": lambda x: formulas.logarithm(x, 10),
     "logaddexp": formulas.logaddexp,
     "logit": formulas.logit,
-    "xlogy": lambda x, y: formulas.times_logarithm(x, y, y.log()),
-    "special_xlog1py": lambda x, y: formulas.times_logarithm(x, y, y.log1p()),
-    "special_entr": lambda x: choose(x < 0, -math.inf, choose(x == 0, 0.0, -x * x.log())),
+    "xlogy": lambda x, y: choose((x == 0) & ~y.isnan(), 0.0, x * y.log()),
     "sinh": formulas.sinh,
     "cosh": formulas.cosh,
     "tanh": Node.tanh,
@@ -111,7 +109,6 @@ _PROMOTING: dict[str, Formula] = {
     "hardtanh": lambda x, low=-1, high=1: x.clamp(low, high),
     "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
     "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
-    "hardshrink": lambda x, width=0.5: choose(x.abs() <= width, 0.0, x),
     "softshrink": lambda x, width=0.5: x - x.clamp(-width, width),
     "softplus": formulas.softplus,
     "log_sigmoid_forward": lambda x: x.minimum(0) - (-x.abs()).exp().log1p(),
@@ -169,9 +166,10 @@ def _promoting(formula: Formula) -> Rule:
 
 
 def _testing(formula: Formula) -> Rule:
-    return lambda step, *operands: _applied(
-        step, formula, torch.result_type(operands[0], operands[-1]), *operands
-    )
+    def rule(step: Step, *operands: Any) -> Codes:
+        return _applied(step, formula, torch.result_type(operands[0], operands[-1]), *operands)
+
+    return rule
 
 
 def _logical(formula: Formula) -> Rule:

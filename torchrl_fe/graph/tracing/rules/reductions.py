@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrl_fe.graph.nodes import Node, Operand
 from torchrl_fe.graph.tracing.memory import Codes
 from torchrl_fe.graph.tracing.refusals import no_rule
-from torchrl_fe.graph.tracing.rules.formulas import add_product, choose, isinf, logaddexp
+from torchrl_fe.graph.tracing.rules.formulas import add_product, choose, isinf
 from torchrl_fe.graph.tracing.rules.step import Rule, Step
 
 Line = list[Node]  # the entries along an axis
@@ -126,15 +126,6 @@ def _median(line: Line) -> Ranked:
     return _either(top.value.isnan(), top, _sorted(line, False, (len(line) + 1) // 2)[-1])
 
 
-def _running_extreme(line: Line, is_no_worse: Callable[[Node, Node], Node]) -> list[Ranked]:
-    """Here the last of equals counts."""
-
-    def better(best: Ranked, other: Ranked) -> Ranked:
-        return _either(is_no_worse(other.value, best.value) | other.value.isnan(), other, best)
-
-    return list(itertools.accumulate(_ranked(line), better))
-
-
 def _lines(codes: Codes, dim: int | Sequence[int] | None) -> Codes:
     """With those axes made into one, which comes last. None at all stands for every axis."""
     codes = np.atleast_1d(codes)
@@ -175,18 +166,12 @@ def _scanning(formula: Callable[[Line], Any]) -> Rule:
     return lambda step, x, dim, *_, dtype=None: _scanned(step, formula, x, dim)
 
 
-def _rearranged(step: Step, formula: Callable[[Line], list[Ranked]], x: Tensor, dim: int) -> list[Codes]:
-    """The values and the places."""
-
+def _sort(step: Step, x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Codes]:
     def on_line(line: Line) -> Line:
-        values, places = zip(*formula(line), strict=True)
+        values, places = zip(*_sorted(line, descending), strict=True)
         return [*values, *places]
 
     return np.split(_scanned(step, on_line, x, dim), 2, dim)
-
-
-def _sort(step: Step, x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Codes]:
-    return _rearranged(step, partial(_sorted, descending=descending), x, dim)
 
 
 def _topk(step: Step, x: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
@@ -194,11 +179,6 @@ def _topk(step: Step, x: Tensor, k: int, dim: int = -1, largest: bool = True, or
     if not ordered:
         raise no_rule("aten.topk with sorted=False")
     return _scanned(step, lambda line: [each.value for each in _sorted(line, largest, k)], x, dim)
-
-
-def _kthvalue(step: Step, x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> list[Codes]:
-    """The value alone, likewise."""
-    return _reduced(step, lambda line: _sorted(line, False, k)[-1].value, x, dim, x.dtype)
 
 
 def _vector_norm(step: Step, x: Tensor, order: float = 2, dim: Any = None, *_: Any, dtype: Any = None) -> Any:
@@ -246,7 +226,6 @@ _AS_FLAGS: dict[str, Callable[..., Any]] = {
 _SCANS: dict[str, Callable[[Line], Any]] = {
     "cumsum": itertools.accumulate,
     "cumprod": lambda line: itertools.accumulate(line, operator.mul),
-    "logcumsumexp": lambda line: itertools.accumulate(line, logaddexp),
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
 }
@@ -256,15 +235,8 @@ RULES: dict[str, Rule] = {
     **{name: _reducing(each, lambda step, x: x.dtype) for name, each in _IN_THEIR_OWN_TYPE.items()},
     **{name: _reducing(each, lambda step, x: torch.bool) for name, each in _AS_FLAGS.items()},
     **{name: _scanning(each) for name, each in _SCANS.items()},
-    "cummax": lambda step, x, dim: _rearranged(
-        step, partial(_running_extreme, is_no_worse=operator.ge), x, dim
-    ),
-    "cummin": lambda step, x, dim: _rearranged(
-        step, partial(_running_extreme, is_no_worse=operator.le), x, dim
-    ),
     "sort": _sort,
     "topk": _topk,
-    "kthvalue": _kthvalue,
     "linalg_vector_norm": _vector_norm,
     "native_layer_norm": _layer_norm,
 }
