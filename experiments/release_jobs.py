@@ -45,11 +45,11 @@ def acts(make, cells):
     return lambda: torch.stack([policy.act(state) for state in states]).double().mean()
 
 
-def solves(make, cells):
+def solves(make, cells, horizon=None):
     problem = make()
     solve = fe.solve_dp if isinstance(problem, fe.System) else fe.solve_hjb
     starts = starts_of(problem, 1000)
-    return lambda: solve(problem, cells).value(starts).mean()
+    return lambda: solve(problem, cells, horizon=horizon).value(starts).mean()
 
 
 def learns(make, cells, steps):
@@ -90,6 +90,8 @@ JOBS = {
     "solve with an Interval: crane": (solves, steered_crane, 24),
     "solve with an Interval: reservoir": (solves, partial(own.reservoir, fe.Interval(0, 2)), 64),
     "solve with an Interval: savings": (solves, systems.savings, [400, 6]),
+    "solve with an Interval: battery": (solves, systems.battery, 200, 48),
+    "solve with an Interval: crane, finer": (solves, steered_crane, 48),
     "solve: two pendulums": (solves, partial(systems.pendulum, 2), 24),
     "solve: a small pendulum": (solves, systems.pendulum, 64),
     "untraced rollout, 100 x 300: crane": (rollouts, own.crane_that_calls_scipy, 20, 100, 300),

@@ -31,15 +31,24 @@ def cart_pole_log():
 
 
 @pytest.mark.parametrize(
-    ("system", "budget"), [(fe.systems.pendulum, 74), (fe.systems.double_integrator, 417)]
+    "system", [fe.systems.pendulum, fe.systems.double_integrator, fe.systems.dubins_car, fe.systems.inventory]
 )
-def test_a_rollout_step(system, budget, pretended):
+@pytest.mark.parametrize("record", [True, False])
+def test_a_whole_traced_rollout_takes_a_few_launches(system, record, pretended):
     problem = system()
-    policy, step = fe.solve_hjb(problem, 16, device=pretended), problem.simulator(0.05)
-    short, long = (
-        cost(lambda steps=steps: fe.rollout(policy, step, [[1.0, 0.9]], steps)) for steps in (16, 48)
-    )
-    assert long[0] - short[0] <= 32 * budget
+    is_a_system = isinstance(problem, fe.System)
+    policy = (fe.solve_dp if is_a_system else fe.solve_hjb)(problem, 8, device=pretended)
+    step = problem if is_a_system else problem.simulator(0.05)
+    starts = problem.domain.sample(9, torch.Generator().manual_seed(0)).to(pretended)
+    short, long = (cost(partial(fe.rollout, policy, step, starts, steps, record=record)) for steps in (2, 60))
+    assert short == long
+    assert long[0] <= 20
+
+
+def test_a_rollout_with_calls_seldom_waits(pretended):
+    policy = fe.fit_vrl(fe.Transitions([[0.0, 0]], [1.0], [0], [[0.0, 0]])).to(pretended)
+    step = fe.systems.double_integrator().simulator(0.01)
+    short, long = (cost(partial(fe.rollout, policy, step, [[1.0, 0.1]], steps)) for steps in (16, 48))
     assert long[1] - short[1] <= 1
 
 

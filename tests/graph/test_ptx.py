@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from graph import pendulums, test_control, test_kernel, test_operations
 from graph.runners import Runner, uniform
 from ptx_on_cpu import on_ptx
 
+import torchrl_fe as fe
 from torchrl_fe.graph.kernel import Kernel, Whole
+from torchrl_fe.simulation import closed_loop
 
 RUN = Runner("triton")
 
@@ -51,6 +54,29 @@ def test_rollouts_do_not_spill():
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-13, equal_nan=True)
         assert usage.stack_bytes == 0
         assert usage.registers <= 168  # so that a multiprocessor holds 12 warps
+
+
+def public_rollouts():
+    found = []
+    for make in (fe.systems.pendulum, fe.systems.dubins_car, fe.systems.cart_pole):
+        problem = make()
+        starts = problem.domain.sample(70, torch.Generator().manual_seed(0))
+        found.append(vars(fe.rollout(fe.solve_hjb(problem, 8), problem.simulator(0.1), starts, 12, 0.9)))
+    shop = fe.systems.inventory()
+    return [*found, vars(fe.rollout(fe.solve_dp(shop), shop, [[3.0]] * 70, 12, 0.9))]
+
+
+def public_rollouts_in_triton():
+    with patch.object(closed_loop, "Kernel", lambda function, backend: Kernel(function, "triton")):
+        return public_rollouts()
+
+
+def test_public_rollouts_are_one_kernel_each_that_does_not_spill():
+    results, usages = on_ptx(public_rollouts_in_triton)
+    assert [usage.stack_bytes for usage in usages] == [0] * 4
+    for found, expected in zip(results, public_rollouts(), strict=True):
+        assert found.pop("untraced") == expected.pop("untraced") == {}
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
 
 
 def scale_and_read_past_a_table(x):

@@ -5,7 +5,7 @@ or more, and where there is none, the action that falls short by least. A penalt
 values of feasible states.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,12 +15,14 @@ from torch import Tensor
 from torchrl_fe.bellman.assembly import assemble
 from torchrl_fe.bellman.best_rows import q_values_of
 from torchrl_fe.bellman.clearances import RULED_OUT, bends_of, clearances_of, flattened, room_to
+from torchrl_fe.bellman.judging import CompiledJudge
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.table import Table
-from torchrl_fe.bellman.zooming import Options, Zoom
+from torchrl_fe.bellman.zooming import Judge, Options, Zoom
 from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.models.base import Model
+from torchrl_fe.models.discrete import StepModel
 from torchrl_fe.simulation.limits import FAR, TOUCHING
 from torchrl_fe.statement.interval import Interval
 
@@ -60,6 +62,7 @@ class Chooser:
     interval: Interval | None
     margin: float
     caution: float = 1.0  # a factor on the doubts
+    _judges: dict[bool, CompiledJudge] = field(default_factory=dict)  # by whether there are constraints
 
     @cached_property
     def states(self) -> Tensor:
@@ -70,6 +73,31 @@ class Chooser:
         assert self.interval is not None
         shaped = tried.reshape(len(tried), 1, -1, *self.interval.low.shape)
         return assemble([self.model], self.mesh, self.states, table.shard, t, shaped)
+
+    def judge(self, table: Table, values: Tensor, following: Curved | None, t: float) -> Judge:
+        """Gives the `Options` of such actions, from V and C after the step."""
+        compiled = self._compiled_judge(values, following)
+        states = self.states[table.shard]
+
+        def judged(tried: Tensor) -> Options:
+            assert self.interval is not None
+            if compiled is not None:
+                return compiled(states, tried.reshape(len(tried), -1, *self.interval.low.shape), t)
+            rows = self.rows_of(table, tried, t)
+            q = rows.worst(q_values_of(rows, values, self.mesh.backend))[:, 0]
+            return Options(q, None if following is None else clearances_of(rows, following))
+
+        return judged
+
+    def _compiled_judge(self, values: Tensor, following: Curved | None) -> CompiledJudge | None:
+        if not isinstance(self.model, StepModel):
+            return None
+        is_constrained = following is not None
+        if is_constrained not in self._judges:
+            self._judges[is_constrained] = CompiledJudge(self.model, self.mesh, is_constrained)
+        judge = self._judges[is_constrained]
+        judge.look_at(values, following)
+        return judge if judge.is_compiled else None
 
     def outlook(self, table: Table, following: Tensor, t: float = 0.0) -> Outlook:
         """From C after the step."""
@@ -82,11 +110,8 @@ class Chooser:
             safest = candidates[columns[:, 0]]
             if ((lasting > -FAR) & (lasting < FAR)).any():
                 start = Options(lasting[table.shard], None)
-
-                def judge(tried: Tensor) -> Options:
-                    return Options(clearances_of(self.rows_of(table, tried, t), curved), None)
-
-                search = Zoom(self.interval, judge, None)
+                judged = self.judge(table, following, curved, t)
+                search = Zoom(self.interval, lambda tried: Options(judged(tried).clearance, None), None)  # type: ignore[arg-type]
                 found, best = search.run(columns[table.shard], start, None, _PRECISION_OF_THE_SAFEST)
                 safest = table.gathered(found)
                 lasting = table.gathered(best.q)
@@ -117,17 +142,17 @@ class Chooser:
         if self.interval is None:
             return Choice(levels, levels.at(columns), least, None)
         own = table.shard
+        judged = self.judge(table, values, outlook and outlook.following, t)  # type: ignore[arg-type]
 
         def judge(tried: Tensor) -> Options:
-            rows = self.rows_of(table, tried, t)
-            q = rows.worst(q_values_of(rows, values, self.mesh.backend))[:, 0]
-            if outlook is None:
-                return Options(q, None)
-            return Options(q, clearances_of(rows, outlook.following) - outlook.doubts[own])
+            q, clearance = judged(tried)
+            return Options(
+                q, None if outlook is None or clearance is None else clearance - outlook.doubts[own]
+            )
 
         guesses = [guess[own] for guess in (last, outlook and outlook.safest) if guess is not None]
         search = Zoom(self.interval, judge, None if least is None else least[own])
-        start = levels.at(columns).map(lambda field: field[own])
+        start = levels.at(columns).map(lambda each: each[own])
         commands, best = search.run(
             columns[own], start, torch.stack(guesses, 1) if guesses else None, precision
         )

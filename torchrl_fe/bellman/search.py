@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -46,6 +47,10 @@ class ActionSearch:
     models: Sequence[Model]
     mesh: Mesh
     interval: Interval
+
+    @cached_property
+    def _states(self) -> Tensor:
+        return self.mesh.states()
 
     def widened(self, table: Table) -> Table:
         """With one more action, which is ruled out until the first search."""
@@ -194,7 +199,7 @@ class ActionSearch:
 
     def _followed(self, table: Table, values: Tensor, t: float, actions: Tensor) -> tuple[Rows, Tensor]:
         shaped = actions.view(*actions.shape[:3], *self.interval.low.shape)
-        found = assemble(self.models, self.mesh, self.mesh, table.shard, t, shaped)
+        found = assemble(self.models, self.mesh, self._states, table.shard, t, shaped)
         return found, self._q_values(found, values)
 
     def commands(self, table: Table, values: Tensor) -> Tensor:

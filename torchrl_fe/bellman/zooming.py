@@ -44,12 +44,15 @@ class Options(NamedTuple):
         return Options(q, torch.cat([self.clearance, other.clearance], 1))
 
 
+Judge = Callable[[Tensor], Options]  # of candidates [node, k, c]
+
+
 @dataclass(frozen=True)
 class Zoom:
     """Zooms in on the best action of an interval. Unlike a parabola it is not misled by kinks or by limits."""
 
     interval: Interval
-    judge: Callable[[Tensor], Options]  # of candidates [node, k, c]
+    judge: Judge
     least: Tensor | None
 
     def run(

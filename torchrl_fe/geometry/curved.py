@@ -13,10 +13,10 @@ class Curved:
     def __init__(self, mesh: KuhnMesh, values: Tensor) -> None:
         self._mesh = mesh
         grid = values.view(mesh.shape)
-        self._field = values.new_empty(*mesh.shape, 1 + mesh.dimension)
-        self._field[..., 0] = grid
+        self.field = values.new_empty(*mesh.shape, 1 + mesh.dimension)
+        self.field[..., 0] = grid
         for axis, wraps in enumerate(mesh.domain.periodic):
-            slopes = self._field[..., 1 + axis].movedim(axis, 0)
+            slopes = self.field[..., 1 + axis].movedim(axis, 0)
             line = grid.movedim(axis, 0)
             torch.sub(line[2:], line[:-2], out=slopes[1:-1]).mul_(0.5)
             after, before = 1 % len(line), -2 % len(line)
@@ -26,12 +26,12 @@ class Curved:
     @property
     def steepness(self) -> Tensor:
         """`[vertices]`: the size of the gradient along the continuous axes, for each cell."""
-        return self._field[..., 1:][..., self._mesh.domain.continuous].norm(dim=-1).flatten()
+        return self.field[..., 1:][..., self._mesh.domain.continuous].norm(dim=-1).flatten()
 
     def at(self, first: Tensor, codes: Tensor) -> Tensor:
         """At located points, `[...]` and `[..., d]`."""
         mesh = self._mesh
-        field = self._field.view(mesh.size, -1)
+        field = self.field.view(mesh.size, -1)
         found = kernels.select(mesh.backend, mesh.device).curved(
             first.reshape(-1), codes.reshape(-1, mesh.dimension), mesh.moves, field
         )

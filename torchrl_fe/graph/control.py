@@ -81,7 +81,8 @@ def repeat(
 ) -> Tree:
     """`state = body(number, state)`, `count` times. A row keeps its state once that is no longer `going`.
 
-    A function that is not traced may be called on a row that has stopped, but not on one that never began.
+    A function that is not traced may be called on a row that has stopped. On a GPU, or in a loop that stores or has
+    effects, it may be called on one that never began.
     A field of a record that is None at first, but that the body sets, is 0 until then.
     """
     if isinstance(count, Node) and not _is_known_to_the_host(count):
@@ -93,6 +94,24 @@ def repeat(
 
 def _is_known_to_the_host(node: Node) -> bool:
     return node.is_uniform and node.op != "load" and all(map(_is_known_to_the_host, node.operands))
+
+
+def repeat_or_unroll(count: int, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
+    """`repeat`, which compiles sooner; but unrolled if functions are called, so that less waits in memory."""
+    graph = graph_of(state)
+    if not graph.has_calls:
+        looped = repeat(count, body, state)
+        if not graph.has_calls:
+            return looped
+        graph.blocks[-1].statements.pop()
+    return unroll(count, body, state)
+
+
+def unroll(count: int, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
+    """As `repeat`, with a copy of the body for each number."""
+    for number in range(count):
+        state = body(number, state)
+    return state
 
 
 def when(flag: Any, body: Callable[[Tree], Tree], state: Tree) -> Tree:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrl_fe.graph.control import call, require
 from torchrl_fe.graph.kernel import Kernel, Retraced
+from torchrl_fe.graph.one_row import OneRow
 from torchrl_fe.graph.operations import Kind, kind_of
 from torchrl_fe.graph.tracing import KeepsState, Trace, Untraceable, trace
 from torchrl_fe.graph.trees import all_finite, graph_of
@@ -73,6 +74,11 @@ class RowFunction:
         if current_tracer.get() is not None or self.trace is None:
             return self.function(*arguments)
         return self._kernel(*arguments)
+
+    @cached_property
+    def on_one_row(self) -> OneRow | None:
+        """None unless it can be traced."""
+        return None if self.trace is None else OneRow(self.trace)
 
     @cached_property
     def _kernel(self) -> Kernel:

@@ -35,7 +35,9 @@ class Retraced(ValueError):
     """A traced function met a row that only the function itself can answer, and is called as it is from now on."""
 
 
-class _Built(NamedTuple):
+class Built(NamedTuple):
+    """All of a kernel that does not change from one run to the next."""
+
     program: Program
     launches: dict[Segment, Launch]
     tables: dict[Buffer, Tensor]
@@ -53,7 +55,7 @@ class Kernel:
         self._may_trace = may_trace
         self._function = function
         self._backend = backend
-        self._built: dict[tuple, _Built] = {}
+        self._built: dict[tuple, Built] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_built": {}}
@@ -62,7 +64,9 @@ class Kernel:
         device = arguments[0].device
         rows = arguments[0].shape[0]
         form = (device, rows <= _FEW_ROWS, *map(_form, arguments))
-        built = self._built.get(form) or self._built.setdefault(form, self._build(arguments, device))
+        built = self._built.get(form)
+        if built is None:
+            built = self._built[form] = build(self._function, arguments, self._backend, self._may_trace)
         memory = built.tables.copy()
         values = {}
         for receiver, argument in zip(built.receivers, arguments, strict=True):
@@ -81,22 +85,27 @@ class Kernel:
                 raise
         return self(*arguments)
 
-    def _build(self, arguments: tuple[Any, ...], device: torch.device) -> _Built:
-        backend = kernels.resolve_backend(self._backend, device)
-        is_compiled = backend != "torch"
-        graph = Graph(
-            POLYNOMIALS if is_compiled else None,
-            may_trace=self._may_trace and is_compiled,
-            has_few_rows=len(arguments[0]) <= _FEW_ROWS,
-        )
-        inputs: list[Port] = []
-        receivers, given = zip(*(_received(graph, argument, inputs) for argument in arguments), strict=True)
-        program = Program(graph, inputs, self._function(*given), has_loops=is_compiled)
-        emitter = importlib.import_module(f"torchrl_fe.graph.emitters.{_EMITTERS[backend]}")
-        launches = dict(zip(program.segments, emitter.emit(program.segments), strict=True))
-        buffers = {buffer for segment in program.segments for buffer in segment.buffers}
-        tables = {each: each.tensor.to(device).view(-1) for each in buffers if each.tensor is not None}
-        return _Built(program, launches, tables, list(receivers))
+
+def build(
+    function: Callable[..., Any], arguments: tuple[Any, ...], backend: str, may_trace: bool = True
+) -> Built:
+    """The launches of a function of nodes, for arguments of this form."""
+    device = arguments[0].device
+    backend = kernels.resolve_backend(backend, device)
+    is_compiled = backend != "torch"
+    graph = Graph(
+        POLYNOMIALS if is_compiled else None,
+        may_trace=may_trace and is_compiled,
+        has_few_rows=len(arguments[0]) <= _FEW_ROWS,
+    )
+    inputs: list[Port] = []
+    receivers, given = zip(*(_received(graph, argument, inputs) for argument in arguments), strict=True)
+    program = Program(graph, inputs, function(*given), has_loops=is_compiled)
+    emitter = importlib.import_module(f"torchrl_fe.graph.emitters.{_EMITTERS[backend]}")
+    launches = dict(zip(program.segments, emitter.emit(program.segments), strict=True))
+    buffers = {buffer for segment in program.segments for buffer in segment.buffers}
+    tables = {each: each.tensor.to(device).view(-1) for each in buffers if each.tensor is not None}
+    return Built(program, launches, tables, list(receivers))
 
 
 def _form(argument: Any) -> Any:

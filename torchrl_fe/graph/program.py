@@ -52,7 +52,7 @@ class Segment:
         prologue: the uniform nodes that they need and that are in none of their loops, in order.
         given: the uniform leaves whose values come with each launch. Any other constant is a literal.
         buffers: those that it touches, in the order in which a launch gets them.
-        arguments: those that it fills for the call after it.
+        arguments: those that it fills for the calls after it.
     """
 
     inputs: list[Port] = field(default_factory=list)
@@ -70,6 +70,7 @@ class HostCall(NamedTuple):
     call: Call
     arguments: list[Batch | None]
     results: list[Batch]
+    is_last: bool  # of the calls between those segments
 
 
 class HostLoop(NamedTuple):
@@ -173,16 +174,14 @@ class Program:
     def _cut(self, statements: list[Any], inputs: list[Port], outputs: list[Port]) -> list[Any]:
         steps: list[Any] = []
         segment = Segment(inputs)
-        for statement in statements:
-            if isinstance(statement, Call):
-                arguments = [
-                    None if a is None else self._batch(a, segment.outputs) for a in statement.arguments
+        for statement in _with_calls_grouped(statements):
+            if isinstance(statement, list):
+                following = Segment()
+                calls = [
+                    self._host_call(call, segment, following, call is statement[-1]) for call in statement
                 ]
-                segment.arguments = [batch for batch in arguments if batch is not None]
-                steps += self._closed(segment)
-                segment = Segment()
-                results = [self._batch(part, segment.inputs) for part in statement.results]
-                steps.append(HostCall(statement, arguments, results))
+                steps += [*self._closed(segment), *calls]
+                segment = following
             elif isinstance(statement, Loop) and self._is_for_the_host(statement):
                 for each in statement.carried:
                     self._slots[each.final] = self._slot(each.current)
@@ -194,6 +193,11 @@ class Program:
                 segment.statements.append(statement)
         segment.outputs += outputs
         return steps + self._closed(segment)
+
+    def _host_call(self, call: Call, before: Segment, after: Segment, is_last: bool) -> HostCall:
+        arguments = [None if each is None else self._batch(each, before.outputs) for each in call.arguments]
+        before.arguments += [batch for batch in arguments if batch is not None]
+        return HostCall(call, arguments, [self._batch(part, after.inputs) for part in call.results], is_last)
 
     def _is_for_the_host(self, loop: Loop) -> bool:
         return not self._has_loops or any(isinstance(each, Call) for each in within(loop.body))
@@ -261,6 +265,26 @@ class Program:
         segment.prologue.sort(key=lambda node: node.number)
         self.segments.append(segment)
         return [segment]
+
+
+def _with_calls_grouped(statements: list[Any]) -> list[Any]:
+    """With lists in place of calls. A pure one joins the list before it if it can, which saves a launch."""
+    grouped: list[Any] = []
+    group: list[Call] = []
+    for statement in statements:
+        if not isinstance(statement, Call):
+            grouped.append(statement)
+        elif group and statement.is_pure and _is_ready_before(statement, group[0]):
+            group.append(statement)
+        else:
+            group = [statement]
+            grouped.append(group)
+    return grouped
+
+
+def _is_ready_before(call: Call, other: Call) -> bool:
+    first_since = min((node.number for node in leaves(other.results)), default=0)
+    return all(node.is_uniform or node.number < first_since for node in leaves(call.arguments))
 
 
 def _buffers_of(segment: Segment) -> list[Buffer]:

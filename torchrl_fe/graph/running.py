@@ -102,7 +102,9 @@ class Run:
                 self._raise_any_fault()
         arguments = [None if batch is None else self._memory.pop(batch.buffer) for batch in step.arguments]
         for batch, result in zip(step.results, step.call.function(*arguments), strict=True):
-            self._memory[batch.buffer] = laid_out_for(batch.buffer, result, rows)
+            result = laid_out_for(batch.buffer, result, rows)
+            # The next function may write its own answer into the same tensor.
+            self._memory[batch.buffer] = result if step.is_last else result.clone()
 
     def _loop(self, step: HostLoop, rows: int) -> None:
         """Only the rows that enter it go round, where finding them costs no wait or saves a whole branch."""
@@ -111,7 +113,7 @@ class Run:
             self._rounds(step, rows)
             return
         count = int(slab[step.going].count_nonzero())
-        if count == rows:
+        if count == rows or (step.contest and 2 * count > rows):  # a score may be asked of any row
             self._rounds(step, rows)
         elif count:
             entering = slab[step.going].nonzero()[:, 0]

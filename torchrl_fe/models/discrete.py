@@ -58,9 +58,18 @@ class StepModel(ProblemModel):
         return super().work_per_state * self.outcome_count
 
     def of_each(self, at: Inputs, barrier: Barrier | None) -> Outcomes:
-        shape = (len(at.x), self.outcome_count)
         chances = self.problem.chances(at) if self.outcome_count > 1 else None
-        taken = self.stepped(at, self.outcome_count)
+        return self._weighed(at, self.stepped(at, self.outcome_count), chances)
+
+    def of_one_shock(self, at: Inputs, numbers: Tensor) -> Outcomes:
+        """The part of `of_each` that is due to the shock with that number, in each row."""
+        shocks = self.problem.shocks
+        chances = self.problem.chances(at).gather(1, numbers[:, None]) if self.outcome_count > 1 else None
+        taken = self._taken(at._replace(w=shocks and shocks.values.to(numbers.device)[numbers]))
+        return self._weighed(at, taken, chances)
+
+    def _weighed(self, at: Inputs, taken: Step, chances: Tensor | None) -> Outcomes:
+        shape = (len(at.x), 1 if chances is None else chances.shape[1])
         worth, decay = (field.view(shape) for field in self._worth(taken))
         arrivals = taken.next_states
         if self.chain is not None:
@@ -87,7 +96,10 @@ class StepModel(ProblemModel):
         """Each row under each of the first `count` shocks in turn."""
         shocks = self.problem.shocks
         at = at.repeated(count)
-        taken = self.problem.step(*at._replace(w=shocks and cycled(shocks.values[:count], at.x)))
+        return self._taken(at._replace(w=shocks and cycled(shocks.values[:count], at.x)))
+
+    def _taken(self, at: Inputs) -> Step:
+        taken = self.problem.step(*at)
         return taken._replace(next_states=taken.next_states.double().contiguous())
 
     def _worth(self, taken: Step) -> tuple[Tensor, Tensor]:

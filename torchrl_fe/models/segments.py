@@ -26,6 +26,10 @@ class Segments(NamedTuple):
     def select(self, rows: Tensor | slice) -> "Segments":
         return Segments(*(field[rows] for field in self))
 
+    def where(self, mask: Tensor) -> "Segments":
+        """Those in the mask, which usually holds them all."""
+        return self if mask.all() else self.select(mask.nonzero()[:, 0])
+
     @property
     def middles(self) -> Tensor:
         return torch.add(self.starts, self.moves, alpha=0.5)
@@ -62,4 +66,4 @@ def as_segments(starts: Tensor, columns: Tensor, step: Step, mesh: KuhnMesh, dis
         paid = paid.index_add(0, last, worth / discount.after(durations[last]))
     segments = Segments(starts, moves, columns, durations, rewards, ended, paid)
     usable = mesh.domain.holds(starts, mesh.widths / 2) & ((durations > 0) | ended)
-    return segments if usable.all() else segments.select(usable)
+    return segments.where(usable)

@@ -20,11 +20,12 @@ from torchrl_fe.policies.module import TensorsAndSettings
 from torchrl_fe.statement.compilation import spread_rows
 from torchrl_fe.statement.user_functions import require_function
 from torchrl_fe.support.archives import POLICY_FILE, Archive, write_archive
-from torchrl_fe.support.checks import as_floats, as_states
+from torchrl_fe.support.checks import as_floats, as_plain_array, as_states
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.options import refuse_options
 from torchrl_fe.support.outputs import FilePath
+from torchrl_fe.support.tracing import current_tracer
 
 _CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
 # A reader of version 1 would overlook these, and act wrongly.
@@ -116,12 +117,29 @@ class Policy(TensorsAndSettings):
 
     def act(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The best action at each state, as the user gave it. Equal values go to the first action."""
-        return self._answer(self.obeying(allowed)._act, x, t)
+        policy = self.obeying(allowed)
+        action = policy._act_on_one_state(x, t)
+        return policy._answer(policy._act, x, t) if action is None else action
+
+    def _act_on_one_state(self, x: Any, t: Any) -> Tensor | None:
+        """The short way, for what a control loop passes. None sends anything else the long way, with its checks."""
+        state = as_plain_array(x)
+        if state is None or state.shape not in ((self.dimension,), (1, self.dimension)):
+            return None
+        if type(t) not in (int, float) or t < 0 or (self.horizon is not None and self.expired(t)):
+            return None
+        if not self._is_compiled or self.device.type != "cpu" or torch.jit.is_tracing():
+            return None
+        law = self._kept_trace().on_one_row
+        return None if law is None else law((state, t), is_a_batch=state.ndim == 2)
 
     def _act(self, states: Tensor, t: Time) -> Tensor:
+        return self._kept_trace().on_batch(states, t)[0] if self._is_compiled else self.decide(states, t)
+
+    @property
+    def _is_compiled(self) -> bool:
         """Only a trace that holds none of the user's code can be kept, and another would cost more than it saves."""
-        law = self._kept_trace() if self._holds_only_data and self.backend != "torch" else None
-        return self.decide(states, t) if law is None else law.on_batch(states, t)[0]
+        return self._holds_only_data and self.backend != "torch" and current_tracer.get() is None
 
     @property
     def is_traceable(self) -> bool:
@@ -147,6 +165,7 @@ class Policy(TensorsAndSettings):
     def _new_trace(self, *starts: Tensor) -> RowFunction:
         twin = copy.copy(self)
 
+        @ignoring_the_default_device
         def examples() -> list[Tensor]:
             generator = torch.Generator().manual_seed(0)
             shares = torch.rand(_TRIED_STATES, twin.dimension, generator=generator, dtype=torch.float64)

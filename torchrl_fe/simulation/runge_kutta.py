@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchrl_fe.graph.control import repeat
+from torchrl_fe.graph.control import repeat_or_unroll, unroll
 from torchrl_fe.graph.nodes import Node, Operand
 from torchrl_fe.graph.trees import Vector, vector, where
 from torchrl_fe.simulation.flows import Flow
@@ -55,12 +55,8 @@ def take_substep(flow: Flow, rule: RungeKutta, discount: Discount, at: Inputs, l
             reward = reward + flow.running_reward(*here) * _of_stage(number, worths)
         return at.x + move * _of_stage(number, offsets), Substep(at.x, tangent, end, reward)
 
-    state = at.x, Substep(at.x, at.x, at.x)
-    if len(offsets) > _MOST_UNROLLED:
-        return repeat(len(offsets), stage, state)[1]
-    for number in range(len(offsets)):
-        state = stage(number, state)
-    return state[1]
+    run = repeat_or_unroll if len(offsets) > _MOST_UNROLLED else unroll
+    return run(len(offsets), stage, (at.x, Substep(at.x, at.x, at.x)))[1]
 
 
 def _in_the_box(flow: Flow, point: Vector) -> Vector:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ def takes_time(function: Any, count: int) -> bool:
     """Whether it has a parameter named t, besides the `count` that it is always called with."""
     if hasattr(function, "takes_time"):
         return bool(function.takes_time)
+    if type(function) is FunctionType and "t" not in function.__code__.co_varnames and not vars(function):
+        return False  # far sooner than a signature would say so
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # None, or a built-in

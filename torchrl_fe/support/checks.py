@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrl_fe.support.tracing import current_tracer, seldom_any
 
 Device = torch.device | str | None
+_FLOATS = (torch.float32, torch.float64)
 _PLAIN_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
 
@@ -48,6 +49,15 @@ def as_tensor(name: str, value: Any, device: Device = None) -> Tensor:
     return value if device is None else value.to(device)
 
 
+def as_plain_array(value: Any) -> np.ndarray | None:
+    """Floats on the host, as an array that shares their memory. None for anything that needs a closer look."""
+    if type(value) is Tensor and value.is_cpu and not value.requires_grad and value.dtype in _FLOATS:
+        return value.numpy()
+    if type(value) is list and all(type(entry) in (int, float) for entry in value):
+        return np.array(value, np.float64)
+    return value if type(value) is np.ndarray and value.dtype in _PLAIN_TYPES else None
+
+
 def _refuse_masked(name: str, value: Any) -> None:
     """Conversion would drop the mask, and whatever lies under it would pass for a reading."""
     has_rows = isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray)
@@ -58,7 +68,7 @@ def _refuse_masked(name: str, value: Any) -> None:
 def as_floats(name: str, value: Any, device: Device = None) -> Tensor:
     """Finite float32 or float64 numbers, never narrower than they came."""
     tensor = as_tensor(name, value, device)
-    if tensor.dtype not in (torch.float32, torch.float64):
+    if tensor.dtype not in _FLOATS:
         tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.float64)
     require_finite(name, tensor)
     return tensor

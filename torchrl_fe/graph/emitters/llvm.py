@@ -5,7 +5,7 @@ import math
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -51,10 +51,13 @@ def emit(segments: Sequence[Segment]) -> list[Launch]:
         return [_Launch(segment, engine, f"segment{n}", lanes[n]) for n, segment in enumerate(segments)]
 
 
+def _has_a_loop(segment: Segment) -> bool:
+    return any(isinstance(statement, Loop) for statement in segment.statements)
+
+
 def _lanes_for(segment: Segment, size: int) -> int:
     """Without a loop, the processor already overlaps one group of lanes with the next."""
-    has_a_loop = any(isinstance(statement, Loop) for statement in segment.statements)
-    vectors = _MOST_VECTORS if has_a_loop else _MOST_VECTORS // 2
+    vectors = _MOST_VECTORS if _has_a_loop(segment) else _MOST_VECTORS // 2
     while vectors > 1 and vectors * size > _VECTOR_OPERATIONS_TO_COMPILE:
         vectors //= 2
     return vectors * _lanes_per_vector()
@@ -111,19 +114,27 @@ class _Launch:
         self._layout = struct.Struct("".join(codes) + "qq" * len(segment.buffers))
         self._work = _work_of(segment.statements)
         self._work_of_ports = _WORK_OF_A_PORT * (len(segment.inputs) + len(segment.outputs))
+        self._spans_per_thread = _SPANS_PER_THREAD if _has_a_loop(segment) else 1  # only loops are uneven
 
-    def __call__(self, rows: int, tensors: Sequence[Tensor], values: dict[Node, Any]) -> None:
+    def bound(self, rows: int, tensors: Sequence[Tensor], values: dict[Node, Any]) -> Callable[[], None]:
+        """The launch on this thread, for as long as the tensors live."""
+        return partial(self._function, self._words(tensors, values), 0, rows)
+
+    def _words(self, tensors: Sequence[Tensor], values: dict[Node, Any]) -> bytes:
         numbers = self._constants.copy()
         for place, node in self._parameters:
             numbers[place] = values[node]
         for tensor in tensors:
             numbers += tensor.data_ptr(), tensor.shape[-1]
-        words = self._layout.pack(*numbers)
+        return self._layout.pack(*numbers)
+
+    def __call__(self, rows: int, tensors: Sequence[Tensor], values: dict[Node, Any]) -> None:
+        words = self._words(tensors, values)
         work = 0 if rows <= self._lanes else rows * (self._work(values) + self._work_of_ports)
         if work < 2 * _LEAST_WORK_OF_A_SPAN:
             self._function(words, 0, rows)
             return
-        count = min(work / _LEAST_WORK_OF_A_SPAN, _SPANS_PER_THREAD * torch.get_num_threads())
+        count = min(work / _LEAST_WORK_OF_A_SPAN, self._spans_per_thread * torch.get_num_threads())
         size = self._lanes * math.ceil(rows / self._lanes / max(count, work / _MOST_WORK_OF_A_SPAN))
         with stage("Simulating") as reached:
 

@@ -15,7 +15,7 @@ from torchrl_fe.graph.tracing import hooks
 from torchrl_fe.graph.tracing.comparison import require_agreement
 from torchrl_fe.graph.tracing.memory import IS_NODE, TAG_BITS
 from torchrl_fe.graph.tracing.recorder import Recorder, one_row
-from torchrl_fe.graph.tracing.refusals import CHANGES_A_VARIABLE, RANDOM, VARIES, Untraceable
+from torchrl_fe.graph.tracing.refusals import CHANGES_A_VARIABLE, RANDOM, VARIES, KeepsState, Untraceable
 from torchrl_fe.graph.tracing.replay import Part, Trace
 from torchrl_fe.graph.tracing.row_graph import DTYPES
 from torchrl_fe.graph.tracing.symbols import Symbols, require_few
@@ -65,7 +65,7 @@ def record(function: Function, rows: list[Tensor]) -> Trace:
     if symbols.memory or after != before:  # it kept something, perhaps only for batches of this size
         outcomes.append(trial(_OTHER_ROWS))
         if snapshot(function) != after:
-            raise Untraceable(CHANGES_A_VARIABLE)
+            raise KeepsState(CHANGES_A_VARIABLE)
     if any(outcome != outcomes[0] for outcome in outcomes):
         raise Untraceable(VARIES)
     excluded = ~reduce(operator.and_, graph.requirements, graph.constant(True))

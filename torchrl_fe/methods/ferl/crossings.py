@@ -55,7 +55,8 @@ def find_crossings(mesh: KuhnMesh, segments: Segments) -> Crossings:
     exits = (weights + changes / 2)[lasts]
     complete = (exits.amin(1) < ON_A_FACE) | (segments.terminated[row[lasts]] & (after[lasts] == 1))
     fields = vertices[firsts], entries, exits, segments.columns[row[firsts]], *totals.T
-    return Crossings(*(field[complete] for field in fields))
+    kept = complete.nonzero()[:, 0]
+    return Crossings(*(field.index_select(0, kept) for field in fields))
 
 
 def _pieces(mesh: KuhnMesh, starts: Tensor, moves: Tensor) -> tuple[Tensor, Tensor, Tensor]:

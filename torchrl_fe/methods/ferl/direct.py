@@ -57,7 +57,7 @@ def apply_general_rule(
     """Back up every corner of the simplex at each midpoint, along that segment's own velocity."""
     endings = statistics.endings()
     values = direct.filled(statistics.lowest_return()).amax(1)
-    segments = segments.select(segments.durations > 0)
+    segments = segments.where(segments.durations > 0)
     corners, weights = direct.mesh.corners(segments.middles)
     row, corner = (weights > LEAST_WEIGHT).nonzero().T
     vertices = corners[row, corner]

@@ -341,7 +341,8 @@ class FERL:
                 f"method 'paper' must locate each crossing of a simplex, but row {int(lengths.argmax())} moves "
                 f"{float(lengths.max()):.3g} cells; sample finer than a cell, or use method='replay'"
             )
-        return data if data.episodes is None else data[data.episodes.argsort(stable=True)]
+        is_in_order = data.episodes is None or bool((data.episodes.diff() >= 0).all())
+        return data if is_in_order else data[data.episodes.argsort(stable=True)]  # type: ignore[union-attr]
 
 
 def _share(name: str, value: float | None, default: float) -> float:

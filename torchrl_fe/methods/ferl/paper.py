@@ -38,11 +38,12 @@ def apply_published_rules(
 ) -> None:
     """Rules (6) and (7) on each crossing, and rule (5) at each end."""
     values = direct.filled(statistics.lowest_return()).amax(1)
-    moving = segments.select(segments.durations > 0)
+    moving = segments.where(segments.durations > 0)
     if len(moving.durations):
         crossings = find_crossings(direct.mesh, moving)
         _rules_6_and_7(direct, crossings, values, statistics.discount, step_size, least_coordinate)
-    _rule_5(direct, segments.select(segments.terminated), statistics.discount)
+    if segments.terminated.any():
+        _rule_5(direct, segments.select(segments.terminated), statistics.discount)
 
 
 def _rules_6_and_7(
