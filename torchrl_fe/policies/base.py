@@ -134,7 +134,9 @@ class Policy(TensorsAndSettings):
         return None if law is None else law((state, t), is_a_batch=state.ndim == 2)
 
     def _act(self, states: Tensor, t: Time) -> Tensor:
-        return self._kept_trace().on_batch(states, t)[0] if self._is_compiled else self.decide(states, t)
+        if self._is_compiled and (law := self._kept_trace()).trace is not None:
+            return law.on_batch(states, t)[0]
+        return self.decide(states, t)
 
     @property
     def _is_compiled(self) -> bool:
@@ -163,7 +165,8 @@ class Policy(TensorsAndSettings):
         return snapshot.compiled
 
     def _new_trace(self, *starts: Tensor) -> RowFunction:
-        twin = copy.copy(self)
+        twin = self._on_the_reference()
+        twin._derived()
 
         @ignoring_the_default_device
         def examples() -> list[Tensor]:

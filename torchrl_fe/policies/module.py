@@ -1,5 +1,6 @@
 """A torch module that stays right whatever torch or multiprocessing does to it."""
 
+import copy
 import json
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
@@ -79,6 +80,13 @@ class TensorsAndSettings(torch.nn.Module):
         """Shares the tensors and what is derived from them, until either module moves or loads."""
         twin = type(self).__new__(type(self))
         vars(twin).update(vars(self), _buffers=dict(self._buffers), _modules=dict(self._modules))
+        return twin
+
+    def _on_the_reference(self) -> Self:
+        """A copy that uses the torch kernels, and so waits for no compiler."""
+        twin = copy.copy(self)
+        twin._cache = _Cache()
+        twin.backend = "torch"
         return twin
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
