@@ -1,9 +1,11 @@
 """Each kind of controller and of plant in the one closed loop, against closed forms and plain loops."""
 
+import dataclasses
 import math
 
 import numpy as np
 import pytest
+import scipy.interpolate
 import scipy.special
 import torch
 
@@ -82,6 +84,11 @@ def test_a_bare_step_is_called_once_a_step_on_the_whole_batch():
     assert run.lengths.tolist() == [4, 4, 4, 4, 4, 1, 1]
 
 
+@dataclasses.dataclass(slots=True)
+class SlottedClock:
+    now: int = 0
+
+
 def functions_with_state():
     counter = {"calls": 0}
     generator = np.random.default_rng(0)
@@ -90,10 +97,23 @@ def functions_with_state():
         counter["calls"] += 1
         return x[:, 0] + (counter["calls"] > 500)
 
-    return [ProportionalIntegral().act, late_gust, lambda x: generator.normal(size=len(x))]
+    schedule = iter([0.0] * 500)
+    hidden = {"demands": [0.0] * 5000, "clock": SlottedClock()}
+
+    def by_the_clock(x):
+        hidden["clock"].now += 1
+        return x[:, 0] + hidden["demands"][hidden["clock"].now]
+
+    return [
+        ProportionalIntegral().act,
+        late_gust,
+        lambda x: generator.normal(size=len(x)),
+        lambda x: next(schedule),
+        by_the_clock,
+    ]
 
 
-@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("number", range(5))
 def test_a_bare_function_that_shows_state_is_refused(number):
     with pytest.raises(ValueError, match=r"must be pure.*object with an act"):
         fe.rollout(functions_with_state()[number], adder(), STARTS, 3)
@@ -321,3 +341,62 @@ def test_one_state_gets_the_action_that_it_gets_in_a_batch(actions):
     ):
         with pytest.raises(ValueError, match=message):
             policy.act(state, t)
+
+
+def test_a_network_that_calls_its_activation_act_is_still_a_function():
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = torch.nn.Tanh()
+
+        def forward(self, x, t=0.0):
+            return t - self.act(x[:, 0])
+
+    run = fe.rollout(Network(), adder(), STARTS, 2)
+    torch.testing.assert_close(run.actions, torch.arange(2) - run.states[:, :2, 0].tanh())
+
+
+def test_a_table_of_scipys_is_called():
+    table = scipy.interpolate.RegularGridInterpolator([[-9, 9]], np.array([9.0, -9.0]))
+    run = fe.rollout(lambda x: table(x.numpy()), integrator().simulator(0.5), STARTS, 6)
+    torch.testing.assert_close(run.returns, cost_of_halving(STARTS, 6))
+
+
+def test_a_row_that_the_trace_excludes_is_answered_in_a_run_that_cannot_be_repeated():
+    def law(x):
+        return torch.where(x[:, 0] > 0, (10 / x[:, 0]).long(), 0)
+
+    run = fe.rollout(law, lambda x, u: (x - 1, u, False), [[2.0], [1.0]], 3)
+    assert run.actions.tolist() == [[5, 10, 0], [10, 0, 0]]
+
+
+def test_empty_and_unbatched_starts():
+    for step in (adder(), integrator().simulator(0.5)):
+        assert fe.rollout(lambda x: x[:, 0], step, torch.zeros(0, 1), 3).states.shape == (0, 4, 1)
+    for actions in ([1, 2], [[1, 2]], [[[1], [2]]], [[1], [2]]):
+        assert fe.rollout(actions, adder(), [0.0]).final_states.tolist() == [3]
+
+
+def test_check_follows_a_function_until_the_discount_is_spent():
+    box = fe.Box([0], [1000], "wall")
+
+    def checked(gamma):
+        late = fe.System(lambda x, u: (x + 1, 1 + 99 * (x[:, 0] >= 200), False), [0.0], box, gamma)
+        return fe.check(lambda x: 0, late, starts=[[0.0]])
+
+    assert checked(0.99).earned.item() == pytest.approx(100 + 9900 * 0.99**200)
+    assert checked(0.9999).unfinished.all()
+
+
+def test_a_wall_that_holds_a_switch_or_a_jump_is_reported():
+    for modes in ({"switch": lambda x, u: (x - 1, 1)}, {"jumps": lambda x, u: (x - 1, 50)}):
+        problem = integrator(**modes)
+        assert fe.check(lambda x: 0, problem, starts=[[-9.0]], dt=0.5, horizon=2).on_a_wall.item() == 1
+
+
+def test_substeps_follow_a_changed_parameter():
+    rate = [0.1]
+    step = fe.ControlProblem(lambda x, u: -rate[0] * x, [0.0], BOX, 1, lambda x, u: 0).simulator(0.1)
+    fe.rollout([0], step, [1.0])
+    rate[0] = 50.0
+    assert fe.rollout([0], step, [1.0]).final_states.item() == pytest.approx(math.exp(-5), rel=1e-4)

@@ -39,21 +39,21 @@ def worst_case(problem: Problem, at: Inputs, score: Callable[[Inputs], Node]) ->
 
 
 class Opposed(Plant):
-    """A plant whose disturbance is the one that leaves the least value. It chooses before luck does."""
+    """A plant whose disturbance is the one that leaves the least value. It chooses before chance does."""
 
     def __init__(self, plant: EquationPlant | SystemPlant, policy: Policy, dt: float) -> None:
-        super().__init__(plant.untraced, plant.luck, plant.backend)
+        super().__init__(plant.untraced, plant.seeding, plant.backend)
         self.action_shape = plant.action_shape
         self._plant = plant
         self._problem = plant.problem
         self._policy = policy
         self._dt = dt
 
-    def begin(self, at: Inputs, luck: Stream) -> Move:
+    def begin(self, at: Inputs, stream: Stream) -> Move:
         if isinstance(self._plant, EquationPlant):
-            return self._plant.begin(worst_case(self._problem, at, self._foreseen)[1], luck)
+            return self._plant.begin(worst_case(self._problem, at, self._foreseen)[1], stream)
         worst = self._problem.compilation.on_nodes("the adversary", self._worst_of_a_system, "xut")
-        return self._plant.begin(at._replace(d=worst(at.x, at.u, at.t)[0]), luck)
+        return self._plant.begin(at._replace(d=worst(at.x, at.u, at.t)[0]), stream)
 
     def finish(self, move: Move) -> Move:
         return self._plant.finish(move)

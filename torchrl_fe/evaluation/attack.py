@@ -19,7 +19,7 @@ from torchrl_fe.policies.safety import Guarded, SafeSet
 from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.simulation.closed_loop import Observer
 from torchrl_fe.simulation.paths import Path
-from torchrl_fe.simulation.plants import Luck, Move, Plant
+from torchrl_fe.simulation.plants import Move, Plant, Seeding
 from torchrl_fe.simulation.time_steps import time_step
 from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.support.checks import as_states
@@ -55,9 +55,9 @@ def check_safety(policy: Any, stated: SafetyProblem, starts: Any, dt: float | No
     functions = ReachAvoid(problem, safe.report["limit_units"], safe.report["target_scale"])
     plant = _Attacked(functions, safe, period)
     loop = closed_loop(policy.obeying(None), plant, states, NO_DISCOUNT, _Judge(functions))
-    course, records = loop.run(states, steps, min(len(states), PATHS_KEPT))
+    trajectory, records = loop.run(states, steps, min(len(states), PATHS_KEPT))
     assert records is not None
-    least, reached = course.notes
+    least, reached = trajectory.notes
     arrived = reached >= 0
     failed = (least < 0) & ~arrived
     return SafetyCheck(
@@ -80,7 +80,7 @@ class _Attacked(Plant):
 
     def __init__(self, functions: ReachAvoid, safe: SafeSet, dt: float) -> None:
         problem = functions.problem
-        super().__init__(problem.compilation.untraced, Luck(0))
+        super().__init__(problem.compilation.untraced, Seeding(0))
         self.action_shape = problem.actions.shape[1:]
         self._problem = problem
         step = time_step(dt, _FINER * safe.report["substeps"] / safe.report["dt"])
@@ -90,7 +90,7 @@ class _Attacked(Plant):
         law = law if safe.is_timed else law.from_the_start
         self._best = dataclasses.replace(law, table=law.table[..., :-2].amax(2, keepdim=True))
 
-    def begin(self, at: Inputs, luck: Stream) -> Move:
+    def begin(self, at: Inputs, stream: Stream) -> Move:
         path = self._followed(worst_case(self._problem, at, self._outlook)[1])
         return Move(path.x, 0.0, False, self._model.time_step.dt, 0.0, False, notes=path.notes)
 

@@ -72,7 +72,9 @@ def check(
     policy = _suited(policy, problem)
     if is_a_policy:
         refuse_options("is the policy's own", horizon=horizon)
-    horizon = policy.horizon if is_a_policy else horizon if horizon is None else as_number("horizon", horizon)
+        horizon = policy.horizon
+    elif horizon is not None:
+        horizon = as_number("horizon", horizon)
     if horizon is None:
         refuse_options(
             "needs a policy with a horizon", final_reward=final_reward, final_clearance=final_clearance
@@ -116,13 +118,11 @@ def _suited(controller: Any, problem: ControlProblem | System) -> Any:
     require_controller(controller)
     if problem.disturbances is not None:
         raise ValueError(
-            "the worst disturbance is known only from a policy's values; check problem.replace(disturbances=[d]) "
-            "for each d, or guard the controller with a safe set"
+            "the worst disturbance is known only from a policy's values; state the problem with one "
+            "disturbance written into it, or guard the controller with a safe set"
         )
     if allowed is not None:
-        raise ValueError(
-            "only a fe.Policy can be held to the problem's allowed; check problem.replace(allowed=None)"
-        )
+        raise ValueError("only a fe.Policy can be held to the problem's allowed; leave that out")
     return controller
 
 

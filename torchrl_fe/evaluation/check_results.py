@@ -31,8 +31,8 @@ class Check:
 
     def summary(self) -> dict[str, float]:
         """The means, as plain numbers."""
-        hopeful = ~self.promised.isneginf()
-        counted = hopeful if hopeful.any() else ~hopeful
+        feasible = ~self.promised.isneginf()
+        counted = feasible if feasible.any() else ~feasible
         return {
             "starts": len(self.promised),
             "promised": float(self.promised[counted].mean()),
@@ -42,7 +42,7 @@ class Check:
             "ended": float(self.ended.double().mean()),
             "unfinished": float(self.unfinished[counted].double().mean()),
             "violated": float(self.violated[counted].double().mean()),
-            "infeasible": float((~hopeful).double().mean()),
+            "infeasible": float((~feasible).double().mean()),
             "on_a_wall": float(self.on_a_wall.mean()),
             "dt": self.dt,
         }
@@ -50,18 +50,17 @@ class Check:
     def __str__(self) -> str:
         means = self.summary()
         chance = f" +- {self.standard_error:.2g}" if self.standard_error else ""
-        hopeless = f" {means['infeasible']:.0%} are infeasible, and left out." if means["infeasible"] else ""
+        left_out = f" {means['infeasible']:.0%} are infeasible, and left out." if means["infeasible"] else ""
         cut_off = ""
         if means["unfinished"]:
-            cut_off = (
-                f" {means['unfinished']:.0%} were cut off unfinished, and credited with their value there."
-            )
+            credit = "" if self.promised.isnan().all() else ", and credited with their value there"
+            cut_off = f" {means['unfinished']:.0%} were cut off unfinished{credit}."
         cut_off += f" {means['violated']:.0%} break a constraint." if means["violated"] else ""
         claim = f"earns {means['earned']:.5g}{chance}"
         if not self.promised.isnan().all():
             claim = f"promises {means['promised']:.5g} and {claim}; the mean gap is {self.gap:.3g}"
         return (
-            f"From {means['starts']} start(s) it {claim}.{hopeless} {means['ended']:.0%} end, and "
+            f"From {means['starts']} start(s) it {claim}.{left_out} {means['ended']:.0%} end, and "
             f"{means['on_a_wall']:.0%} of the time is spent pushing on a wall.{cut_off}"
         )
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,17 @@ from torchrl_fe.statement.compilation import preferring_the_cpu, spread_rows
 from torchrl_fe.statement.user_functions import call_on_batch, with_time
 from torchrl_fe.support.checks import as_tensor, first_row_not_finite, require_finite
 
+_TRIED_STATES = 64
+
 
 def is_a_sequence(controller: Any) -> bool:
     """Whether it is actions to take in open loop."""
     return isinstance(controller, Tensor | np.ndarray | list | tuple | range)
+
+
+def has_act(controller: Any) -> bool:
+    """A network may keep its activation under that name, so on a callable only a method counts."""
+    return callable(getattr(type(controller) if callable(controller) else controller, "act", None))
 
 
 def feedback_of(controller: Any, starts: Tensor, plant: Plant) -> Feedback:
@@ -32,14 +40,14 @@ def feedback_of(controller: Any, starts: Tensor, plant: Plant) -> Feedback:
         return PolicyFeedback(controller, starts, plant)
     if isinstance(controller, Tensor):
         return OpenLoop(controller)
-    if hasattr(controller, "act"):
+    if has_act(controller):
         return Actor(controller.act, starts, plant)
     return FunctionFeedback(controller, starts)
 
 
 def require_controller(controller: Any) -> None:
     """Raise unless it chooses actions."""
-    if not callable(getattr(controller, "act", controller)):
+    if not (callable(controller) or has_act(controller)):
         raise ValueError(
             "policy must be a fe.Policy, a function of a batch of states or an object with act, "
             f"got {type(controller).__name__}; fe.load opens a saved one"
@@ -61,15 +69,13 @@ def actions_from(function: Callable[..., Any], states: Tensor, t: float | Tensor
 
 
 def type_of_the_states(function: Any, starts: Tensor) -> torch.dtype:
-    """A network's own. Any other function gets float64, unless it works only in the float32 that the starts have."""
+    """A network's own. Any other function gets float64, unless it works only in float32."""
     if isinstance(function, torch.nn.Module):
         return next(function.parameters(), starts.double()).dtype
-    if starts.dtype == torch.float64:
-        return starts.dtype
-    try:
-        actions_from(function, starts.double())
-    except ValueError:
-        return starts.dtype
+    for dtype in (torch.float64, torch.float32):
+        with suppress(ValueError):
+            actions_from(function, starts[:_TRIED_STATES].to(dtype, copy=True))
+            return dtype
     return torch.float64
 
 
@@ -223,9 +229,9 @@ def as_sequence(given: Any, batch: torch.Size, steps: int | None, device: torch.
     """`[B, T, ...]`, from actions with the starts' batch axes; or `[1, T, ...]`, from one sequence for them all."""
     actions = as_tensor("the actions", given, device)
     require_finite("the actions", actions)
-    if actions.ndim == 1 or not batch:
+    if actions.ndim == 1 or (not batch and actions.ndim == 2 and len(actions) > 1):
         actions = actions[None]
-    elif actions.shape[: len(batch)] == batch and actions.ndim > len(batch):
+    elif batch and actions.shape[: len(batch)] == batch and actions.ndim > len(batch):
         actions = actions.flatten(0, len(batch) - 1)
     if not 2 <= actions.ndim <= 3 or len(actions) not in (1, batch.numel()):
         raise ValueError(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_fe.evaluation.controllers import actions_from, pure_answer, type_of_the_states
+from torchrl_fe.evaluation.controllers import actions_from, has_act, pure_answer, type_of_the_states
 from torchrl_fe.evaluation.rollout import obeying
 from torchrl_fe.interop.environments import Environments, open_environments
 from torchrl_fe.models.constraints import Allowed
@@ -93,7 +93,7 @@ class _FunctionPlayer:
     device = torch.device("cpu")
 
     def __init__(self, function: Any) -> None:
-        if hasattr(function, "act"):
+        if has_act(function):
             raise ValueError(
                 "an object with act may keep state, which would pass from one episode to the next; "
                 "give a fe.Policy or a pure function"

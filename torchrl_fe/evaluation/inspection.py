@@ -10,7 +10,7 @@ from torchrl_fe.evaluation.adversary import worst_case
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.trees import Vector
-from torchrl_fe.simulation.closed_loop import Course, Observer
+from torchrl_fe.simulation.closed_loop import Observer, Trajectory
 from torchrl_fe.simulation.integrator import Integrator
 from torchrl_fe.simulation.limits import FAR, Limits
 from torchrl_fe.simulation.plants import Move
@@ -60,13 +60,15 @@ class Inspector(Observer):
                 least = least.minimum(worst_case(problem, at, self._on_the_way)[0])
         return Findings(least, notes.steps_on_a_wall + move.touched_a_wall)
 
-    def finds_a_violation(self, course: Course) -> Tensor:
+    def finds_a_violation(self, trajectory: Trajectory) -> Tensor:
         """`[B]`, for trajectories that have run to any horizon."""
-        least = course.notes.least_clearance
+        least = trajectory.notes.least_clearance
         if self.limits is not None and self.horizon is not None:
-            at_the_end = self.limits.at_the_end(self.limits.problem.domain.confined(course.x), self.horizon)
-            least = least.where(course.ended, least.minimum(at_the_end))
-        return (least < -_ROUNDING) | (course.total == -torch.inf)
+            at_the_end = self.limits.at_the_end(
+                self.limits.problem.domain.confined(trajectory.x), self.horizon
+            )
+            least = least.where(trajectory.ended, least.minimum(at_the_end))
+        return (least < -_ROUNDING) | (trajectory.total == -torch.inf)
 
     def _on_the_way(self, at: Inputs) -> Node:
         limits = self.limits

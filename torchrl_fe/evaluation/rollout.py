@@ -12,7 +12,7 @@ from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.problems.system import System
 from torchrl_fe.simulation.bare_step import BareStep
-from torchrl_fe.simulation.closed_loop import ClosedLoop, Course, Observer
+from torchrl_fe.simulation.closed_loop import ClosedLoop, Observer, Trajectory
 from torchrl_fe.simulation.plants import Plant
 from torchrl_fe.simulation.simulator import Simulator
 from torchrl_fe.simulation.stepper import Stepper
@@ -77,18 +77,19 @@ def rollout(
         controller = own_actions[0] if own_actions else policy
         plant = plant_of(step, own, controller)
         loop = closed_loop(controller, plant, own, discount)
-        course, records = loop.run(own, count, len(own) if record else 0)
+        trajectory, records = loop.run(own, count, len(own) if record else 0)
         untraced.update(loop.untraced)
-        returns = course.total
-        if (paid := final_rewards(course, controller, final)) is not None:
-            returns = returns + course.decay * paid
+        returns = trajectory.total
+        if (paid := final_rewards(trajectory, controller, final)) is not None:
+            returns = returns + trajectory.decay * paid
             if records is not None:
                 records.rewards[:, -1] += paid
         paths = records if record and records else (None, None, None)
-        return [*paths, returns, course.length, course.ended, course.x.to(plant.state_type)]
+        return [*paths, returns, trajectory.length, trajectory.ended, trajectory.x.to(plant.state_type)]
 
     has_own_actions = isinstance(policy, Tensor) and len(policy) == len(starts)
-    fields = current_ranks.get().divided(follow, starts, *[policy] * has_own_actions)
+    batches = [starts, policy] if has_own_actions else [starts]
+    fields = current_ranks.get().divided(follow, *batches)
     shaped: list[Any] = [
         None if field is None else field.reshape(batch + field.shape[1:]) for field in fields
     ]
@@ -120,15 +121,17 @@ def closed_loop(
     return ClosedLoop(feedback_of(controller, starts, plant), plant, discount, observer)
 
 
-def final_rewards(course: Course, controller: Any, final: UserFunction) -> Tensor | None:
+def final_rewards(trajectory: Trajectory, controller: Any, final: UserFunction) -> Tensor | None:
     """What the trajectories that are still running get after their last step, if there is such a reward."""
     if final.is_given:
-        rows = (~course.ended).nonzero()[:, 0]
-        return torch.zeros_like(course.t).index_copy_(0, rows, final(course.x[rows], t=course.t[rows]))
+        rows = (~trajectory.ended).nonzero()[:, 0]
+        return torch.zeros_like(trajectory.t).index_copy_(
+            0, rows, final(trajectory.x[rows], t=trajectory.t[rows])
+        )
     if not isinstance(controller, Policy) or controller.horizon is None:
         return None
-    no_step_fits = controller.expired(course.t + _ALMOST * course.lasted)
-    return controller.law.final_values(course.x).where(no_step_fits & ~course.ended, 0)
+    no_step_fits = controller.expired(trajectory.t + _ALMOST * trajectory.lasted)
+    return controller.law.final_values(trajectory.x).where(no_step_fits & ~trajectory.ended, 0)
 
 
 def _as_starts(x0: Any, controller: Any, step: StepFunction) -> tuple[Tensor, torch.Size]:

@@ -111,21 +111,22 @@ class Trial:
         def promised() -> Tensor:
             return torch.zeros_like(self.steps) if law is None else law.finite_values(self._states, 0.0)
 
-        hopeful = ~self.ended if law is None else law.values(self._states, 0.0).isfinite()
-        hopeful |= ~hopeful.any()
+        feasible = ~self.ended if law is None else law.values(self._states, 0.0).isfinite()
+        feasible |= ~feasible.any()
         values = promised()
         calm_blocks = 0
         for _ in range(_MOST_BLOCKS):
             foreseen_before, values_before = self.foreseen, values
             self.advance(_BLOCK)
             values = promised()
-            running = hopeful & ~self.ended
+            running = feasible & ~self.ended
             promise_change = self._decay * (values - values_before).nan_to_num(0, 0, 0) * ~self.ended
             changes = torch.stack([self.foreseen - foreseen_before, promise_change])
-            sizes = self.foreseen[hopeful].abs()
+            sizes = self.foreseen[feasible].abs()
             size = float(sizes.mean().minimum(sizes.median() * 4))
-            earning, promising = (changes if is_random else changes.abs())[:, hopeful].mean(1).abs().tolist()
-            is_calm = max(earning if self._rate or law is None else 0.0, promising) < tolerance * size
+            earning, promising = (changes if is_random else changes.abs())[:, feasible].mean(1).abs().tolist()
+            # Only a promise can say that nothing new will come.
+            is_calm = law is not None and max(earning if self._rate else 0.0, promising) < tolerance * size
             # Nothing earned so far says nothing of a reward that is still to come.
             calm_blocks = calm_blocks + 1 if is_calm and self._returns[running].all() else 0
             is_over = calm_blocks == 2 or self._decay < tolerance or not running.any()
@@ -134,6 +135,8 @@ class Trial:
         unsettled = changes.abs().amax(0) > tolerance * size
         if is_over:
             unsettled = (changes[0].abs() > _STILL_PAYING * size) & (not self._rate)
+        elif law is None and self._rate:
+            unsettled = running
         self.unfinished = running & unsettled
         if law is not None:
             credited = self._returns + self._decay * values

@@ -13,9 +13,10 @@ from torchrl_fe.geometry.axis import Axis, Column
 from torchrl_fe.graph.columns import States, columns_of, filled, from_columns
 from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.options import as_count, require_choice
+from torchrl_fe.support.tracing import Inert
 
 
-class Box:
+class Box(Inert):
     """The states between `low` and `high`.
 
     `boundary` is one word for all faces, or one entry for each axis, which is a word or a `(low, high)` pair:

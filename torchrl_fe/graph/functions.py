@@ -29,6 +29,7 @@ class RowFunction:
         results: the kind and shape of each. If not given, the examples show them.
         require_finite: raises for arguments at which a result is not finite. Without it, any number is an answer.
         device: where the function is tried next, if it fails on the examples' own.
+        fails_where_excluded: whether the rows that its trace excludes are faults for the function too.
     """
 
     name: str
@@ -38,6 +39,7 @@ class RowFunction:
     results: Results | None = None
     require_finite: Callable[..., object] | None = None
     device: Any = None
+    fails_where_excluded: bool = False
     keeps_state: bool = False
 
     @cached_property
@@ -58,7 +60,18 @@ class RowFunction:
 
     def __call__(self, *arguments: Any) -> list[Any]:
         """The results for nodes."""
-        traced = self.trace if graph_of(arguments).may_trace else None
+        graph = graph_of(arguments)
+        traced = self.trace if graph.may_trace else None
+        if (
+            traced is not None
+            and graph.has_effects
+            and traced.excludes_rows
+            and not self.fails_where_excluded
+        ):
+            # A kernel of its own can begin again without the trace.
+            return call(
+                self.on_batch, arguments, [(kind_of(p.dtype), p.shape) for p in traced.recipe.results]
+            )
         if traced is not None:
             results, excluded = traced.applied(arguments)
             holds = ~excluded if self.require_finite is None else ~excluded & all_finite(results)

@@ -17,6 +17,7 @@ from torchrl_fe.graph.operations import INTEGER, REAL, kind_of
 from torchrl_fe.graph.program import Port, Program, Segment
 from torchrl_fe.graph.running import Launch, Run, laid_out_for
 from torchrl_fe.graph.trees import vector
+from torchrl_fe.support.tracing import Inert
 
 _EMITTERS = {"torch": "eager", "numba": "llvm", "triton": "triton"}  # for each backend
 # Emitters read these as they are. Torch widens any other type first.
@@ -44,7 +45,7 @@ class Built(NamedTuple):
     receivers: list[Buffer | Node | None]  # of each argument
 
 
-class Kernel:
+class Kernel(Inert):
     """Builds the graph of `function` once for each form of its arguments, and runs it on every row.
 
     A tensor `[B, ...]` comes as a node or an array of nodes, a number as a uniform node, and None as it is. The

@@ -191,6 +191,7 @@ class Graph:
         pinned: the innermost of them that is seldom entered, and that work must therefore stay in.
         mask: whether this row takes part in the innermost.
         has_calls: whether any function has been called in it so far.
+        has_effects: whether a run changes something outside it, and so cannot be begun again.
     """
 
     def __init__(
@@ -202,6 +203,7 @@ class Graph:
         self.may_trace = may_trace
         self.has_few_rows = has_few_rows
         self.has_calls = False
+        self.has_effects = False
         self.top = self.pinned = Block(0)
         self.blocks = [self.top]
         self.size = 0

@@ -35,7 +35,7 @@ class Runs(NamedTuple):
         return float(self.lost.double().mean())
 
 
-class Course(NamedTuple):
+class Trajectory(NamedTuple):
     """The episodes of a log, as something to repeat."""
 
     starts: Tensor  # the rows
@@ -44,7 +44,7 @@ class Course(NamedTuple):
     lengths: Tensor
 
 
-def course_of(sequences: Sequences, steps: Callable[[int, bool], int]) -> Course:
+def course_of(sequences: Sequences, steps: Callable[[int, bool], int]) -> Trajectory:
     """`steps` chooses their number from the longest episode, and from whether a time limit ended that."""
     data = sequences.data
     order = sequences.order
@@ -63,7 +63,7 @@ def course_of(sequences: Sequences, steps: Callable[[int, bool], int]) -> Course
     rewards = data.total_rewards()[order].cpu()  # on CUDA a long running sum rounds differently in each run
     totals = torch.nn.functional.pad(rewards.cumsum(0), (1, 0)).to(data.device)
     returns = totals[firsts + lengths] - totals[firsts]
-    return Course(order[firsts][whole], count, returns[whole], lengths[whole])
+    return Trajectory(order[firsts][whole], count, returns[whole], lengths[whole])
 
 
 def with_early_stops_as_ends(data: Transitions) -> Transitions:

@@ -22,7 +22,7 @@ class Switching(EquationModel):
 
     def of_each(self, at: Inputs, barrier: Barrier | None) -> Outcomes:
         x, paid = self.problem.switched(at)
-        outcomes = self.model.of_each(at._replace(x=x), barrier)
+        outcomes = self.model.of_each(at._replace(x=self.problem.domain.held(x)), barrier)
         return outcomes._replace(rewards=outcomes.rewards + paid)
 
 
@@ -51,7 +51,12 @@ class Jumping(EquationModel):
         rates_later, later = (each.unflatten(0, (-1, count)) for each in problem.jumps_from(after_the_flow))
         branches = [(1 - 2 * halves.sum(1), calm)]
         for kind in range(self.kinds):
-            branches.append((halves[:, kind], self.model.of_each(at._replace(x=landings[:, kind]), barrier)))
+            branches.append(
+                (
+                    halves[:, kind],
+                    self.model.of_each(at._replace(x=problem.domain.held(landings[:, kind])), barrier),
+                )
+            )
             notes = dict(calm.notes)
             if self.limits is not None:
                 rooms = self.limits.at(later[:, :, kind].flatten(0, 1), at.t + dt).view(-1, count)

@@ -177,7 +177,12 @@ class Policy(TensorsAndSettings):
             times = torch.arange(len(states), dtype=torch.float64, device=twin.device) / len(states)
             return [states, times * (twin.horizon or 0.0)]
 
-        return RowFunction("the policy", lambda states, t: [twin.decide(states, t)], examples)
+        return RowFunction(
+            "the policy",
+            lambda states, t: [twin.decide(states, t)],
+            examples,
+            fails_where_excluded=self._holds_only_data,
+        )
 
     def value(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The model's estimate of the return from each state."""

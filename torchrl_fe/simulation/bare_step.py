@@ -6,7 +6,7 @@ from torch import Tensor
 from torchrl_fe.graph.control import call
 from torchrl_fe.graph.randomness import Stream
 from torchrl_fe.graph.trees import graph_of
-from torchrl_fe.simulation.plants import Luck, Move, Plant, as_fields, fields_of_a_move
+from torchrl_fe.simulation.plants import Move, Plant, Seeding, as_fields, fields_of_a_move
 from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.statement.steps import StepFunction, take_step
 from torchrl_fe.statement.user_functions import require_function, takes_time
@@ -19,12 +19,12 @@ class BareStep(Plant):
 
     def __init__(self, step: StepFunction, starts: Tensor, backend: str) -> None:
         require_function("step", step)
-        super().__init__({}, Luck(0), backend)
+        super().__init__({}, Seeding(0), backend)
         self._step = step
         self._takes_time = takes_time(step, 2)
         self.state_type = starts.dtype
 
-    def begin(self, at: Inputs, luck: Stream) -> Move:
+    def begin(self, at: Inputs, stream: Stream) -> Move:
         clock = [at.t, graph_of(at).mask] if self._takes_time else []
         return Move(*call(self._fields, [at.x, at.u, *clock], fields_of_a_move(len(at.x)), is_pure=False))
 

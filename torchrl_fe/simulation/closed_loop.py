@@ -65,7 +65,7 @@ class Records(NamedTuple):
     rewards: Any
 
 
-class Course(NamedTuple):
+class Trajectory(NamedTuple):
     """How far a trajectory has come: the nodes of one row, and after the run a tensor for each field."""
 
     x: Any
@@ -91,14 +91,12 @@ class ClosedLoop:
         self._discount = discount
         self._observer = observer or Observer()
         self._kernel = Kernel(self._run_row, plant.backend)
+        self._has_effects = feedback.has_effects or plant.has_effects
         plant.feedback = feedback
         wanted = plant.action_shape
         if wanted is not None and math.prod(wanted) != math.prod(feedback.action_shape):
-            raise ValueError(
-                f"u has shape {['B', *feedback.action_shape]}; this problem's actions need {['B', *wanted]}".replace(
-                    "'", ""
-                )
-            )
+            given, needed = (", ".join(map(str, ["B", *shape])) for shape in (feedback.action_shape, wanted))
+            raise ValueError(f"u has shape [{given}]; this problem's actions need [{needed}]")
 
     @property
     def untraced(self) -> dict[str, str]:
@@ -106,26 +104,27 @@ class ClosedLoop:
 
     def run(
         self, starts: Tensor, steps: int, recorded: int = 0, t: float = 0.0, ended: Tensor | None = None
-    ) -> tuple[Course, Records | None]:
+    ) -> tuple[Trajectory, Records | None]:
         """Up to `steps` steps from the time `t`, but for the rows that have `ended`. It records the first rows."""
         buffers = self._buffers(starts, steps, recorded)
-        luck = self._plant.luck
-        luck.steps += steps
+        seeding = self._plant.seeding
+        seeding.steps += steps
         while True:
             try:
                 given = [None if each is None else Whole(each) for each in buffers]
-                course = self._kernel(starts, t, ended, steps, luck.seed, luck.steps - steps, *given)
+                trajectory = self._kernel(
+                    starts, t, ended, steps, seeding.seed, seeding.steps - steps, *given
+                )
                 break
             except (Retraced, NotFinite) as fault:
-                may_repeat = not (self._feedback.has_effects or self._plant.has_effects)
-                if not may_repeat or (isinstance(fault, NotFinite) and not self._plant.finer()):
+                if self._has_effects or (isinstance(fault, NotFinite) and not self._plant.finer()):
                     raise
                 self._feedback.restart()
                 self._kernel = Kernel(self._run_row, self._plant.backend)
         if buffers.states is None:
-            return course, None
+            return trajectory, None
         states, actions, rewards = (each.movedim(-1, 0) for each in buffers)
-        return course, Records(
+        return trajectory, Records(
             states.to(self._plant.state_type), actions.to(self._feedback.action_type), rewards
         )
 
@@ -149,53 +148,56 @@ class ClosedLoop:
         seed: Node,
         drawn: Node,
         *buffers: Buffer | None,
-    ) -> Course:
+    ) -> Trajectory:
+        t.graph.has_effects = self._has_effects
         records = None if buffers[0] is None else Records(*buffers)
         was_over = t.graph.operand(False if ended is None else ended)
         if records is not None:
             store(records.states, 0, x)
 
-        def advanced(number: Node, course: Course) -> Course:
-            u = self._feedback.act(course.x, course.t, number, t.graph.mask)
+        def advanced(number: Node, trajectory: Trajectory) -> Trajectory:
+            u = self._feedback.act(trajectory.x, trajectory.t, number, t.graph.mask)
             shape = self._plant.action_shape
-            at = Inputs(course.x, u if shape is None else vector(leaves(u), tuple(shape)), t=course.t)
+            at = Inputs(trajectory.x, u if shape is None else vector(leaves(u), tuple(shape)), t=trajectory.t)
             move = self._plant.begin(at, stream_of(seed, drawn + number))
-            is_sound = _checked(move, course.x)
-            noted = course._replace(
+            is_sound = _checked(move, trajectory.x)
+            noted = trajectory._replace(
                 ended=move.ended,
-                notes=self._observer.update(course.notes, at, move),
-                length=course.length + 1,
+                notes=self._observer.update(trajectory.notes, at, move),
+                length=trajectory.length + 1,
                 u=u,
                 move=move,
             )
-            course = where(move.ended | ~is_sound, noted, self._credited(noted, move))
+            trajectory = where(move.ended | ~is_sound, noted, self._credited(noted, move))
             if records is not None:
-                _record(records, number, course, move.reward)
-            return course
+                _record(records, number, trajectory, move.reward)
+            return trajectory
 
-        course = Course(x, t, was_over, self._observer.begin(x, t))
-        course = repeat(steps, advanced, course, self._goes_on)
-        last = course.move
+        trajectory = Trajectory(x, t, was_over, self._observer.begin(x, t))
+        trajectory = repeat(steps, advanced, trajectory, self._goes_on)
+        last = trajectory.move
 
-        def finished(state: tuple[Course, Any]) -> tuple[Course, Any]:
+        def finished(state: tuple[Trajectory, Any]) -> tuple[Trajectory, Any]:
             move = self._plant.finish(last)
             return self._credited(state[0], move), move.reward + move.terminal_reward
 
-        course, paid = when(course.ended & ~was_over, finished, (course._replace(move=None), last.reward))
+        trajectory, paid = when(
+            trajectory.ended & ~was_over, finished, (trajectory._replace(move=None), last.reward)
+        )
         if records is not None:
-            when(~self._goes_on(course), lambda _: _fill_the_rest(records, steps, course, paid), ())
-        return course._replace(length=course.length.long(), u=None)
+            when(~self._goes_on(trajectory), lambda _: _fill_the_rest(records, steps, trajectory, paid), ())
+        return trajectory._replace(length=trajectory.length.long(), u=None)
 
-    def _goes_on(self, course: Course) -> Node:
-        return ~course.ended & self._observer.goes_on(course.notes, course.x)
+    def _goes_on(self, trajectory: Trajectory) -> Node:
+        return ~trajectory.ended & self._observer.goes_on(trajectory.notes, trajectory.x)
 
-    def _credited(self, course: Course, move: Move) -> Course:
+    def _credited(self, trajectory: Trajectory, move: Move) -> Trajectory:
         worth, decay = move.worth(self._discount)
-        return course._replace(
+        return trajectory._replace(
             x=move.next_state,
-            t=course.t + move.duration,
-            total=course.total + course.decay * worth,
-            decay=course.decay * decay,
+            t=trajectory.t + move.duration,
+            total=trajectory.total + trajectory.decay * worth,
+            decay=trajectory.decay * decay,
             lasted=move.duration,
         )
 
@@ -203,7 +205,8 @@ class ClosedLoop:
 def _checked(move: Move, start: Vector) -> Node:
     """Whether all that a step reports is finite and takes no negative time, or else it rules the action out."""
     graph = start[0].graph
-    reward, ended, duration, paid = map(graph.operand, move[1:5])
+    fields = move.reward, move.ended, move.duration, move.terminal_reward
+    reward, ended, duration, paid = map(graph.operand, fields)
     is_sound = all_finite([move.next_state, reward, duration, paid.where(ended, 0.0)]) & (duration >= 0)
     require(is_sound | (ended & (reward == -math.inf)), [start], _refuse_the_step)
     return is_sound
@@ -215,18 +218,18 @@ def _refuse_the_step(states: Tensor) -> None:
     )
 
 
-def _record(records: Records, number: Node, course: Course, reward: Any, mask: Any = True) -> None:
-    store(records.states, number + 1, course.x, mask)
-    store(records.actions, number, course.u, mask)
+def _record(records: Records, number: Node, trajectory: Trajectory, reward: Any, mask: Any = True) -> None:
+    store(records.states, number + 1, trajectory.x, mask)
+    store(records.actions, number, trajectory.u, mask)
     store(records.rewards, number, reward, mask)
 
 
-def _fill_the_rest(records: Records, steps: Node, course: Course, paid: Node) -> tuple[()]:
+def _fill_the_rest(records: Records, steps: Node, trajectory: Trajectory, paid: Node) -> tuple[()]:
     """The last step as it was finished, and then the same state and action with no reward."""
-    last = course.length - 1
+    last = trajectory.length - 1
 
     def fill(number: Node, _: tuple[()]) -> tuple[()]:
-        _record(records, number, course, paid.where(number == last, 0.0), number >= last)
+        _record(records, number, trajectory, paid.where(number == last, 0.0), number >= last)
         return ()
 
     return repeat(steps, fill, ())

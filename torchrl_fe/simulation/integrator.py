@@ -72,8 +72,8 @@ class Integrator:
         path = self.follow(at, step)
         return self.finish(at, step, path), path.notes
 
-    def follow(self, at: Inputs, step: TimeStep, luck: Stream | None = None) -> Path:
-        """As far as it goes without locating an end. With `luck`, noise and jumps act too."""
+    def follow(self, at: Inputs, step: TimeStep, stream: Stream | None = None) -> Path:
+        """As far as it goes without locating an end. With `stream`, noise and jumps act too."""
         flow = self.flow
         domain = flow.domain
         length = graph_of(at).operand(step.dt) / step.substeps
@@ -81,7 +81,7 @@ class Integrator:
         start = Path(self._kept(at.x), notes=() if self.watch is None else self.watch.begin(at))
         if flow.can_end:
             start = start._replace(stops=self._has_ended(at.x, at.t + 0.5 * length))
-        if luck is not None:
+        if stream is not None:
             start = start._replace(leap=vector([0.0] * domain.dimension))
 
         def advanced(number: Node, path: Path) -> Path:
@@ -104,9 +104,9 @@ class Integrator:
                 substeps=path.substeps + 1,
                 touched_a_wall=path.touched_a_wall | domain.passes("wall", substep.end),
             )
-            if luck is not None:
+            if stream is not None:
                 assert isinstance(flow, Problem)
-                moved = with_chance(flow, here, length, path, moved, luck.within(number))
+                moved = with_chance(flow, here, length, path, moved, stream.within(number))
             if flow.is_partial:
                 return where(all_finite(substep), moved, path._replace(stops=True))
             if not flow.can_end:

@@ -32,7 +32,8 @@ class Move(NamedTuple):
     def worth(self, discount: Discount) -> tuple[Node, Node]:
         """As `step_worth`."""
         graph = self.next_state[0].graph
-        reward, ended, duration, paid, is_spread = map(graph.operand, self[1:6])
+        fields = self.reward, self.ended, self.duration, self.terminal_reward, self.is_spread
+        reward, ended, duration, paid, is_spread = map(graph.operand, fields)
         spread, at_once = (step_worth(reward, ended, lasts, paid, discount) for lasts in (duration, None))
         return where(is_spread, spread, at_once)
 
@@ -50,7 +51,7 @@ def fields_of_a_move(dimension: int) -> list[tuple[Any, tuple[int, ...]]]:
     return [(REAL, (dimension,)), (REAL, ()), (FLAG, ()), (REAL, ()), (REAL, ()), (FLAG, ())]
 
 
-class Luck:
+class Seeding:
     """A simulator's seed, and the steps that it has drawn, so that it goes on where it was."""
 
     def __init__(self, seed: int) -> None:
@@ -79,12 +80,12 @@ class Plant:
     state_type = torch.float64
     feedback: Any = None
 
-    def __init__(self, untraced: dict[str, str], luck: Luck, backend: str = "auto") -> None:
+    def __init__(self, untraced: dict[str, str], seeding: Seeding, backend: str = "auto") -> None:
         self.untraced = untraced
-        self.luck = luck
+        self.seeding = seeding
         self.backend = backend
 
-    def begin(self, at: Inputs, luck: Stream) -> Move:
+    def begin(self, at: Inputs, stream: Stream) -> Move:
         """The step. Of one that ends, only `ended` need be right yet."""
         raise NotImplementedError
 

@@ -12,7 +12,7 @@ from torchrl_fe.graph.randomness import Stream, stream_of
 from torchrl_fe.graph.trees import graph_of, where
 from torchrl_fe.simulation.integrator import Integrator
 from torchrl_fe.simulation.paths import Arrival, Path
-from torchrl_fe.simulation.plants import Luck, Move, Plant
+from torchrl_fe.simulation.plants import Move, Plant, Seeding
 from torchrl_fe.simulation.runge_kutta import RUNGE_KUTTA_4
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.simulation.time_steps import TimeStep
@@ -36,23 +36,26 @@ _SUBSTEPS_WORTH_A_TRACE = 1 << 16  # of all rows together, in a single step
 class EquationPlant(Plant):
     """Fourth-order Runge-Kutta, with the problem's switch, noise and jumps."""
 
-    def __init__(self, problem: Problem, time_step: TimeStep, luck: Luck) -> None:
-        super().__init__(problem.compilation.untraced, luck, problem.compilation.backend)
+    def __init__(self, problem: Problem, time_step: TimeStep, seeding: Seeding) -> None:
+        super().__init__(problem.compilation.untraced, seeding, problem.compilation.backend)
         self.problem = problem
         self.time_step = time_step
         self.action_shape = problem.actions.shape[1:]
         self._integrator = Integrator(problem, RUNGE_KUTTA_4)
 
-    def begin(self, at: Inputs, luck: Stream | None, time_step: TimeStep | None = None) -> Move:
-        """Without `luck`, nothing is random."""
+    def begin(self, at: Inputs, stream: Stream | None, time_step: TimeStep | None = None) -> Move:
+        """Without `stream`, nothing is random."""
         problem = self.problem
         step = time_step or self.time_step
         paid = None
+        is_held = False
         if problem.switch.is_given:
             x, paid = problem.switch.through(problem.switched, at._replace(x=problem.domain.confined(at.x)))
-            at = at._replace(x=x)
+            is_held = problem.domain.passes("wall", x)
+            at = at._replace(x=problem.domain.held(x))
         is_random = problem.has_noise or problem.jumps.is_given
-        path = self._integrator.follow(at, step, luck if is_random else None)
+        path = self._integrator.follow(at, step, stream if is_random else None)
+        path = path._replace(touched_a_wall=path.touched_a_wall | is_held)
         so_far = Arrival(path.x, path.reward, graph_of(at).operand(step.dt), path.stops, 0.0)
         return self._as_move(so_far, path, paid)._replace(notes=(at, step.dt, path, paid))
 
@@ -63,12 +66,10 @@ class EquationPlant(Plant):
 
     def _as_move(self, arrival: Arrival, path: Path, paid: Node | None) -> Move:
         x, reward, duration, ended, terminal_reward = arrival
-        if (
-            paid is not None
-        ):  # a step's reward counts as even over its duration, but this was paid at its start
-            reward = reward + paid * where(
-                duration > 0, duration / self.problem.discount.during(duration), 1.0
-            )
+        if paid is not None:
+            # A step's reward counts as even over its duration, but this was paid at its start.
+            spread = duration / self.problem.discount.during(duration)
+            reward = reward + paid * where(duration > 0, spread, 1.0)
         return Move(x, reward, ended, duration, terminal_reward, True, path.touched_a_wall)
 
     def finer(self) -> bool:
@@ -84,11 +85,11 @@ class EquationPlant(Plant):
         compilation.offer(x, t)
         kernel = compilation.kernel((self, may_trace), self._step_of_a_row, may_trace)
         own = self.time_step
-        self.luck.steps += 1
+        self.seeding.steps += 1
         while True:
             try:
                 numbers = own.dt if dt is None else dt, own.substeps, own.looks
-                return Step(*kernel(x, u, t, self.luck.seed, self.luck.steps - 1, *numbers))
+                return Step(*kernel(x, u, t, self.seeding.seed, self.seeding.steps - 1, *numbers))
             except NotFinite:
                 if own.looks == 1:
                     raise
@@ -118,8 +119,8 @@ class Simulator:
         self.problem = stated()
         self.dt = as_number("dt", dt)
         self.takes_time = self.problem.is_timed
-        self._luck = Luck(seed)
-        self._time_step = None if substeps is None else TimeStep(self.dt, as_count("substeps", substeps))
+        self._seeding = Seeding(seed)
+        self._given_step = None if substeps is None else TimeStep(self.dt, as_count("substeps", substeps))
         self._untraced: EquationPlant | None = None
 
     @ignoring_the_default_device
@@ -133,10 +134,12 @@ class Simulator:
         times = as_floats("t", t, states.device).expand(batch).flatten() if self.takes_time else 0.0
         durations = None if dt is None else as_floats("dt", dt, states.device).flatten().expand(len(states))
         # A trace holds for one call only, so few states are quicker without one.
-        time_step = self.time_step_on(states.device)
-        may_trace = len(states) * time_step.substeps >= _SUBSTEPS_WORTH_A_TRACE
-        self._untraced = self._untraced or EquationPlant(self.problem, time_step, self._luck)
-        plant = self.plant(states) if may_trace else self._untraced
+        if self._untraced is None:
+            self._untraced = EquationPlant(self.problem, self._time_step_on(states.device), self._seeding)
+        plant = self._untraced
+        may_trace = len(states) * plant.time_step.substeps >= _SUBSTEPS_WORTH_A_TRACE
+        if may_trace:
+            plant = EquationPlant(self._stated(), plant.time_step, self._seeding)
         step = plant.step(states, actions.reshape(len(states), *shape), durations, times, may_trace)
         return step if len(batch) == 1 else Step(*(field.view(batch + field.shape[1:]) for field in step))  # type: ignore[union-attr]
 
@@ -146,12 +149,10 @@ class Simulator:
         if starts.shape[1] != problem.domain.dimension:
             as_states("x", starts, problem.domain.dimension, None)
         problem.compilation.offer(starts)
-        return EquationPlant(problem, self.time_step_on(starts.device), self._luck)
+        return EquationPlant(problem, self._time_step_on(starts.device), self._seeding)
 
-    def time_step_on(self, device: torch.device) -> TimeStep:
-        """It is chosen on first use, since the functions may hold tensors on that device."""
-        self._time_step = self._time_step or preferring_the_cpu(self._chosen_time_step, device)
-        return self._time_step
+    def _time_step_on(self, device: torch.device) -> TimeStep:
+        return self._given_step or preferring_the_cpu(self._chosen_time_step, device)
 
     def _chosen_time_step(self, device: torch.device) -> TimeStep:
         problem = self.problem

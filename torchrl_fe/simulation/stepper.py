@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl_fe.graph.kernel import Kernel
 from torchrl_fe.graph.operations import FLAG
 from torchrl_fe.graph.randomness import Stream, stream_of
-from torchrl_fe.simulation.plants import Luck, Move, Plant, as_fields, fields_of_a_move
+from torchrl_fe.simulation.plants import Move, Plant, Seeding, as_fields, fields_of_a_move
 from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.steps import Step
@@ -35,17 +35,17 @@ def _stepped(problem: Problem, at: Inputs, draws: Tensor | None) -> tuple[Step, 
 class SystemPlant(Plant):
     """A limit does not hold the state back, so that crossing one shows. An action that is ruled out ends the run."""
 
-    def __init__(self, problem: Problem, luck: Luck) -> None:
-        super().__init__(problem.compilation.untraced, luck, problem.compilation.backend)
+    def __init__(self, problem: Problem, seeding: Seeding) -> None:
+        super().__init__(problem.compilation.untraced, seeding, problem.compilation.backend)
         self.problem = problem
         self.action_shape = problem.actions.shape[1:]
 
-    def begin(self, at: Inputs, luck: Stream) -> Move:
+    def begin(self, at: Inputs, stream: Stream) -> Move:
         problem = self.problem
         results = [*fields_of_a_move(problem.domain.dimension), (FLAG, ())]
         function = problem.compilation.on_nodes("step", self._fields, "xudrt", results=results)
         disturbance = problem.step.calm_nodes if at.d is None else at.d
-        return Move(*function(at.x, at.u, disturbance, luck.uniform(0), at.t))
+        return Move(*function(at.x, at.u, disturbance, stream.uniform(0), at.t))
 
     def _fields(self, x: Tensor, u: Tensor, d: Tensor, draws: Tensor, t: Tensor) -> list[Tensor]:
         step, touched_a_wall = _stepped(self.problem, Inputs(x, u, d, t=t), draws)
@@ -63,7 +63,7 @@ class Stepper:
         self._stated = stated
         self.problem = stated()
         self.takes_time = self.problem.is_timed
-        self._luck = Luck(seed)
+        self._seeding = Seeding(seed)
 
     @ignoring_the_default_device
     def __call__(self, x: Any, u: Any, w: Any = None, t: Any = 0.0) -> Step:
@@ -74,8 +74,8 @@ class Stepper:
         at = Inputs(states, as_floats("u", u, states.device), w=shocks, t=times)
         draws = None
         if w is None and self.problem.shocks is not None:
-            draws = _uniform_draws(states[:, :0], self._luck.seed, self._luck.steps)
-            self._luck.steps += 1
+            draws = _uniform_draws(states[:, :0], self._seeding.seed, self._seeding.steps)
+            self._seeding.steps += 1
         return _stepped(self.problem, at, draws)[0]
 
     def plant(self, starts: Tensor, backend: str = "auto") -> SystemPlant:
@@ -84,4 +84,4 @@ class Stepper:
         if starts.shape[1] != problem.domain.dimension:
             as_states("x", starts, problem.domain.dimension, None)
         problem.compilation.offer(starts)
-        return SystemPlant(problem, self._luck)
+        return SystemPlant(problem, self._seeding)

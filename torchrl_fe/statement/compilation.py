@@ -11,6 +11,7 @@ from torchrl_fe.geometry.box import Box
 from torchrl_fe.graph.functions import RowFunction
 from torchrl_fe.graph.kernel import Kernel
 from torchrl_fe.statement.inputs import Inputs, cycled
+from torchrl_fe.support.tracing import Inert
 
 _MOST_REAL_ROWS = 1 << 12
 _DRAWN_ROWS = 64
@@ -25,7 +26,7 @@ def spread_rows(batch: Tensor) -> Tensor:
     return batch[:: max(1, -(-len(batch) // _MOST_REAL_ROWS))].cpu()
 
 
-class Compilation:
+class Compilation(Inert):
     """Functions are traced on the CPU where they can be, which spares a GPU the launches.
 
     Args:
@@ -47,8 +48,9 @@ class Compilation:
 
     def offer(self, states: Tensor, t: float | Tensor = 0.0) -> None:
         """The first states that are offered become examples, with as many from the whole box."""
-        if self._real is None and len(states):
-            self._real = Inputs(spread_rows(states).double(), t=float(t[0]) if isinstance(t, Tensor) else t)
+        if self._real is None or not len(self._real.x):
+            first_time = float(t[:1].sum()) if isinstance(t, Tensor) else t
+            self._real = Inputs(spread_rows(states).double(), t=first_time)
             self.device = states.device
 
     def kernel(self, key: Hashable, function: Callable[..., Any], may_trace: bool = True) -> Kernel:

@@ -137,17 +137,17 @@ class Problem:
         return at._replace(d=cycled(self.disturbances.points, at.x))
 
     def switched(self, at: Inputs) -> tuple[Tensor, Tensor]:
-        """The states from which the actions then act, and what the switch pays. Nothing switches after an end."""
+        """Where the switch leads, before the box holds it, and what it pays. Nothing switches after an end."""
         found = self.switch(*at)
         ended = self.is_terminal(*at)
-        return at.x.where(ended[:, None], self.domain.held(found[:, :-1])), found[:, -1] * ~ended
+        return at.x.where(ended[:, None], found[:, :-1]), found[:, -1] * ~ended
 
     def jumps_from(self, at: Inputs) -> tuple[Tensor, Tensor]:
-        """The rates `[B, J]` and the landings `[B, J, d]`."""
+        """The rates `[B, J]` and the landings `[B, J, d]`, before the box holds them."""
         found = self.jumps(*at)
         if seldom_any(found[..., -1] < 0):
             raise ValueError("jumps returned a negative rate; give only the rates of leaving each state")
-        return found[..., -1] * ~self.is_terminal(*at)[:, None], self.domain.held(found[..., :-1])
+        return found[..., -1] * ~self.is_terminal(*at)[:, None], found[..., :-1]
 
     def chances(self, at: Inputs) -> Tensor:
         """`[B, K]`, of the shocks."""

@@ -34,17 +34,23 @@ def takes_time(function: Any, count: int) -> bool:
     if type(function) is FunctionType and "t" not in function.__code__.co_varnames and not vars(function):
         return False  # far sooner than a signature would say so
     try:
-        parameters = inspect.signature(function).parameters
+        parameters = _parameters(function)
     except (TypeError, ValueError):  # None, or a built-in
         return False
     return "t" in parameters and len(parameters) > count
+
+
+def _parameters(function: Any) -> Any:
+    return inspect.signature(
+        function.forward if isinstance(function, torch.nn.Module) else function
+    ).parameters
 
 
 def with_time(function: Callable[..., Any], count: int, t: float | Tensor) -> Callable[..., Any]:
     """A function of only those `count` batches. If it takes the time, it gets that as `[B]`."""
     if not takes_time(function, count):
         return function
-    place = list(inspect.signature(function).parameters).index("t")
+    place = list(_parameters(function)).index("t")
 
     def timed(*batches: Tensor) -> Any:
         states = batches[0]
@@ -83,7 +89,9 @@ def call_on_batch(
                 f"{name} raised {type(error).__name__}: {error}; it gets tensors on {arguments[0].device}, so move "
                 "its own there with .to(x), or work on the CPU"
             ) from error
-        raise ValueError(f"{name} raised {type(error).__name__}: {error}; {_batching(arguments)}") from error
+        is_about_types = "dtype" in str(error) or "scalar type" in str(error)
+        hint = f"it gets {arguments[0].dtype}, so convert that" if is_about_types else _batching(arguments)
+        raise ValueError(f"{name} raised {type(error).__name__}: {error}; {hint}") from error
 
 
 def _batching(arguments: Sequence[Tensor]) -> str:

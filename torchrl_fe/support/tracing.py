@@ -19,6 +19,10 @@ class Tracer(Protocol):
         """The tensor that a traced NumPy array, or a list that holds some, stands for. Anything else is kept."""
 
 
+class Inert:
+    """Marks objects that a tracer need not search for a user's changing variables."""
+
+
 current_tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 

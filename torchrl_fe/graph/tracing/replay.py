@@ -69,6 +69,7 @@ class Trace:
     """What a function does to one row.
 
     Attributes:
+        excludes_rows: whether there may be rows for which it does not hold.
         size: the number of its operations.
         tables: the tensors that it loads from.
     """
@@ -83,6 +84,7 @@ class Trace:
                 detail = places.setdefault(node.detail, len(places)) if node.op == "load" else node.detail
                 instructions.append(_Instruction(node.number, node.op, operands, detail))
                 needed.update(operands)
+        self.excludes_rows = not excluded.equals(False)
         self.size = sum(1 for each in instructions if each.operands)
         self.tables: list[Tensor] = [buffer.tensor for buffer in places if buffer.tensor is not None]
         self.recipe = Recipe(

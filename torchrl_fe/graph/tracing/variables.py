@@ -6,9 +6,11 @@ A counter may make no difference to a few trials, and yet turn on a gust in the 
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from io import IOBase
+from itertools import islice
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,8 +18,10 @@ import numpy as np
 from torch import Tensor
 
 from torchrl_fe.graph.tracing.hooks import untraced_array
+from torchrl_fe.support.tracing import Inert
 
-_MOST_VALUES = 500  # that are looked at, nearest first, and entries of one array
+_MOST_VALUES = 2000  # that are looked at, nearest first, and entries of one array
+_MOST_MEMBERS = 64  # of one collection, so that a long one leaves room for the rest
 _NUMBERS = (int, float, str, np.generic)
 _COLLECTIONS = (list, tuple, set, deque)
 _LIBRARIES = {"torch", "numpy", __name__.partition(".")[0], *sys.stdlib_module_names}
@@ -52,13 +56,15 @@ def _parts(value: Any, found: Snapshot) -> Iterable[Any]:
     kind = type(value)
     if issubclass(kind, (dict, *_COLLECTIONS)):
         found.variables.append(len(value))
-        return value.values() if issubclass(kind, dict) else value
+        return islice(value.values() if issubclass(kind, dict) else value, _MOST_MEMBERS)
     if issubclass(kind, Tensor | np.ndarray):
         found.variables.append(_entries(value))
     elif issubclass(kind, random.Random):
         found.generators.append(object() if issubclass(kind, random.SystemRandom) else value.getstate())
-    elif kind.__module__.startswith("numpy.random"):
+    elif str(kind.__module__).startswith("numpy.random"):
         found.generators.append(_state_of(value))
+    elif issubclass(kind, Iterator) and not issubclass(kind, IOBase):
+        found.variables.append(object())  # its place cannot be read, so it counts as moving
     else:
         return _references(value)
     return ()
@@ -79,10 +85,13 @@ def _references(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if issubclass(kind, type):
         return [] if _is_of_a_library(value) else [*vars(value).values(), *value.__bases__]
-    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names  # such as a logger or a lock
-    if issubclass(kind, ModuleType) or (is_standard and kind is not SimpleNamespace):
+    is_standard = (
+        str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    )  # such as a logger or a lock
+    if issubclass(kind, ModuleType | Inert) or (is_standard and kind is not SimpleNamespace):
         return []
-    return [*getattr(value, "__dict__", {}).values(), kind]
+    slots = [getattr(value, name, None) for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+    return [*getattr(value, "__dict__", {}).values(), *slots, kind]
 
 
 def _is_of_a_library(definition: Any) -> bool:
