@@ -5,8 +5,6 @@ import math
 
 import numpy as np
 import pytest
-import scipy.interpolate
-import scipy.special
 import torch
 
 import torchrl_fe as fe
@@ -31,6 +29,8 @@ def cost_of_halving(starts, steps):
 
 
 def expit(x):
+    import scipy.special
+
     return torch.from_numpy(scipy.special.expit(x.cpu().numpy())).to(x)
 
 
@@ -357,6 +357,8 @@ def test_a_network_that_calls_its_activation_act_is_still_a_function():
 
 
 def test_a_table_of_scipys_is_called():
+    import scipy.interpolate
+
     table = scipy.interpolate.RegularGridInterpolator([[-9, 9]], np.array([9.0, -9.0]))
     run = fe.rollout(lambda x: table(x.numpy()), integrator().simulator(0.5), STARTS, 6)
     torch.testing.assert_close(run.returns, cost_of_halving(STARTS, 6))

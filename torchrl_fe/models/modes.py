@@ -51,12 +51,8 @@ class Jumping(EquationModel):
         rates_later, later = (each.unflatten(0, (-1, count)) for each in problem.jumps_from(after_the_flow))
         branches = [(1 - 2 * halves.sum(1), calm)]
         for kind in range(self.kinds):
-            branches.append(
-                (
-                    halves[:, kind],
-                    self.model.of_each(at._replace(x=problem.domain.held(landings[:, kind])), barrier),
-                )
-            )
+            landed = at._replace(x=problem.domain.held(landings[:, kind]))
+            branches.append((halves[:, kind], self.model.of_each(landed, barrier)))
             notes = dict(calm.notes)
             if self.limits is not None:
                 rooms = self.limits.at(later[:, :, kind].flatten(0, 1), at.t + dt).view(-1, count)

@@ -166,7 +166,6 @@ class Policy(TensorsAndSettings):
 
     def _new_trace(self, *starts: Tensor) -> RowFunction:
         twin = self._on_the_reference()
-        twin._derived()
 
         @ignoring_the_default_device
         def examples() -> list[Tensor]:
