@@ -13,7 +13,7 @@ INTERNAL = {
     *("decide", "expired", "law", "free_law", "predictor", "from_law", "extra_repr"),
     *("archive", "controller", "filter_for", "as_proposed", "as_problem", "is_traceable", "traced_law"),
     *("confined", "held", "reflected", "passes", "has_left", "pushes_on", "holds", "displacement"),
-    *("drawn", "rounded"),
+    *("drawn", "some_states", "rounded", "corners_in_a_row", "over", "ends_at", "stored_bounds", "scanned"),
     *("locate", "read", "exact", "nearest_vertex", "anchor", "credit", "simplex_along", "crossing_time"),
     "greatest_nearby",
 }

@@ -89,7 +89,7 @@ JOBS = {
     "solve among obstacles: ferry": (solves, own.ferry, 40),
     "solve with an Interval: crane": (solves, steered_crane, 24),
     "solve with an Interval: reservoir": (solves, partial(own.reservoir, fe.Interval(0, 2)), 64),
-    "solve with an Interval: savings": (solves, systems.savings, [400, 6]),
+    "solve with an Interval: savings": (solves, partial(systems.savings, 15), 399),
     "solve with an Interval: battery": (solves, systems.battery, 200, 48),
     "solve with an Interval: crane, finer": (solves, steered_crane, 48),
     "solve: two pendulums": (solves, partial(systems.pendulum, 2), 24),

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import torchrl_fe as fe
-from torchrl_fe.bellman.fixed_point import solve_fixed_point
 from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.methods.hjb import refinement
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
-from torchrl_fe.methods.hjb.tables import Task, build_table
+from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.statement.user_functions import final_clearance_function
 
 
 @pytest.mark.parametrize("dimension", [1, 2, 3])
@@ -50,7 +50,10 @@ def test_the_line():
     assert policy.value([0.5]).item() == pytest.approx(0.948683, abs=1e-4)
 
 
-@pytest.mark.parametrize("options", [{"max_vertices": 20}, {"method": "paper"}, {"horizon": 1}])
+@pytest.mark.parametrize(
+    "options",
+    [{"max_vertices": 20}, {"method": "paper"}, {"horizon": 1, "final_clearance": lambda x: x[:, 0]}],
+)
 def test_what_it_cannot_do_is_refused(options):
     with pytest.raises(ValueError, match="max_vertices"):
         fe.solve_hjb(fe.systems.pendulum(), 8, **{"max_vertices": 200} | options)
@@ -85,11 +88,10 @@ def test_cells_go_where_the_starts_lead():
 
 def test_a_leaf_counts_double_where_its_corners_disagree(monkeypatch):
     problem = fe.systems.line(1, gamma=0.9)  # go left below 0.5, and right above
-    task = Task(problem.as_problem(), None, None, None, False, None)
+    task = Task(problem.as_problem(), None, final_clearance_function(None), None, False, None)
     mesh = TreeMesh(fe.KuhnMesh(problem.domain, 5))
-    scheme = semi_lagrangian(task, mesh)
-    table = build_table(task, scheme)
-    arguments = task, mesh, scheme, table.rows, solve_fixed_point(table.operator()).values[0]
+    scheme = semi_lagrangian(task, mesh).scheme
+    arguments = task, mesh, scheme, *refinement.rough_backups(task, scheme, torch.zeros(6).double())
     scores = refinement.leaf_scores(*arguments)
     monkeypatch.setattr(refinement, "disagreement", lambda mesh, actions: 0)
     assert (scores / refinement.leaf_scores(*arguments)).tolist() == [1, 1, 2, 1, 1]

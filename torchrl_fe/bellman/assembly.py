@@ -8,7 +8,7 @@ from torchrl_fe.bellman.rows import Axis, Rows
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.reading import Geometry, NodeNumbers
 from torchrl_fe.kernels.rows import FlatRows
-from torchrl_fe.models.base import Model, Outcomes, OwnActions
+from torchrl_fe.models.base import Actions, Model, Outcomes, OwnActions
 from torchrl_fe.support.pages import on_huge_pages
 from torchrl_fe.support.progress import chunks
 
@@ -48,24 +48,28 @@ def assemble(
     nodes: Nodes,
     shard: slice = slice(None),
     t: float = 0.0,
-    own_actions: Tensor | None = None,
+    actions: Actions | None = None,
 ) -> Rows:
     """The rows of the nodes in `shard`, at the time `t`. Each of `models` gives those of one time step.
 
-    `own_actions` `[node, time step, k, ...]` take the place of the models' action set.
+    `actions` take the place of the models' action set.
     """
     own = range(count_of(nodes))[shard]
     work = _WORK_PER_CHUNK.get(nodes.device.type, _WORK_PER_DEVICE_CHUNK)
+    actions = models[0].actions if actions is None else actions
+    size = work * len(models[0].actions) // (models[0].work_per_state * len(actions)) + 1
     rows = None
-    for part in chunks("Building the table", len(own), work // models[0].work_per_state + 1):
+    for part in chunks("Building the table", len(own), size):
         numbers = slice(own[part].start, own[part].stop)
         states = nodes.states(numbers) if isinstance(nodes, Mesh) else nodes[numbers]
+        tried = OwnActions(actions.each[part]) if isinstance(actions, OwnActions) else actions
         for time_step, model in enumerate(models):
-            actions = model.actions if own_actions is None else OwnActions(own_actions[part, time_step])
-            outcomes = model.outcomes(states, actions, t)
+            outcomes = model.outcomes(states, tried, t)
             piece = Rows(
                 *rows_of(outcomes, geometry), notes=outcomes.notes, disturbances=model.disturbance_count
             )  # still without a time step
+            if len(models) == 1 and size >= len(own):
+                return piece.map(lambda tensor: tensor.contiguous()[:, None])
             if rows is None:
                 rows = piece.map(
                     lambda tensor: on_huge_pages(tensor.new_empty(len(own), len(models), *tensor.shape[1:]))

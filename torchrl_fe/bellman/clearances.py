@@ -1,18 +1,15 @@
-"""Clearances on a mesh, in cells: those of rows, and what makes them fit to interpolate."""
+"""What makes clearances on a mesh, in cells, fit to interpolate."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.simulation.limits import FAR, LEAST_CLEARANCE, OVERSHOOT
+from torchrl_fe.simulation.limits import FAR
 
-RULED_OUT = -FAR - 1  # the clearance of an action whose reward is -inf
 _STEEPEST = 1.5  # for each cell
 
 
@@ -48,10 +45,15 @@ def flattened(mesh: KuhnMesh, clearance: Tensor) -> Tensor:
     return clearance / (Curved(mesh, clearance).steepness / _STEEPEST).clamp(min=1)
 
 
-def clearances_of(rows: Rows, following: Curved) -> Tensor:
-    """`[node, k]`: the least on the way, or after the worst outcome that goes on."""
-    assert rows.codes is not None
-    least = following.at(rows.nodes, rows.codes).masked_fill_(rows.weights == 0, FAR).amin(-1)
-    if LEAST_CLEARANCE in rows.notes:
-        least = least.add_(rows.notes[OVERSHOOT]).minimum(rows.notes[LEAST_CLEARANCE])
-    return rows.worst(least.clamp_(min=-FAR).masked_fill_(rows.rewards == -math.inf, RULED_OUT))[:, 0]
+def extended(mesh: KuhnMesh, values: Tensor, is_feasible: Tensor) -> Tensor:
+    """V, continued in a straight line to the first infeasible vertices, where that lowers it.
+
+    Their own values pay nothing for falling short, and would flatter the feasible states beside them.
+    """
+    known = values.where(is_feasible, torch.nan).view(mesh.shape)
+    guesses = known.new_full((2 * mesh.dimension, *mesh.shape), torch.nan)
+    for axis in mesh.domain.continuous:
+        line = known.movedim(axis, 0)
+        guesses[2 * axis].movedim(axis, 0)[2:] = 2 * line[1:-1] - line[:-2]
+        guesses[2 * axis + 1].movedim(axis, 0)[:-2] = 2 * line[1:-1] - line[2:]
+    return values.where(is_feasible, values.fmin(guesses.nanmean(0).flatten()))

@@ -29,17 +29,9 @@ class Operator:
 
     def sweep(self, values: Tensor, spare: Tensor, pairs: int) -> None:
         """Move `values` towards the fixed point by `2 * pairs` sweeps of whatever kind is fastest."""
-        cheaper = self.between_backups(values, spare)
-        if cheaper is not self:
-            cheaper.sweep(values, spare, pairs)
-            return
         for _ in range(pairs):
             self.apply(values, spare)
             self.apply(spare, values)
-
-    def between_backups(self, values: Tensor, spare: Tensor) -> "Operator":
-        """What `sweep` repeats. It may be any operator that does as well from about these values."""
-        return self
 
     def signature(self) -> Tensor:
         """`[nodes, columns]`: tells this operator from others, so that a checkpoint is tied to it."""
@@ -118,10 +110,6 @@ class Followed(Operator):
     def apply(self, values: Tensor, out: Tensor) -> None:
         self._first.apply(values, out)
         out.copy_(self._average(out))
-
-    def between_backups(self, values: Tensor, spare: Tensor) -> Operator:
-        cheaper = self._first.between_backups(values, spare)
-        return self if cheaper is self._first else Followed(cheaper, self._average)
 
     def contraction(self) -> float:
         return self._first.contraction()

@@ -1,7 +1,8 @@
 """The rows of a Bellman table, with a name for each axis."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import reduce
 
@@ -69,8 +70,52 @@ class Rows:
         return reduce(torch.minimum, field.unflatten(Axis.ACTION, (-1, self.disturbances)).unbind(-1))
 
     def for_each_row(self, field: Tensor) -> Tensor:
-        """`[node, 1, row]`, from `[node, action]`."""
-        return field.repeat_interleave(self.disturbances, 1)[:, None]
+        """From something found for each choice, `[node, time step, action]`."""
+        return field if self.disturbances == 1 else field.repeat_interleave(self.disturbances, Axis.ACTION)
+
+    def possible(self) -> Tensor:
+        """`[node, time step, action]`: the choices that no disturbance rules out."""
+        return self.worst(self.rewards) > -math.inf
+
+    def only(self, is_usable: Tensor) -> "Rows":
+        """With the choices outside a mask ruled out."""
+        return replace(self, rewards=self.rewards.where(self.for_each_row(is_usable), -math.inf))
+
+    def discounted(self, factor: float) -> "Rows":
+        """With what follows each step worth only that share."""
+        return replace(self, weights=factor * self.weights)
+
+    def counting_steps(self) -> "Rows":
+        """With a reward of -1 for each possible choice."""
+        return replace(self, rewards=torch.full_like(self.rewards, -1.0)).only(self.possible())
+
+    def ending_at(self, is_an_end: Tensor, reward: float) -> "Rows":
+        """With every choice at the nodes of a mask ending at once, for that reward."""
+        goes_on = ~is_an_end[:, None, None]
+        return replace(
+            self, rewards=self.rewards.where(goes_on, reward), weights=self.weights * goes_on[..., None]
+        )
+
+    def chosen(self, nodes: Tensor | None, choices: Tensor) -> "Rows":
+        """One choice for each of those nodes, or for all. Choices are numbered through the time steps and actions."""
+        nodes = torch.arange(len(self), device=choices.device) if nodes is None else nodes
+        first = nodes * self.rewards.shape[1:].numel() + choices * self.disturbances
+        places = (first[:, None] + torch.arange(self.disturbances, device=first.device)).flatten()
+
+        def picked(field: Tensor) -> Tensor:
+            found = field.flatten(0, Axis.ACTION).index_select(0, places)
+            return found.view(len(nodes), 1, self.disturbances, *field.shape[3:])
+
+        return self.without_notes().map(picked)
+
+    def without_notes(self) -> "Rows":
+        return replace(self, notes={})
+
+    def put(self, nodes: Tensor, others: "Rows") -> None:
+        """Overwrite the rows of those nodes, but not their notes."""
+        for name in ("rewards", "nodes", "weights", "codes"):
+            if (own := getattr(self, name)) is not None:
+                own.index_copy_(0, nodes, getattr(others, name))
 
     def part(self, nodes: slice | Tensor) -> "Rows":
         return self.map(lambda tensor: tensor[nodes])

@@ -1,250 +1,254 @@
-"""Continuous actions: beside its rows for a few levels, each node keeps one for the best action found so far.
+"""The one search of an interval: a scan for the highest peak, and then probes and parabolas that close in on it.
 
-That action is improved by a parabola through its neighbours, and every candidate is followed through the model
-itself. So each row is a real one, and the values can only be those of a real policy.
+Probes are not misled by kinks or by limits, and parabolas are quick where Q is smooth.
 """
 
-import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.assembly import assemble
-from torchrl_fe.bellman.best_rows import q_values_of
-from torchrl_fe.bellman.fixed_point import approach_fixed_point
-from torchrl_fe.bellman.rows import Axis, Rows
-from torchrl_fe.bellman.solution import Solution
-from torchrl_fe.bellman.table import Table
-from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.models.base import Model
+from torchrl_fe.bellman.judging import Following, Judge, Options
+from torchrl_fe.graph.control import highest, repeat
+from torchrl_fe.graph.functions import RowFunction
+from torchrl_fe.graph.kernel import Kernel, Whole
+from torchrl_fe.graph.nodes import Buffer, Node
+from torchrl_fe.graph.trees import Vector, graph_of, leaves, vector, where
 from torchrl_fe.statement.interval import Interval
 
-# Notes [node, time step, c].
-_OWN = "own action"
-_STRIDE = "stride of the search"
-_SHRINKING = 3.0  # of the stride in one pass, at most
-_LEAST_STRIDE = 1e-4  # of the spacing of the levels
-_LEAST_STRIDE_IN_TIME = 0.02  # with a horizon the best action keeps moving
-_FIRST_PASSES = 3  # of the last step before a horizon, which has no earlier search to go on from
-_SMOOTHING = 0.5  # of the interval, over sqrt(cells): a change that moves the arrival by about 1.5 cells
-_HARMLESS = 0.4  # of what that change loses
-_COUPLED_PASSES = 3
-_MOST_ROUNDS = 12
-_MOST_ATTEMPTS = 3
-_SETTLED = 3e-4  # the mean change of the values in a round, as a share of their spread
-_NEAR_ENOUGH = 3e-3  # likewise, from the values that the actions were chosen by to the exact ones
+# Strides and precisions are shares of the interval.
+SCANNED_POINTS = 51  # of each number, so that no peak wider than 2% is missed
+LONGEST_STRIDE = 1 / 8
+_FINEST_STRIDE = 3e-4  # where Q is smooth, a parabola is far nearer than that
+_FINEST_AT_AN_EDGE = 1e-5
+_NEAR_AN_END = 0.01  # within which the precision is a share of the distance to it, as for a small stock
+_HALVINGS = range(6, 40)  # towards each end, where a narrow range of possible actions is looked for
+_SHRINKING = 4.0  # of a stride that has found nothing better
+_FURTHEST_PEAK = 16.0  # strides
+_ALL_ROUNDS = 60
+_GUESSES = 3
+_SHORT = (
+    -1e200
+)  # times one more than the shortfall of its clearance, the score of an action that is not clear
 
 
-@dataclass(frozen=True)
-class ActionSearch:
-    """Improves the last action of a table that `widened` gave, in place."""
+class Effort(NamedTuple):
+    """How far a search goes."""
 
-    models: Sequence[Model]
-    mesh: Mesh
-    interval: Interval
+    scans: bool = True
+    precision: float = 0.0  # or the finest that is of use
+    rounds: int = _ALL_ROUNDS
 
-    @cached_property
-    def _states(self) -> Tensor:
-        return self.mesh.states()
 
-    def widened(self, table: Table) -> Table:
-        """With one more action, which is ruled out until the first search."""
+class Found(NamedTuple):
+    """For each state, or for one as nodes."""
 
-        def widen(rows: Rows, nodes: slice) -> Rows:
-            wider = dataclasses.replace(rows, notes={}).map(
-                lambda field: torch.cat([field, field[:, :, :1]], Axis.ACTION)
-            )
-            wider.rewards[:, :, -1] = -math.inf
-            own = rows.rewards.new_zeros(*rows.rewards.shape[:2], len(self.interval.spacing))
-            return dataclasses.replace(wider, notes={**rows.notes, _OWN: own, _STRIDE: own.clone()})
+    commands: Any  # [B, c]
+    q: Any
+    clearance: Any  # None without constraints
+    strides: Any  # with which another search should go on
 
-        return table.changed(widen)
 
-    def solve(
+class _Candidate(NamedTuple):
+    u: Vector
+    score: Any
+
+
+class _Probing(NamedTuple):
+    """Along one direction."""
+
+    best: _Candidate
+    centre: _Candidate
+    behind: Any = 0.0  # the scores a stride to either side
+    ahead: Any = 0.0
+
+
+class _Closing(NamedTuple):
+    best: _Candidate
+    stride: Any
+    goes_on: Any = True
+
+
+class IntervalSearch:
+    """For one model.
+
+    Args:
+        has_edges: whether the best action may lie on a limit. That needs more digits, and probes along diagonals.
+        bounds: its ends at a state and a time, if they are functions.
+    """
+
+    def __init__(self, judge: Judge, interval: Interval, has_edges: bool, bounds: RowFunction | None) -> None:
+        self.judge = judge
+        self._interval = interval
+        self._bounds = bounds
+        self._finest = _FINEST_AT_AN_EDGE if has_edges else _FINEST_STRIDE
+        self._count = count = interval.low.numel()
+        axes = torch.eye(count, dtype=torch.float64, device="cpu")
+        pairs = itertools.combinations(axes, 2) if has_edges else ()
+        self._directions = torch.stack(
+            [*axes, *(one + sign * other for one, other in pairs for sign in (1, -1))]
+        )
+        # Candidates, as shares of the interval. NaN keeps a number of the first guess.
+        evenly = torch.linspace(0, 1, SCANNED_POINTS, dtype=torch.float64, device="cpu")
+        self._scan = (evenly[:, None, None] * axes.where(axes > 0, math.nan)).flatten(0, 1)
+        halved = 0.5 ** evenly.new_tensor(_HALVINGS)
+        self._beside_the_ends = torch.cat([evenly, halved, 1 - halved])[:, None].repeat(1, count)
+        self._kernel = Kernel(self._search_row, judge.backend)
+        self._on_device: dict[int, Whole] = {}
+
+    def best(
         self,
-        table: Table,
-        start: Tensor | None,
-        exactly: Callable[[Tensor], Solution],
-        floor: float = -math.inf,
-    ) -> Solution:
-        """Search and sweep in turn until the values settle, and then solve `exactly` from that guess."""
-        operator = table.operator()
-        values = (
-            torch.zeros(operator.size, dtype=torch.float64, device=operator.device)
-            if start is None
-            else start
-        )
-        values, sweeps = approach_fixed_point(operator, values, floor)
-        for _ in range(_MOST_ATTEMPTS):
-            for number in range(_MOST_ROUNDS):
-                before = values
-                self.improve(table, before)
-                if number:
-                    self._borrow(table, before)
-                values, more = approach_fixed_point(operator, before, floor)
-                sweeps += more
-                if _are_alike(values, before, _SETTLED):
-                    break
-            solution = exactly(values)
-            sweeps += solution.sweeps
-            if _are_alike(solution.values[0], values, _NEAR_ENOUGH):
-                break
-            values = solution.values[0]
-        return solution._replace(sweeps=sweeps)
+        states: Tensor,
+        guesses: list[Tensor],
+        following: Following,
+        effort: Effort,
+        needed: Tensor | None = None,
+        strides: Tensor | float = LONGEST_STRIDE,
+    ) -> Found:
+        """The action with the highest Q of those that keep the `needed` clearance, or else the one that keeps most.
 
-    def improve_in_time(self, table: Table, values: Tensor, is_first: bool, t: float = 0.0) -> None:
-        """For one step of a backward induction."""
-        for _ in range(_FIRST_PASSES if is_first else 1):
-            self.improve(table, values, t, _LEAST_STRIDE_IN_TIME)
-
-    def improve(self, table: Table, values: Tensor, t: float = 0.0, least: float = _LEAST_STRIDE) -> None:
-        """One pass over the numbers of each node's action, for each time step."""
-        rows = table.rows
-        own = rows.notes[_OWN]
-        strides = rows.notes[_STRIDE]
-        low, high = self.interval.limits.to(own.device)
-        spacing = self.interval.spacing.to(own.device)
-        q = self._q_values(rows, values)
-        at_level, level = q[..., :-1].max(Axis.ACTION)
-        restarts = at_level > q[..., -1]
-        best = at_level.where(restarts, q[..., -1])
-        levels = self.interval.levels.to(own.device).view(-1, len(low))
-        own.copy_(levels[level].where(restarts[..., None], own))
-        strides.copy_(torch.where(restarts[..., None], spacing / 2, strides))
-        _adopt(rows, rows, level, restarts)
-
-        def attempt(number: int, tried: Tensor) -> Tensor:
-            """The Q of these candidates, the best of which may be adopted."""
-            found, scores = self._tried(table, values, t, own, number, tried)
-            score, column = scores.max(Axis.ACTION)
-            wins = score > best
-            best.copy_(score.where(wins, best))
-            own[..., number] = tried.gather(2, column[..., None])[..., 0].where(wins, own[..., number])
-            _adopt(rows, found, column, wins)
-            return scores
-
-        for number in range(len(low)):
-            centre = own[..., number].clone()
-            at_centre = best.clone()
-            stride = strides[..., number]
-            offsets = _either_side(centre, stride, low[number], high[number])
-            rises = attempt(number, centre[..., None] + offsets) - at_centre[..., None]
-            peak = centre + _peak(offsets, rises).clamp(-2 * stride, 2 * stride)
-            peak = peak.clamp(low[number], high[number])
-            # From an end, it looks just inside the other one, which for an angle is next door.
-            across = torch.where(centre == low[number], high[number] - stride, low[number] + stride)
-            is_at_an_end = (peak == centre) & ((centre == low[number]) | (centre == high[number]))
-            attempt(number, across.where(is_at_an_end, peak)[..., None])
-            moved = (own[..., number] - centre).abs().maximum(stride / _SHRINKING)
-            stride.copy_(moved.clamp(least * spacing[number], spacing[number] / 2))
-
-    def _borrow(self, table: Table, values: Tensor) -> None:
-        """Try the actions of two neighbours. A lone vertex can be caught on a bump that it has itself made in V."""
-        rows = table.rows
-        own = rows.notes[_OWN]
-        everyones = table.gathered(own)
-        diagonal = sum(self.mesh.strides) if isinstance(self.mesh, KuhnMesh) else 1
-        tried = torch.stack([everyones.roll(way * diagonal, 0)[table.shard] for way in (1, -1)], Axis.ACTION)
-        found, scores = self._followed(table, values, 0.0, tried)
-        score, column = scores.max(Axis.ACTION)
-        wins = score > self._q_values(rows, values)[..., -1]
-        chosen = tried.take_along_dim(column[..., None, None], Axis.ACTION)[:, :, 0].where(
-            wins[..., None], own
-        )
-        strides = rows.notes[_STRIDE]
-        strides.copy_(strides.maximum((chosen - own).abs() / _SHRINKING))
-        own.copy_(chosen)
-        _adopt(rows, found, column, wins)
-
-    def smooth(self, table: Table, values: Tensor, widths: Tensor | None = None) -> None:
-        """Move the actions, but not their rows, to the peaks of parabolas that span more than a cell.
-
-        The very best action lands on a vertex, where interpolation loses least. Such actions jump from one node to
-        the next, and between them a state can come to rest. `widths` `[c]` are those of the actions in use.
+        Args:
+            guesses: up to three, each `[B, c]`. Ties go to the first.
         """
-        own = table.rows.notes[_OWN]
-        low, high = self.interval.limits.to(own.device)
-        widths = high - low if widths is None else widths.to(own.device)
-        strides = _SMOOTHING * widths / math.sqrt(max(self.mesh.resolution))
-        best = self._q_values(table.rows, values)[..., -1]
-        at_centre = best
-        for number in list(range(len(low))) * (1 if len(low) == 1 else _COUPLED_PASSES):
-            centre = own[..., number]
-            offsets = _either_side(centre, strides[number], low[number], high[number])
-            rises = (
-                self._tried(table, values, 0.0, own, number, centre[..., None] + offsets)[1]
-                - at_centre[..., None]
+        arguments = self.judge.arguments(following)
+
+        def searched(rows: Any, first: Tensor, candidates: Tensor, count: int) -> Found:
+            own = [each[rows] if isinstance(each, Tensor) else each for each in (states, needed, strides)]
+            others = [guess[rows] for guess in guesses[1:]] + [None] * (_GUESSES - len(guesses))
+            table = self._on_device.setdefault(id(candidates), Whole(candidates.to(states.device)))
+            numbers = count, max(effort.precision, self._finest), effort.rounds
+            return self._kernel(*own, table, *numbers, first, *others, *arguments)
+
+        found = searched(slice(None), guesses[0], self._scan, len(self._scan) * effort.scans)
+        is_stuck = found.q == -math.inf
+        if is_stuck.any():
+            rows = is_stuck.nonzero()[:, 0]
+            again = searched(rows, found.commands[rows], self._beside_the_ends, len(self._beside_the_ends))
+            for whole, part in zip(found, again, strict=True):
+                if whole is not None:
+                    whole[rows] = part
+        return found
+
+    def thoroughly(self, x: Vector, guesses: list[Any], needed: Node | None, *after: Any) -> Found:
+        """`best` for one row, but with no search beside the ends. `after` are the last arguments of `Judge.on_nodes`."""
+        graph = graph_of(x)
+        effort = graph.setting(len(self._scan)), graph.constant(self._finest), graph.setting(_ALL_ROUNDS)
+        return self._search_row(
+            x, needed, graph.constant(LONGEST_STRIDE), graph.table(self._scan), *effort, *guesses, *after
+        )
+
+    def _ends(self, x: Vector, t: Node) -> tuple[Vector, Vector]:
+        if self._bounds is None:
+            low, high = self._interval.limits.tolist()
+        else:
+            low, high = map(leaves, self._bounds(x, t))
+        return vector(map(t.graph.operand, low)), vector(map(t.graph.operand, high))
+
+    def _search_row(
+        self,
+        x: Vector,
+        needed: Node | None,
+        stride: Node,
+        shares: Buffer,
+        scanned: Node,
+        precision: Node,
+        rounds: Node,
+        *others: Any,
+    ) -> Found:
+        guesses = [guess for guess in others[:_GUESSES] if guess is not None]
+        graph = scanned.graph
+        low, high = self._ends(x, others[_GUESSES])
+        widths = vector(width.maximum(1e-300) for width in high - low)
+
+        def clamped(u: Vector) -> Vector:
+            return vector(map(Node.clamp, u, low, high))
+
+        def judged(u: Vector) -> Options:
+            return self.judge.on_nodes(x, vector(u, tuple(self._interval.low.shape)), *others[_GUESSES:])
+
+        def score(u: Vector) -> Node:
+            return score_of(judged(u), needed)
+
+        def candidate(number: Node) -> Vector:
+            first = (number - len(guesses)).maximum(0.0).long() * self._count
+            entries = [shares[first + place] for place in range(self._count)]
+            u = vector(
+                where(share.isnan(), own, where(share == 1, high[place], low[place] + share * widths[place]))
+                for place, (share, own) in enumerate(zip(entries, guesses[0], strict=True))
             )
-            move = _peak(offsets, rises).clamp(-strides[number], strides[number])
-            peak = (centre + move).clamp(low[number], high[number])
-            at_peak = self._tried(table, values, 0.0, own, number, peak[..., None])[1][..., 0]
-            # At a real kink, such as the edge of a target, the parabola is wrong, and its peak loses much.
-            is_harmless = best - at_peak <= -_HARMLESS * rises.mean(2).nan_to_num(neginf=0)
-            is_harmless &= (low[number] < centre) & (centre < high[number])
-            centre.copy_(peak.where(is_harmless, centre))
-            at_centre = at_peak.where(is_harmless, at_centre)
+            for place, guess in enumerate(guesses):
+                u = where(number == place, guess, u)
+            return clamped(u)
 
-    def _tried(
-        self, table: Table, values: Tensor, t: float, own: Tensor, number: int, tried: Tensor
-    ) -> tuple[Rows, Tensor]:
-        """The rows and the Q of `tried` `[node, time step, k]`, in place of one number of each action."""
-        actions = own[:, :, None].repeat(1, 1, tried.shape[2], 1)
-        actions[..., number] = tried
-        return self._followed(table, values, t, actions)
+        def distance(one: Vector, other: Vector) -> Node:
+            return _largest(move.abs() for move in (one - other) / widths)
 
-    def _followed(self, table: Table, values: Tensor, t: float, actions: Tensor) -> tuple[Rows, Tensor]:
-        shaped = actions.view(*actions.shape[:3], *self.interval.low.shape)
-        found = assemble(self.models, self.mesh, self._states, table.shard, t, shaped)
-        return found, self._q_values(found, values)
+        def from_the_ends(u: Vector) -> Node:
+            """The least distance to an end that a number is not on."""
+            gaps = [*(u - low) / widths, *(high - u) / widths]
+            return -_largest(-gap.where(gap > 0, 1.0) for gap in gaps)
 
-    def commands(self, table: Table, values: Tensor) -> Tensor:
-        """`[node, c]`: the action found for each node's best time step."""
+        def closed_in(_: Node, state: _Closing) -> _Closing:
+            best = self._probed(lambda u: _Candidate(clamped(u), score(clamped(u))), state, widths)
+            moved = distance(best.u, state.best.u)
+            following = moved.minimum(LONGEST_STRIDE).where(
+                moved > 0.99 * state.stride, state.stride / _SHRINKING
+            )
+            finest = precision * (from_the_ends(best.u) / _NEAR_AN_END).minimum(1.0)
+            return _Closing(best, following.maximum(finest), (following > finest) & (best.score > -math.inf))
 
-        def read(rows: Rows) -> Tensor:
-            time_steps = self._q_values(rows, values)[..., -1].argmax(Axis.TIME_STEP)
-            return rows.notes[_OWN].take_along_dim(time_steps[:, None, None], 1)[:, 0]
+        best_score, winner = highest(graph, scanned + len(guesses), lambda number: score(candidate(number)))
+        start = candidate(winner)
+        stride = stride.maximum(distance(start, guesses[0]) / _SHRINKING).minimum(LONGEST_STRIDE)
+        stride = stride.minimum(from_the_ends(start).where(winner >= len(guesses), 1.0))
+        stride = stride.minimum(1 / (SCANNED_POINTS - 1)).where(scanned > 0, stride)
+        last = repeat(
+            rounds, closed_in, _Closing(_Candidate(start, best_score), stride), lambda state: state.goes_on
+        )
+        options = Options(last.best.score, None) if needed is None else judged(last.best.u)
+        return Found(last.best.u, *options, last.stride)
 
-        return table.per_node(read)
+    def _probed(self, tried: Any, state: _Closing, widths: Vector) -> _Candidate:
+        """After three probes along each direction in turn."""
+        directions = state.stride.graph.table(self._directions)
 
-    def _q_values(self, rows: Rows, values: Tensor) -> Tensor:
-        return q_values_of(rows, values, self.mesh.backend)
+        def probed(number: Node, probing: _Probing) -> _Probing:
+            direction = number.quotient(3)
+            phase = number - 3 * direction
+            centre = where(phase == 0, probing.best, probing.centre)
+            strides = where(phase == 0, -1.0, where(phase == 1, 1.0, _third_probe(probing)))
+            way = vector(directions[direction * self._count + place] for place in range(self._count))
+            found = tried(centre.u + way * widths * (strides * state.stride))
+            best = where(found.score > probing.best.score, found, probing.best)
+            return _Probing(best, centre, where(phase == 0, found.score, probing.behind), found.score)
 
-
-def _are_alike(values: Tensor, others: Tensor, share: float) -> bool:
-    """But for a constant, which changes no choice."""
-    differences = values - others
-    spread = (values - values.median()).abs().median()
-    return bool(
-        (differences - differences.median()).abs().mean() <= share * spread + 1e-9 * values.abs().max()
-    )
-
-
-def _adopt(rows: Rows, source: Rows, columns: Tensor, where: Tensor) -> None:
-    """Copy those columns of `source` into the last of `rows`."""
-    for name in ("rewards", "nodes", "weights", "codes"):
-        target = getattr(rows, name)
-        if target is not None:
-            shape = (*where.shape, *[1] * (target.ndim - 2))
-            index = columns.view(shape).expand(*where.shape, 1, *target.shape[3:])
-            chosen = getattr(source, name).gather(Axis.ACTION, index)
-            target[:, :, -1:] = chosen.where(where.view(shape), target[:, :, -1:])
+        return repeat(3 * len(self._directions), probed, _Probing(state.best, state.best)).best
 
 
-def _either_side(centre: Tensor, stride: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """`[..., 2]` offsets. At an end of the interval, both lie on the inner side."""
-    below = (low - centre).maximum(-stride)
-    above = (high - centre).minimum(stride)
-    return torch.stack([below.where(below < 0, above / 2), above.where(above > 0, below / 2)], -1)
+def score_of(options: Options, needed: Node | None) -> Node:
+    """Q, or far less where the clearance falls short, and the less the further it does."""
+    q, clearance = options
+    if needed is None:
+        return q
+    return q.where((clearance >= needed) | (q == -math.inf), _SHORT * (1 + needed - clearance))
 
 
-def _peak(offsets: Tensor, rises: Tensor) -> Tensor:
-    """Of the parabola through these two points and the origin. If it has none, far in the direction that rises."""
-    slopes = rises / offsets
-    bend = (slopes[..., 1] - slopes[..., 0]) / (offsets[..., 1] - offsets[..., 0])
-    slope = slopes[..., 0] - bend * offsets[..., 0]
-    return torch.where(bend < 0, -slope / (2 * bend), slope * math.inf).nan_to_num(nan=0.0)
+def _third_probe(probing: _Probing) -> Node:
+    """In strides: the peak of the parabola; else halfway to an edge, or further along a slope."""
+    behind = probing.behind - probing.centre.score
+    ahead = probing.ahead - probing.centre.score
+    bend = behind + ahead
+    uphill = where(ahead > behind, 1.0, -1.0)
+    peak = ((behind - ahead) / (2 * bend)).clamp(-_FURTHEST_PEAK, _FURTHEST_PEAK)
+    is_beside_an_edge = (bend < _SHORT / 2) & (behind.maximum(ahead) <= 0)
+    strides = peak.where((bend < 0) & (bend > _SHORT / 2), _SHRINKING * uphill)
+    return (-0.5 * uphill).where(is_beside_an_edge, strides)
+
+
+def _largest(nodes: Any) -> Node:
+    first, *others = nodes
+    for other in others:
+        first = first.maximum(other)
+    return first

@@ -26,10 +26,6 @@ class Sharded(Operator):
         self._local.apply(values, own)
         out[: self._node_count] = self._ranks.gather(own, self._node_count)
 
-    def between_backups(self, values: Tensor, spare: Tensor) -> Operator:
-        cheaper = self._local.between_backups(values, spare)
-        return self if cheaper is self._local else Sharded(cheaper, self._ranks, self._node_count)
-
     def contraction(self) -> float:
         return float(self._ranks.reduce(torch.tensor(self._local.contraction(), dtype=torch.float64), "MAX"))
 

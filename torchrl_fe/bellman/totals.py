@@ -1,225 +1,206 @@
 """No discount and no horizon: the best total, for problems that end, or that come to rest at no cost.
 
-Such a backup is no contraction. Rows that cost nothing give it many fixed points, and the right one is the limit of
-plain sweeps from zero, so nothing is extrapolated. Where no end can be reached the values would fall for ever, so
-every node may give up, at a price that is raised until it deters no node that can arrive.
+Such a backup is no contraction, and rows that cost nothing give it many fixed points. The right one is the value of a
+policy that surely ends, and that no choice improves. So this is policy iteration from a policy that does end.
 """
 
-import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.best_rows import one_row_each
-from torchrl_fe.bellman.fixed_point import RELATIVE_TOLERANCE, solve_fixed_point
-from torchrl_fe.bellman.operators import Operator
+from torchrl_fe.bellman.ending import (
+    NO_TOTAL,
+    Ending,
+    choices_that_end,
+    keeping_within,
+    most_steps,
+    surely_reaching,
+)
+from torchrl_fe.bellman.fixed_point import FixedPoint, reward_size
+from torchrl_fe.bellman.policy_iteration import Decisions, PolicyIteration, Stopping
 from torchrl_fe.bellman.rows import Rows
-from torchrl_fe.bellman.solution import Solution
 from torchrl_fe.bellman.table import Table
-from torchrl_fe.support.archives import Archive
-from torchrl_fe.support.errors import NotConverged
-from torchrl_fe.support.monitoring import monitored
+from torchrl_fe.bellman.tolerance import Tolerance
 
-_CROSSINGS = 4  # of the box, at the usual cost, as a first guess at what arriving costs
-_PAIRS = 4  # of sweeps in a round
-_FIRST_SUSPICION = 16  # rounds, after which values that still rise are examined
-_MOST_SWEEPS = 200_000
-_WHOLE = 1 - 1e-9  # weights that add up to this much lose nothing to an end
-_MOST_DOUBLINGS = 12
-_STALLED = 4  # a last backup that changes this many times more than its whole round
-_TIE = 2e-6  # of the largest value
-_PATIENCE = 0.999  # a discount that keeps the count of steps finite
-_ROUNDING = 1e-13
-_STILL_GROWING = 1.005  # of the nodes that arrive, from one price to the next
-NO_TOTAL = "the total reward has no finite value, because {}; use a gamma below 1, or give a horizon"
+_FIRST_ROUNDS = 40  # of sweeps from zero, to choose a first policy by
+_FIRST_PAIRS = 4
+_NEARLY_STILL = 0.01  # of the largest mean change in one of those rounds
+_ERROR_OF_THE_STEPS = (
+    0.1  # the residual to which the mean number of steps is found, and so its relative error
+)
+_USEFUL_BOUND = 1000  # times the policy's own steps; a looser bound on any policy's is not worth the sweeps
+_REPELLING = 1000  # times the spread of the values, by which a search is kept from nodes that never arrive
+_PATIENCE = 1 - 1e-4  # a discount under which a count of steps, or a reward for ever, stays finite
 
 
-class Totals(NamedTuple):
-    """The solution, with what was paid for giving up, and each node's chance of that if any does."""
+class TotalIteration(PolicyIteration):
+    """Nodes that never arrive end at once for nothing, and no choice that is taken can lead to them."""
 
-    solution: Solution
-    price: float
-    giving_up: Tensor | None
+    description = "Solving for the totals"
+
+    def __init__(self, table: Table, ending: Ending, stopping: Stopping, **options: Any) -> None:
+        can_end = ending.can_end
+        if not can_end.any():
+            raise ValueError(
+                NO_TOTAL.format("no trajectory can surely end, and there is no place to rest at no cost")
+            )
+        if not can_end.all():
+            _require_no_gain_for_ever(table, can_end)
+            table = table.changed(lambda rows, _: keeping_within(rows, can_end, table.backend))
+            table = table.ending_at(~can_end, 0.0)
+        super().__init__(table, stopping, **options)
+        self._ending = ending
+        self._is_proven = False
+        self._steps = 1.0
+
+    @property
+    def error_bound(self) -> float | None:
+        """None unless every step costs something. The error is then still within `tol` of what the policy earns."""
+        return self.error.bound if self._is_proven else None
+
+    def _next_evaluation(self) -> FixedPoint | None:
+        if self.decisions is None:
+            self.decisions = self._first_decisions()
+            self._count_the_steps()
+            return self._evaluation_of(self._followed(), self._error_of(self._followed()))
+        evaluation = super()._next_evaluation()
+        return self._again_if_the_steps_have_grown() if evaluation is None else evaluation
+
+    def _adopt(self, evaluation: FixedPoint) -> None:
+        super()._adopt(evaluation)
+        if self.is_done:
+            self._evaluation = self._again_if_the_steps_have_grown()
+            self.is_done = self._evaluation is None
+
+    def _again_if_the_steps_have_grown(self) -> FixedPoint | None:
+        assumed = self._steps
+        self._count_the_steps()
+        return None if self._steps <= assumed else self._evaluation_of(self._followed(), None)
+
+    def _sweeps_the_whole_table(self) -> bool:
+        return False
+
+    def _first_decisions(self) -> Decisions:
+        table = self.table
+        levels = table.ending_at(table.dead_ends(), 0.0).operator()
+        largest = 0.0
+        for _ in range(_FIRST_ROUNDS if table.is_stored else 1):
+            before = self.values
+            self.values = before.clone()
+            levels.sweep(self.values, torch.empty_like(before), _FIRST_PAIRS)
+            self.sweeps += 2 * _FIRST_PAIRS
+            change = float((self.values - before).abs().mean())
+            largest = max(largest, change)
+            if change <= _NEARLY_STILL * largest:
+                break
+        choices = choices_that_end(table, self._ending, table.scores(self.values).flatten(1).argmax(1))
+        rests = choices < 0
+        choices = self._ending.resting_choices.where(rests, choices)
+        decisions = self._no_decisions()
+        for nodes, rows in table.parts():
+            places = torch.arange(table.own(nodes).start, table.own(nodes).stop, device=choices.device)
+            decisions.rows.put(places, rows.chosen(None, choices[nodes]).ending_at(rests[nodes], 0.0))
+        decisions.choices = choices[table.shard].int()
+        if self._commands is not None:
+            decisions.commands = self._commands.levels[decisions.choices % len(self._commands.levels)]
+        return decisions
+
+    def _improve(self) -> tuple[bool, float]:
+        assert self.decisions is not None
+        before = self.decisions.copy()
+        has_changed, passed_over = super()._improve()
+        has_rested = self._rest_where_that_is_better(self.decisions)
+        circles = ~surely_reaching(self._followed(), ~self._ending.can_end) if has_changed else None
+        if circles is None or not circles.any():
+            return has_changed or has_rested, passed_over
+        # With true values, only a circle that earns can be a gain.
+        if self._is_thorough and _earns_for_ever(self._followed(), circles):
+            raise ValueError(NO_TOTAL.format("a trajectory can go on earning for ever"))
+        nodes = circles[self.table.shard].nonzero()[:, 0]
+        self.decisions.rows.put(nodes, before.rows.part(nodes))
+        self.decisions.choices[nodes] = before.choices[nodes]
+        if self.decisions.commands is not None and before.commands is not None:
+            self.decisions.commands[nodes] = before.commands[nodes]
+        differs = self.decisions.choices != before.choices
+        differs |= (self.decisions.rows.rewards != before.rows.rewards).flatten(1).any(1)
+        return bool(self.table.gathered(differs).any()), passed_over
+
+    def _rest_where_that_is_better(self, decisions: Decisions) -> bool:
+        table = self.table
+        rests = self._ending.can_rest & (table.gathered(self._q_values(decisions.rows)) < -self.ties())
+        own = rests[table.shard]
+        decisions.rows = decisions.rows.ending_at(own, 0.0)
+        decisions.choices[own] = self._ending.resting_choices[table.shard][own].int()
+        if decisions.commands is not None and self._commands is not None:
+            levels = self._commands.levels
+            decisions.commands[own] = levels[decisions.choices[own] % len(levels)]
+        return bool(rests.any())
+
+    def _count_the_steps(self) -> None:
+        """Over which residuals add up: any good policy's, if that is proven and not too loose, or else this one's."""
+        counting = self._followed().changed(lambda rows, _: rows.counting_steps())
+        count = self._fixed_point(
+            counting, torch.zeros_like(self.values), Tolerance(_ERROR_OF_THE_STEPS, 1.0)
+        )
+        count.run()
+        self.sweeps = count.sweeps
+        own = -float(count.values.min()) / (1 - _ERROR_OF_THE_STEPS)
+        proven = most_steps(self.table, self.values) if self.passes else math.inf
+        self._is_proven = proven <= _USEFUL_BOUND * own
+        steps = max(proven, own) if self._is_proven else own
+        # With room to spare, so that a slightly longer path does not call for another evaluation.
+        self._steps = self._steps if steps <= self._steps and self.passes else 2 * steps
+        self._tolerance = Tolerance(self._stopping.tol, self._steps, reward_size(self._followed().operator()))
+
+    def _values_for_a_search(self) -> Tensor:
+        can_end = self._ending.can_end
+        low, high = self.values.aminmax()
+        return self.values.where(can_end, low - _REPELLING * (high - low))
+
+    def _usable(self, rows: Rows) -> Rows:
+        can_end = self._ending.can_end
+        return rows if can_end.all() else keeping_within(rows, can_end, self.table.backend)
 
 
-def solve_totals(
-    table: Table, price: float, tol: float | None = None, max_sweeps: int | None = None
-) -> Totals:
-    """`price` is a first guess at the largest cost of arriving."""
-    _require_a_way_out(table)
-    solution = _solve_at_price(table, price, tol, max_sweeps)
-    sweeps = solution.sweeps
-    arriving = 0
-    for _ in range(_MOST_DOUBLINGS):
-        values = solution.values[0]
-        if values.min() > -price:
-            return Totals(solution._replace(sweeps=sweeps), price, None)
-        dearer = _solve_at_price(table, 2 * price, tol, max_sweeps, values)
-        sweeps += dearer.sweeps
-        # A value falls with the price by just the chance of paying it.
-        giving_up = ((values - dearer.values[0]) / price).clamp(0, 1)
-        count = int((giving_up < 0.5).sum())
-        if count <= _STILL_GROWING * arriving and dearer.values.min() <= -2 * price:
-            if not count:
-                raise ValueError(NO_TOTAL.format("no trajectory can end, or come to rest at no cost"))
-            return Totals(solution._replace(sweeps=sweeps), price, giving_up)
-        arriving = count
-        solution = dearer
-        price *= 2
-    raise ValueError(NO_TOTAL.format("more and more states arrive only at an ever greater cost"))
+def _require_no_gain_for_ever(table: Table, can_end: Tensor) -> None:
+    """What never ends is worth minus infinity only if it loses on the way."""
+    earns = table.per_node(lambda rows: (rows.rewards > 0).flatten(1).any(1))
+    if (earns & ~can_end).any() and _earns_for_ever(table.ending_at(table.dead_ends(), 0.0), ~can_end):
+        raise ValueError(NO_TOTAL.format("a trajectory can go on earning for ever"))
 
 
-def first_price(table: Table, steps_across: float) -> float:
-    """A guess at the largest cost of arriving, given how many steps cross the box."""
+def _earns_for_ever(table: Table, among: Tensor) -> bool:
+    """Whether the best mean reward for a step is positive somewhere. A total doubles with the patience only then."""
 
-    def read(rows: Rows) -> Tensor:
-        sizes = rows.rewards[:, 0].abs().nan_to_num(posinf=0)
-        ends = rows.discounts()[:, 0] == 0
-        return torch.stack([(sizes * ~ends).mean(1), (sizes * ends).amax(1)], 1)
+    def best_total(discount: float) -> Tensor:
+        patient = table.ending_at(~among, 0.0).changed(lambda rows, _: rows.discounted(discount))
+        iteration = PolicyIteration(patient, Stopping())
+        iteration.run()
+        return iteration.values
 
-    sizes = table.per_node(read)
-    return float(_CROSSINGS * steps_across * sizes[:, 0].mean() + 2 * sizes[:, 1].max()) or 1.0
+    sooner, later = best_total(_PATIENCE**2), best_total(_PATIENCE)
+    return bool(((sooner > 0) & (later > 1.9 * sooner)).any())
 
 
-def favouring_progress(table: Table, values: Tensor, q: Tensor) -> Tensor:
-    """Q, with ties broken for the action that collects the value soonest. A free wait ties, but never ends."""
+def soonest_among_ties(table: Table, q: Tensor, ties: Tensor, choices: Tensor) -> Tensor:
+    """Q, with ties broken for an action that ends: the one that collects a value soonest, or else the one chosen.
+
+    A free wait ties with the way to a reward, but never gets there.
+    """
     best = q.amax(1, keepdim=True)
-    slack = _TIE * float(best.abs().max())
-    ties = q >= best - slack
-    is_owed = best[:, 0] > slack
-    if not (is_owed & (ties.sum(1) > 1)).any():
-        return q
+    is_tied = q >= best - ties[:, None]
+    is_owed = best[:, 0] > ties
+    columns = (choices.long() % q.shape[1])[:, None]
+    if (is_owed & (is_tied.sum(1) > 1)).any():
 
-    def counting_steps(rows: Rows, nodes: slice) -> Rows:
-        counted = -is_owed[nodes, None].double().expand_as(ties[nodes]).where(ties[nodes], math.inf)
-        weights = _PATIENCE * rows.weights * is_owed[nodes, None, None, None]
-        return dataclasses.replace(rows, rewards=rows.for_each_row(counted), weights=weights)
+        def counting(rows: Rows, nodes: slice) -> Rows:
+            steps = rows.counting_steps().discounted(_PATIENCE)
+            return steps.only(is_tied[nodes, None]).ending_at(~is_owed[nodes], 0.0)
 
-    steps = table.changed(counting_steps)
-    soonest = steps.q_values(solve_fixed_point(steps.operator()).values[0]).argmax(1, keepdim=True)
-    return q.minimum(best - slack).scatter_(1, soonest, best).where(is_owed[:, None], q)
-
-
-def totals_report(solution: Solution, giving_up: Tensor | None) -> dict[str, Any]:
-    """What a report adds where there is no discount."""
-    report: dict[str, Any] = {
-        "never_arrive": 0.0 if giving_up is None else float((giving_up >= 0.5).double().mean())
-    }
-    if solution.error_bound is None:
-        report["stopped_by"] = "the rate at which the changes shrink, which proves no bound"
-    return report
-
-
-def _solve_at_price(
-    table: Table, price: float, tol: float | None, max_sweeps: int | None, start: Tensor | None = None
-) -> Solution:
-    """Sweep until the error is within `tol`: provably if every step costs something, and else by its rate of decay."""
-    operator = table.operator()
-    values = torch.zeros(operator.size, dtype=torch.float64, device=operator.device)
-    least_cost, best_end = _least_cost_and_best_end(table)
-    with monitored("Solving for the totals", lambda: operator.signature() + price) as (resumed, callback):
-        start = start if resumed is None else resumed.tensors["values"].to(operator.device)
-        values = values if start is None else start.clone()
-        last_change = math.inf
-        rounds = 0
-        is_plain = not operator.sweeps_in_place
-        while True:
-            values, change, residual, rise = _round(operator, values, price, is_plain)
-            rounds += 1
-            sweeps = rounds * (2 * _PAIRS + 1)
-            size = float(values.abs().max())
-            goal = RELATIVE_TOLERANCE * size if tol is None else tol
-            bound = _proven_bound(residual, least_cost, best_end - float(values.min()))
-            to_come = change**2 / (last_change - change) if change < last_change < math.inf else math.inf
-            callback(0.0, lambda now=values: Archive("totals", {"values": now}, {}))  # type: ignore[misc]
-            if bound is not None and bound <= goal:
-                return Solution(values[None], sweeps, bound)
-            if not is_plain and residual > _STALLED * change:  # sweeps in place know nothing of giving up
-                is_plain = True
-                change = math.inf
-            elif change <= _ROUNDING * size or (bound is None and max(change, to_come) <= goal):
-                return Solution(values[None], sweeps, None)
-            if sweeps >= (max_sweeps or _MOST_SWEEPS):
-                raise NotConverged(
-                    f"after {sweeps} sweeps the totals still change by {change:.3g}; raise max_sweeps or tol, "
-                    "or use a gamma below 1"
-                )
-            is_due = rounds >= _FIRST_SUSPICION and rounds & (rounds - 1) == 0
-            if is_due and rise > 0 and _can_earn_for_ever(table, values):
-                raise ValueError(NO_TOTAL.format("a trajectory can go on earning for ever"))
-            last_change = change
-
-
-def _round(
-    operator: Operator, before: Tensor, price: float, is_plain: bool
-) -> tuple[Tensor, float, float, float]:
-    """The new values, their largest change over the round and in its last backup, and their largest rise."""
-    values = before.clone()
-    result = torch.empty_like(values)
-    for _ in range(_PAIRS):
-        if is_plain:
-            operator.apply(values, result)
-            operator.apply(result.clamp_(min=-price), values)
-        else:
-            operator.sweep(values, result, 1)
-        values.clamp_(min=-price)
-    operator.apply(values, result)
-    changes = result.clamp_(min=-price) - before
-    figures = torch.stack([changes.abs().max(), (result - values).abs().max(), changes.max()])
-    change, residual, rise = figures.tolist()
-    return result, change, residual, rise
-
-
-def _proven_bound(residual: float, least_cost: float, most_to_lose: float) -> float | None:
-    """If each step costs c and a backup moves V by at most d < c, V's greedy policy and the best one both end
-    within about `most_to_lose` / (c - d) steps on average, and each step adds at most d to the error."""
-    if least_cost <= 0:
-        return None
-    if residual >= least_cost:
-        return math.inf
-    steps = 1 + (most_to_lose + residual) / (least_cost - residual)
-    return residual * steps * (1 + residual / least_cost)
-
-
-def _least_cost_and_best_end(table: Table) -> tuple[float, float]:
-    def read(rows: Rows) -> Tensor:
-        goes_on = rows.discounts() > 0
-        best = [rows.rewards.where(kind, -math.inf).flatten(1).amax(1) for kind in (goes_on, ~goes_on)]
-        return torch.stack(best, 1)
-
-    going_on, ending = table.per_node(read).amax(0).tolist()
-    return -going_on, ending
-
-
-def _require_a_way_out(table: Table) -> None:
-    ways = table.per_node(lambda rows: ((rows.discounts() < _WHOLE) | (rows.rewards >= 0)).flatten(1).any(1))
-    if not ways.any():
-        raise ValueError(NO_TOTAL.format("nothing ends, and there is no place to rest at no cost"))
-
-
-def _can_earn_for_ever(table: Table, values: Tensor) -> bool:
-    """Whether the best rows keep to some set of nodes, never end there, and raise the values all over it."""
-
-    def best_rows(rows: Rows, nodes: slice) -> Rows:
-        worst, answers = rows.q_values(values).view(len(rows), -1, rows.disturbances).min(2)
-        choices = worst.argmax(1, keepdim=True)
-        return one_row_each(rows, (choices * rows.disturbances + answers.gather(1, choices))[:, 0])
-
-    greedy = table.changed(best_rows)
-    following = greedy.operator()
-    later = values.clone()
-    spare = torch.empty_like(values)
-    for _ in range(_FIRST_SUSPICION * _PAIRS):  # long enough to go round a cycle
-        following.apply(later, spare)
-        following.apply(spare, later)
-    rises = later - values > RELATIVE_TOLERANCE * values.abs().max()
-    leaves = ~(rises & greedy.per_node(lambda rows: rows.discounts().flatten() >= _WHOLE))
-    spread = greedy.changed(lambda rows, _: dataclasses.replace(rows, rewards=torch.zeros_like(rows.rewards)))
-    while True:
-        spread.operator().apply(leaves.double(), spare)
-        more = leaves | (spare > 1 - _WHOLE)
-        if torch.equal(more, leaves):
-            return not bool(leaves.all())
-        leaves = more
+        steps = table.changed(counting)
+        iteration = PolicyIteration(steps, Stopping())
+        iteration.run()
+        columns = steps.q_values(iteration.values).argmax(1, keepdim=True).where(is_owed[:, None], columns)
+    return q.minimum(best - ties[:, None]).scatter_(1, columns, best)

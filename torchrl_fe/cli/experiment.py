@@ -146,9 +146,9 @@ def _score(
     if starts is None or "episodes" in evaluation.model_fields_set:
         starts = system.domain.sample(evaluation.episodes, torch.Generator().manual_seed(seed))
     step = system.simulator(seed) if config.algorithm == "dp" else system.step
-    if "control_period" in policy.report and config.source.dt is None:
+    if "control_period" in policy.settings and config.source.dt is None:
         assert isinstance(subject.stated, ControlProblem)
-        step = subject.stated.simulator(policy.report["control_period"], seed=seed)
+        step = subject.stated.simulator(policy.settings["control_period"], seed=seed)
     dt = step.dt if isinstance(step, Simulator) else 1
     steps = evaluation.steps
     if policy.horizon is not None:

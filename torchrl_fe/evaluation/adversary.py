@@ -8,7 +8,7 @@ from torch import Tensor
 from torchrl_fe.graph.control import highest
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.randomness import Stream
-from torchrl_fe.graph.trees import graph_of, vector
+from torchrl_fe.graph.trees import entry_of, graph_of
 from torchrl_fe.models.base import OwnActions
 from torchrl_fe.models.discrete import StepModel
 from torchrl_fe.policies.base import Policy
@@ -27,12 +27,9 @@ def worst_case(problem: Problem, at: Inputs, score: Callable[[Inputs], Node]) ->
     if len(points) == 1:
         return score(at), at
     graph = graph_of(at)
-    table = graph.table(points.contiguous())
-    width = points[0].numel()
 
     def under(number: Node) -> Inputs:
-        entries = (table[number.long() * width + place] for place in range(width))
-        return at._replace(d=vector(entries, tuple(points.shape[1:])))
+        return at._replace(d=entry_of(points, number.long()))
 
     most, number = highest(graph, len(points), lambda number: -score(under(number)))
     return -most, under(number)

@@ -46,13 +46,13 @@ def check_safety(policy: Any, stated: SafetyProblem, starts: Any, dt: float | No
         inside = safe.contains(starts)
         starts = (starts[inside] if inside.any() else starts)[:_STARTS]
     states = as_states("starts", starts, safe.dimension, safe.device)[0].double()
-    period = policy.settings.get("guard_period") or safe.report["dt"]
+    period = policy.settings.get("guard_period") or safe.settings["dt"]
     period = period if dt is None else as_number("dt", dt)
-    duration = min(safe.horizon or safe.report["sweeps"] * safe.report["dt"], policy.horizon or math.inf)
+    duration = min(safe.horizon or safe.settings["sweeps"] * safe.settings["dt"], policy.horizon or math.inf)
     steps = max(1, int(duration / period + 1e-6))
     steps = steps if safe.horizon else min(steps, _MOST_STEPS)
     problem.compilation.offer(states)
-    functions = ReachAvoid(problem, safe.report["limit_units"], safe.report["target_scale"])
+    functions = ReachAvoid(problem, safe.settings["limit_units"], safe.settings["target_scale"])
     plant = _Attacked(functions, safe, period)
     loop = closed_loop(policy.obeying(None), plant, states, NO_DISCOUNT, _Judge(functions))
     trajectory, records = loop.run(states, steps, min(len(states), PATHS_KEPT))
@@ -83,7 +83,7 @@ class _Attacked(Plant):
         super().__init__(problem.compilation.untraced, Seeding(0))
         self.action_shape = problem.actions.shape[1:]
         self._problem = problem
-        step = time_step(dt, _FINER * safe.report["substeps"] / safe.report["dt"])
+        step = time_step(dt, _FINER * safe.settings["substeps"] / safe.settings["dt"])
         self._model = SafetyModel(problem, step, functions)
         law = safe.free_law
         assert isinstance(law, SafetyLaw)

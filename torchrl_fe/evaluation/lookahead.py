@@ -1,6 +1,7 @@
 """`lookahead`: acting through the model, wherever a trial shows that it pays."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,10 @@ def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:
         raise ValueError(
             "lookahead cannot honour the problem's jumps, disturbances or limits; use the policy itself"
         )
+    if stated.interval is not None and stated.interval.bounds is not None:
+        raise ValueError(
+            "lookahead cannot honour an Interval whose ends are functions; use the policy itself"
+        )
     if policy.mask is None and problem.allowed is not None:
         if levels.double().tolist() != policy.actions.double().tolist():
             raise ValueError(
@@ -52,10 +57,10 @@ def lookahead(policy: Policy, problem: ControlProblem, dt: float) -> Policy:
     return Lookahead(policy, simulator, not is_tried or _pays(policy, problem, simulator.dt))
 
 
-def _pays(policy: Policy, problem: ControlProblem, dt: float) -> bool:
+def _pays(policy: Any, problem: ControlProblem, dt: float) -> bool:
     starts = problem.domain.sample(_TRIAL_STARTS, torch.Generator().manual_seed(0))
     starts = torch.lerp(starts, starts.mean(0), 0.3).to(policy.device)  # the faces are seldom of interest
-    cell = Survey(problem.as_problem(), policy.device).time_to_cross_a_cell(policy.report["cells"])
+    cell = Survey(problem.as_problem(), policy.device).time_to_cross_a_cell(policy.mesh.cells)
     dt = max(dt, cell if policy.horizon is None else policy.horizon / _MOST_TRIAL_STEPS)
     duration = policy.horizon or _OUTLOOKS / (policy.discount.rate or 1e-300)
     steps = max(1, int(min(duration / dt, _MOST_TRIAL_STEPS)))

@@ -11,6 +11,7 @@ from torchrl_fe.evaluation.adversary import Opposed
 from torchrl_fe.evaluation.check_results import PATHS_KEPT
 from torchrl_fe.evaluation.inspection import Inspector
 from torchrl_fe.evaluation.rollout import closed_loop, final_rewards, plant_of
+from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.problems.system import System
@@ -147,7 +148,7 @@ def _own_step(controller: Any, system: System, starts: Tensor, seed: int) -> tup
     """A system's step function, and how long its steps last."""
     is_a_policy = isinstance(controller, Policy)
     # A policy from samples knows the step alone, and not what the faces of the box do.
-    is_from_samples = is_a_policy and controller.report.get("algorithm") != "dp"
+    is_from_samples = is_a_policy and "stepwise" not in controller.settings
     is_plain = system.shocks is None and system.disturbances is None
     step = system.step if is_from_samples and is_plain else system.simulator(seed)
     actions = controller.act(starts) if is_a_policy else cycled(system.as_problem().actions, starts)
@@ -158,12 +159,17 @@ def _own_step(controller: Any, system: System, starts: Tensor, seed: int) -> tup
 def _control_period(
     controller: Any, problem: ControlProblem, device: torch.device, horizon: float | None
 ) -> float:
-    report = controller.report if isinstance(controller, Policy) else {}
-    if "control_period" in report:
-        return report["control_period"]
-    cells = report.get("cells", [_USUAL_CELLS] * problem.domain.dimension)
+    law = controller.free_law if isinstance(controller, Policy) else None
+    settings = controller.settings if isinstance(controller, Policy) else {}
+    if "control_period" in settings:
+        return settings["control_period"]
+    cells = (
+        law.mesh.cells
+        if isinstance(law, MeshLaw)
+        else settings.get("cells", [_USUAL_CELLS] * problem.domain.dimension)
+    )
     dt = Survey(problem.as_problem(), device).time_to_cross_a_cell(cells)
-    own = report.get("dt") or math.inf
+    own = settings.get("dt", math.inf)
     if own < math.inf:  # a top speed that is seldom reached, or noise, must not make the run endless
         dt = min(max(dt, own / (5 * _PERIODS_PER_STEP)), own / _PERIODS_PER_STEP)
     return dt if horizon is None else max(dt, min(own, horizon / _USUAL_STEPS))

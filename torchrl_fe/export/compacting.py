@@ -13,8 +13,7 @@ from torchrl_fe.laws.action_table import FULL_SCALE, ActionTable
 from torchrl_fe.laws.base import Time
 from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
-from torchrl_fe.laws.mesh import MeshLaw
-from torchrl_fe.laws.stepwise import TAINTED, StepwiseLaw
+from torchrl_fe.laws.mesh import TAINTED, MeshLaw
 from torchrl_fe.laws.voronoi import VoronoiLaw
 from torchrl_fe.support.progress import chunks
 
@@ -174,6 +173,6 @@ class Tabulator:
 
 
 def _keeps_limits(law: Any) -> bool:
-    if not isinstance(law, StepwiseLaw):
+    if not (isinstance(law, MeshLaw) and law.is_sampled):
         return False
     return law.guard is not None or bool(law.mesh.domain.continuous and (law.q < TAINTED).any())

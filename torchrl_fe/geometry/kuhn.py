@@ -160,6 +160,12 @@ class KuhnMesh(Mesh):
             return reference.corners_of_points(self.grid, self._straightened(points), self.moves)
         return kernels.select(self.backend, self.device).corners(*self.locate(points), self.moves)
 
+    def corners_in_a_row(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """`corners`, to the digits that `read` keeps."""
+        return reference.corners_of_points(
+            self.grid, self._straightened(points), self.moves, code_unit(self.code_type)
+        )
+
     @property
     def bytes_per_point(self) -> int:
         return 12 + self.dimension * self.code_type.itemsize

@@ -7,6 +7,7 @@ from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.reading import Reading
 
 _USUAL_CELLS = 256
+_SOME_VERTICES = 1024
 
 
 class Mesh:
@@ -30,6 +31,10 @@ class Mesh:
     def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
         """Where vertices `[...]` are: `[..., d]`."""
         raise NotImplementedError
+
+    def some_states(self) -> Tensor:
+        """Those of vertices from all over it, to try functions on."""
+        return self.states(slice(None, None, self.size // _SOME_VERTICES + 1))
 
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The vertices of each point's simplex and its barycentric coordinates, both `[B, d + 1]`.

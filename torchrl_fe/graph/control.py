@@ -34,6 +34,7 @@ class Loop:
     body: list[Any]
     is_branch: bool
     contest: "Contest | None" = None
+    is_in_step: bool = False  # whether every row finishes a round before any begins the next
 
 
 class Contest(NamedTuple):
@@ -94,6 +95,13 @@ def repeat(
 
 def _is_known_to_the_host(node: Node) -> bool:
     return node.is_uniform and node.op != "load" and all(map(_is_known_to_the_host, node.operands))
+
+
+def repeat_in_step(count: Operand, body: Callable[[Node, Tree], Tree], state: Tree) -> Tree:
+    """`repeat`, with a launch for each round, so that it may load what any row has stored in an earlier one."""
+    final = repeat(count, body, state)
+    graph_of([count, state]).blocks[-1].statements[-1].is_in_step = True
+    return final
 
 
 def repeat_or_unroll(count: int, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:

@@ -64,10 +64,12 @@ class Kernel(Inert):
     def __call__(self, *arguments: Any) -> Any:
         device = arguments[0].device
         rows = arguments[0].shape[0]
-        form = (device, rows <= _FEW_ROWS, *map(_form, arguments))
-        built = self._built.get(form)
+        form = (device, *map(_form, arguments))
+        built = self._built.get(form) or self._built.get((form, rows <= _FEW_ROWS))
         if built is None:
-            built = self._built[form] = build(self._function, arguments, self._backend, self._may_trace)
+            built = build(self._function, arguments, self._backend, self._may_trace)
+            # Only a graph with calls is made differently for few rows.
+            self._built[(form, rows <= _FEW_ROWS) if built.program.slab.graph.has_calls else form] = built
         memory = built.tables.copy()
         values = {}
         for receiver, argument in zip(built.receivers, arguments, strict=True):

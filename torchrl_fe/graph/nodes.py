@@ -51,7 +51,7 @@ class Buffer:
     tensor: Tensor | None = None
 
     def __getitem__(self, index: Operand) -> "Node":
-        """An entry of a flat table of float64 or int64. Nothing checks the index."""
+        """An entry of a flat table of floats or int64. Nothing checks the index."""
         return self.graph.node("load", kind_of(self.dtype), (self.graph.operand(index, INTEGER),), self)
 
 
@@ -253,7 +253,7 @@ class Graph:
         return self._shared["row",]
 
     def table(self, tensor: Tensor) -> Buffer:
-        """A contiguous tensor of float64 or int64, which kernels read by its address."""
+        """A contiguous tensor of floats or int64, which kernels read by its address."""
         key = (tensor.data_ptr(), tensor.numel(), tensor.dtype)
         return self._tables.setdefault(key, Buffer(self, tensor.dtype, tensor=tensor))
 

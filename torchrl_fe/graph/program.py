@@ -200,7 +200,11 @@ class Program:
         return HostCall(call, arguments, [self._batch(part, after.inputs) for part in call.results], is_last)
 
     def _is_for_the_host(self, loop: Loop) -> bool:
-        return not self._has_loops or any(isinstance(each, Call) for each in within(loop.body))
+        return (
+            not self._has_loops
+            or loop.is_in_step
+            or any(isinstance(each, Call) for each in within(loop.body))
+        )
 
     def _to_variable(self, node: Node, variable: Carried) -> Port:
         return Port(node, self.slab, self._slots[variable.current])

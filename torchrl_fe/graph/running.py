@@ -25,11 +25,14 @@ def value_on_the_host(node: Node, values: dict[Node, Any]) -> Any:
     """The value of a loop's count, or of a part of one, given those of the parameters and counters."""
     if not node.operands:
         return values.get(node, node.detail)
-    operands = [
-        torch.tensor(value_on_the_host(each, values), dtype=each.kind.value, device="cpu")
-        for each in node.operands
-    ]
-    return OPERATIONS[node.op].eager(*operands).item()
+    operation = OPERATIONS[node.op]
+    numbers = [value_on_the_host(each, values) for each in node.operands]
+    if operation.fold is not None:
+        return operation.fold(*numbers)
+    types = [each.kind.value for each in node.operands]
+    return operation.eager(
+        *(torch.tensor(n, dtype=own, device="cpu") for n, own in zip(numbers, types, strict=True))
+    ).item()
 
 
 def laid_out_for(buffer: Buffer, tensor: Tensor, rows: int) -> Tensor:

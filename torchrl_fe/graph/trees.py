@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from torchrl_fe.graph.nodes import Graph, Node, Operand
 
@@ -54,6 +55,13 @@ def where(condition: Node, chosen: Any, otherwise: Any) -> Any:
     """One of two nests of the same form. Either may hold numbers in place of nodes."""
     pairs = zip(leaves(chosen), leaves(otherwise), strict=True)
     return with_leaves(chosen, [condition.graph.operand(one).where(condition, other) for one, other in pairs])
+
+
+def entry_of(listed: Tensor, number: Node) -> Any:
+    """Of a tensor `[n]` or `[n, c]`, as reals."""
+    table = number.graph.table(listed.double().contiguous())
+    width = listed[0].numel()
+    return vector((table[number * width + place] for place in range(width)), tuple(listed.shape[1:]))
 
 
 def all_finite(tree: Any) -> Node:

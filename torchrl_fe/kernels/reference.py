@@ -85,9 +85,15 @@ def locate(grid: Grid, points: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tens
     return (cell * grid.counts[2]).sum(1).int(), codes.to(dtype)
 
 
-def corners_of_points(grid: Grid, points: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
-    """`corners` of `locate`, without the codes between them, which would double a traced graph."""
+def corners_of_points(
+    grid: Grid, points: Tensor, moves: Tensor, unit: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """`corners` of `locate`, without the codes between them, which would double a traced graph.
+
+    With the `unit` of some codes, the coordinates are rounded as those would round them.
+    """
     cell, is_at_a_seam, fractions, axes = _cells_of(grid, points)
+    fractions = fractions if unit is None else (fractions * unit + 0.5).floor() * (1 / unit)
     strides, over_seams = moves.chunk(2)
     first = (cell * strides).sum(1, keepdim=True)
     vertices = torch.cat([first, over_seams.where(is_at_a_seam, strides).gather(1, axes)], 1).cumsum(1)

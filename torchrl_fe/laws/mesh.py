@@ -3,17 +3,22 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.base import Law, Time
 from torchrl_fe.simulation.limits import TOUCHING
-from torchrl_fe.statement.interval import Interval
 
 _REACH = 0.3  # of the interval
+IMPOSSIBLE = -1e300  # finite, so that a weight of 0 leaves it out
+ROUNDING = 1e-9  # a smaller weight counts as 0
+TAINTED = IMPOSSIBLE * ROUNDING / 2  # a mean below this has an impossible corner in it
+CLOCK_ROUNDING = 1e-4  # of a step
 NO_SAY = 1e-9  # the weight of a corner that counts only if no other does
 
 
@@ -33,6 +38,17 @@ class Steering(NamedTuple):
     def shorter_way(self, offsets: Tensor) -> Tensor:
         """Round the circle, for the numbers that are angles."""
         return offsets - self.periods * (offsets / (self.limits[1] - self.limits[0])).round()
+
+
+class Guard(NamedTuple):
+    """Clearances, in cells. They are interpolated for each action, since two ways may be safe and their mean not."""
+
+    clearances: Tensor  # [layers, vertices, m]: the least that the best behaviour keeps after each action
+    values: Tensor | None  # [layers, vertices]: V over a list of actions, among those that keep clear
+    retreat: (
+        Tensor | None
+    )  # [layers, vertices, c + 2]: the safest command, its clearance, and that of the best one
+    margin: float
 
 
 class Corners(NamedTuple):
@@ -72,33 +88,83 @@ def corners_in_time(mesh: Mesh, states: Tensor, t: Time, horizon: float | None, 
 
 @dataclass(frozen=True)
 class MeshLaw(Law):
-    """Q, and V = max Q, are interpolated linearly in each simplex and in time."""
+    """Q, and V = max Q, are interpolated linearly in each simplex and in time.
+
+    Attributes:
+        q: `[layers, vertices, m]`. With a horizon, layer s has s steps to go; otherwise there is one.
+        permitted: `[vertices, m]`, the pairs that count towards V.
+        clearance: `[layers, vertices]`, negative where the task cannot be done.
+        is_sampled: whether it is acted on once in each of the solver's steps. A layer then holds for a whole step,
+            and Q is `IMPOSSIBLE` where the reward was -inf.
+        levels: `[m, c]`, of an interval.
+        bounds: from the state and the time, to the ends of an interval that are functions.
+        dt: the solver's step, of an equation.
+        control_period: at which it must be acted on, if there is one.
+    """
 
     mesh: Mesh
-    q: Tensor  # [layers, vertices, m]: with a horizon, layer s has s steps to go; otherwise there is one
+    q: Tensor
     horizon: float | None
-    permitted: Tensor | None = None  # [vertices, m]: the pairs that count towards V
+    permitted: Tensor | None = None
     steering: Steering | None = None
-    clearance: Tensor | None = None  # [layers, vertices]: negative where the task cannot be done
-
-    def steered(
-        self, commands: Tensor, interval: Interval, periods: Tensor | None = None, ended: Tensor | None = None
-    ) -> "MeshLaw":
-        """For continuous actions, from a law whose last column of Q is that of the `commands`."""
-        limits = interval.limits.to(commands.device)
-        periods = torch.zeros_like(limits[0]) if periods is None else periods
-        steering = Steering(commands, self.q.amax(2), limits, periods, ended)
-        return dataclasses.replace(self, q=self.q[..., :-1].contiguous(), steering=steering)
+    clearance: Tensor | None = None
+    is_sampled: bool = False
+    guard: Guard | None = None
+    levels: Tensor | None = None
+    bounds: StoredFunction | None = None
+    dt: float | None = None
+    control_period: float | None = None
+    is_strict: bool = True
 
     @property
     def steps(self) -> int:
         return len(self.q) - 1
 
+    @property
+    def relaxed(self) -> "MeshLaw | None":
+        return dataclasses.replace(self, is_strict=False) if self.is_sampled else None
+
     def corners(self, states: Tensor, t: Time) -> Corners:
-        return corners_in_time(self.mesh, states, t, self.horizon, self.steps)
+        if not self.is_sampled:
+            return corners_in_time(self.mesh, states, t, self.horizon, self.steps)
+        vertices, weights = self.mesh.corners(states)
+        weights = weights * (weights > ROUNDING)
+        weights /= weights.sum(1, keepdim=True)
+        if self.horizon is None:
+            return Corners(vertices, weights)
+        times = torch.as_tensor(t, dtype=torch.float64, device=states.device).reshape(-1, 1)
+        done = (times * (self.steps / self.horizon) + CLOCK_ROUNDING).long().clamp(0, self.steps - 1)
+        return Corners(vertices + (self.steps - done) * self.mesh.size, weights)
+
+    def q_values(self, states: Tensor, t: Time) -> Tensor:
+        """An action counts only if it is possible at every corner. If none is, the least impossible ranks first."""
+        corners = self.corners(states, t)
+        q = corners.interpolate(self.q)
+        if not (self.is_sampled and self.is_strict):
+            return q
+        if self.guard is not None:
+            clearances = corners.interpolate(self.guard.clearances)
+            q = q.where(
+                clearances >= clearances.amax(1, keepdim=True).clamp(max=self.guard.margin), -math.inf
+            )
+        return q.where(q >= q.amax(1, keepdim=True).clamp(max=TAINTED), -math.inf)
 
     def commands(self, states: Tensor, t: Time) -> Tensor:
-        """`[B, c]`: the mean of the actions at the corners, kept within reach of the nearest corner's.
+        """`[B, c]`, of an interval."""
+        is_guarded = self.guard is not None and self.guard.retreat is not None
+        return self._guarded_commands(states, t) if is_guarded else self._mean_commands(states, t)
+
+    def within_bounds(self, actions: Tensor, states: Tensor, t: Time) -> Tensor:
+        """Clipped to the ends that the interval has at the nearest states in the box."""
+        if self.bounds is None:
+            return actions
+        inside = self.mesh.domain.confined(states.double())
+        times = torch.as_tensor(t, dtype=torch.float64, device=states.device).expand(len(states))
+        low, high = self.bounds(torch.column_stack([inside, times])).chunk(2, 1)
+        return actions.clamp(low.view_as(actions), high.view_as(actions))
+
+    def _mean_commands(self, states: Tensor, t: Time) -> Tensor:
+        """The mean of the actions at the corners, kept within reach of the nearest corner's.
 
         Where two ways are equally good, that takes one of them and not the middle.
         """
@@ -115,13 +181,34 @@ class MeshLaw(Law):
         mean = nearest[:, 0] + offset.clamp(-steering.reach, steering.reach)
         return (middle + steering.shorter_way(mean - middle)).clamp(*steering.limits)
 
+    def _guarded_commands(self, states: Tensor, t: Time) -> Tensor:
+        """The best command gives way to the safest as far as it must. Where corners disagree, a level is taken."""
+        guard = self.guard
+        assert guard is not None
+        assert guard.retreat is not None
+        assert self.steering is not None
+        assert self.levels is not None
+        corners = self.corners(states, t)
+        found = corners.read(self.steering.commands)
+        best = corners.mean(found)
+        safest, most, kept = corners.interpolate(guard.retreat).split([best.shape[1], 1, 1], 1)
+        share = ((guard.margin - kept) / (most - kept).clamp(min=1e-300)).clamp(0, 1)
+        is_far = ((found - best[:, None]).abs() > self.steering.reach).any(2) & (corners.weights > 0)
+        takes_level = is_far.any(1) & (corners.interpolate(guard.clearances).amax(1) >= TOUCHING)
+        level = self.levels[self.q_values(states, t).argmax(1)]
+        return level.where(takes_level[:, None], torch.lerp(best, safest, share).clamp(*self.steering.limits))
+
     def is_feasible(self, states: Tensor, t: Time) -> Tensor:
         if self.clearance is None:
             return torch.ones_like(states[:, 0], dtype=torch.bool)
-        return self.corners(states, t).interpolate(self.clearance) >= TOUCHING
-
-    def q_values(self, states: Tensor, t: Time) -> Tensor:
-        return self.corners(states, t).interpolate(self.q)
+        corners = self.corners(states, t)
+        feasible = corners.interpolate(self.clearance) >= TOUCHING
+        if self.guard is None:
+            return feasible
+        feasible &= self.mesh.domain.room_to_limits(states, self.mesh.widths) >= TOUCHING
+        if self.steering is not None:
+            return feasible
+        return feasible & (corners.interpolate(self.guard.clearances).amax(1) >= TOUCHING)
 
     def values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
         values = self.finite_values(states, t, among)
@@ -129,8 +216,8 @@ class MeshLaw(Law):
 
     def finite_values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
         corners = self.corners(states, t)
-        if self.steering is not None and among is None:
-            return corners.interpolate(self.steering.values)
+        if self.is_sampled or (self.steering is not None and among is None):
+            return corners.interpolate(self.vertex_values)
         mask = None if among is None else among[:, None]
         if self.permitted is not None:
             own = self.permitted[corners.places % self.mesh.size]
@@ -139,6 +226,19 @@ class MeshLaw(Law):
             mask = both if mask is None else both.where(both.any(2, keepdim=True), mask)
         q = corners.read(self.q)
         return corners.mean((q if mask is None else q.where(mask, -math.inf)).amax(2))
+
+    @cached_property
+    def vertex_values(self) -> Tensor:
+        """V, `[layers, vertices]`. Where no action is possible, it is the least of the others."""
+        if self.steering is not None:
+            return self.steering.values
+        if self.guard is not None and self.guard.values is not None:
+            return self.guard.values
+        values = self.q.amax(2)
+        is_alive = values > IMPOSSIBLE
+        return values.where(
+            is_alive, values.where(is_alive, math.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
+        )
 
     def final_values(self, states: Tensor) -> Tensor:
         return self.mesh.interpolate(self.q[0, :, 0], states)

@@ -44,6 +44,18 @@ class Outcomes(NamedTuple):
         return Outcomes(*fields, {name: change(note) for name, note in self.notes.items()})  # type: ignore[call-arg]
 
 
+class Branch(NamedTuple):
+    """One outcome of one row, as nodes. Its reward is its share of the mean."""
+
+    reward: Any
+    weight: Any
+    arrival: Any
+    notes: Mapping[str, Any]
+
+
+Branches = Callable[[Any, Any], Branch]  # from the `Inputs` of a row, and the number of an outcome
+
+
 class Model:
     """One step of a system.
 
@@ -61,6 +73,19 @@ class Model:
         A path that the `barrier` stops is ruled out. A model whose steps have no path ignores it.
         """
         raise NotImplementedError
+
+    def on_nodes(self, states: Tensor) -> Branches | None:
+        """Its outcomes in a graph, for rows like these states. None if it has only `outcomes`."""
+        return None
+
+    @property
+    def largest_discount(self) -> float | None:
+        """Of any row that goes on, if that is known without making them."""
+        return None
+
+    @property
+    def outcome_count(self) -> int:
+        return 1
 
     @property
     def work_per_state(self) -> int:

@@ -39,11 +39,20 @@ class Constrained(Model):
     def work_per_state(self) -> int:
         return self.model.work_per_state
 
+    @property
+    def disturbance_count(self) -> int:
+        return self.model.disturbance_count
+
+    @property
+    def outcome_count(self) -> int:
+        return self.model.outcome_count
+
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
     ) -> Outcomes:
         outcomes = self.model.outcomes(states, actions, t, self._forbids if self.on_the_way else barrier)
         mask = permitted(self.allowed, states, len(self.actions), t)[:, self._columns(actions, states.device)]
+        mask = mask.repeat_interleave(self.disturbance_count, 1)
         relaxed = self.model.relaxed
         fallback = (
             None if relaxed is None else lambda rows: relaxed.outcomes(states[rows], actions, t).rewards

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from torchrl_fe.models.base import Barrier, Outcomes
+from torchrl_fe.graph.functions import RowFunction
+from torchrl_fe.graph.nodes import Node
+from torchrl_fe.models.base import Barrier, Branch, Branches, Outcomes
+from torchrl_fe.models.chain import Chain
 from torchrl_fe.models.ode import ProblemModel
 from torchrl_fe.simulation.limits import FAR, LEAST_CLEARANCE, OVERSHOOT, Limits
 from torchrl_fe.statement.inputs import Inputs, cycled
@@ -15,30 +18,6 @@ from torchrl_fe.support.discounting import step_worth
 from torchrl_fe.support.tracing import current_tracer, seldom_any
 
 _WHOLE = 1e-6
-
-
-class Chain(NamedTuple):
-    """A whole-number axis that moves by itself, and that is all that the shocks move.
-
-    Their expectation can then be taken once for all actions, on the values themselves.
-    """
-
-    axis: int
-    matrix: Tensor  # [modes, modes]
-    shape: list[int]  # of the mesh
-
-    def mean(self, values: Tensor) -> Tensor:
-        """For each vertex, over the modes that may follow its own."""
-        if self.axis == len(self.shape) - 1:  # one large product is far faster than many small ones
-            return (values.view(-1, len(self.matrix)) @ self.matrix.T).flatten()
-        return (self.matrix @ self._by_mode(values)).flatten()
-
-    def least(self, values: Tensor) -> Tensor:
-        options = self._by_mode(values)[:, None].where(self.matrix[..., None] > 0, math.inf)
-        return options.amin(2).flatten()
-
-    def _by_mode(self, values: Tensor) -> Tensor:
-        return values.view(math.prod(self.shape[: self.axis]), len(self.matrix), -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +40,36 @@ class StepModel(ProblemModel):
         chances = self.problem.chances(at) if self.outcome_count > 1 else None
         return self._weighed(at, self.stepped(at, self.outcome_count), chances)
 
-    def of_one_shock(self, at: Inputs, numbers: Tensor) -> Outcomes:
+    def on_nodes(self, states: Tensor) -> Branches | None:
+        """None for a step that cannot be traced, since one call for all the shocks is then far quicker."""
+        compilation = self.problem.compilation
+        compilation.offer(states)
+
+        def examples() -> list[Tensor]:
+            given = compilation.examples("xudt")
+            return [*given, cycled(torch.arange(self.outcome_count), given[0])]
+
+        function = RowFunction(
+            "step", self._of_one_shock, examples, compilation.untraced, device=states.device
+        )
+
+        def branch(at: Inputs, number: Node) -> Branch:
+            disturbance = self.problem.step.calm_nodes if at.d is None else at.d
+            reward, weight, arrival, *notes = function(at.x, at.u, disturbance, at.t, number)
+            return Branch(
+                reward, weight, arrival, dict(zip((LEAST_CLEARANCE, OVERSHOOT), notes, strict=False))
+            )
+
+        return None if function.trace is None else branch
+
+    def _of_one_shock(self, x: Tensor, u: Tensor, d: Tensor, t: Tensor, numbers: Tensor) -> list[Tensor]:
         """The part of `of_each` that is due to the shock with that number, in each row."""
+        at = Inputs(x, u, d, t=t)
         shocks = self.problem.shocks
         chances = self.problem.chances(at).gather(1, numbers[:, None]) if self.outcome_count > 1 else None
         taken = self._taken(at._replace(w=shocks and shocks.values.to(numbers.device)[numbers]))
-        return self._weighed(at, taken, chances)
+        found = self._weighed(at, taken, chances)
+        return [found.rewards, found.weights[:, 0], found.arrivals[:, 0], *found.notes.values()]
 
     def _weighed(self, at: Inputs, taken: Step, chances: Tensor | None) -> Outcomes:
         shape = (len(at.x), 1 if chances is None else chances.shape[1])

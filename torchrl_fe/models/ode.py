@@ -1,12 +1,15 @@
 """The model of an ordinary differential equation: each action is held for one time step."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.base import Actions, Barrier, Model, Outcomes, every_pair
+from torchrl_fe.graph.nodes import Node
+from torchrl_fe.models.base import Actions, Barrier, Branch, Branches, Model, Outcomes, every_pair
 from torchrl_fe.simulation.integrator import Integrator
 from torchrl_fe.simulation.limits import LEAST_CLEARANCE, OVERSHOOT, Limits
 from torchrl_fe.simulation.paths import Arrival
@@ -32,10 +35,6 @@ class ProblemModel(Model):
     @property
     def disturbance_count(self) -> int:
         return len(self.problem.disturbances)
-
-    @property
-    def outcome_count(self) -> int:
-        return 1
 
     @property
     def work_per_state(self) -> int:
@@ -73,13 +72,37 @@ class OdeModel(EquationModel):
 
     limits: Limits | None = None
 
+    def integrator(self, barrier: Barrier | None) -> Integrator:
+        integrator = super().integrator(barrier)
+        return (
+            integrator if self.limits is None else replace(integrator, rule=RUNGE_KUTTA_4, watch=self.limits)
+        )
+
     def of_each(self, at: Inputs, barrier: Barrier | None) -> Outcomes:
-        integrator = self.integrator(barrier)
-        if self.limits is not None:
-            integrator = replace(integrator, rule=RUNGE_KUTTA_4, watch=self.limits)
-        arrival, clearances = integrator.advance(at, self.time_step)
-        notes = dict(zip((LEAST_CLEARANCE, OVERSHOOT), clearances, strict=False))
-        return as_outcomes([(1.0, arrival)], self.problem.discount)._replace(notes=notes)
+        arrival, clearances = self.integrator(barrier).advance(at, self.time_step)
+        return as_outcomes([(1.0, arrival)], self.problem.discount)._replace(notes=_notes(clearances))
+
+    @property
+    def largest_discount(self) -> float:
+        return math.exp(-self.problem.discount.rate * self.time_step.dt)
+
+    def on_nodes(self, states: Tensor) -> Branches:
+        self.problem.compilation.offer(states)
+        integrator = self.integrator(None)
+
+        def branch(at: Inputs, number: Node) -> Branch:
+            path = integrator.follow(at, self.time_step)
+            arrival = integrator.finish(at, self.time_step, path)
+            decay = self.problem.discount.after(number.graph.operand(arrival.durations))
+            weight = decay.where(~number.graph.operand(arrival.ended), 0.0)
+            reward = arrival.rewards + decay * arrival.terminal_rewards
+            return Branch(reward, weight, arrival.states, _notes(path.notes))
+
+        return branch
+
+
+def _notes(clearances: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip((LEAST_CLEARANCE, OVERSHOOT), clearances, strict=False))
 
 
 def as_outcomes(branches: Sequence[tuple[Tensor | float, Arrival]], discount: Discount) -> Outcomes:

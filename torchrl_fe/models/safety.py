@@ -15,7 +15,7 @@ from torchrl_fe.graph.trees import Vector, vector
 from torchrl_fe.models.base import Barrier, Outcomes
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.simulation.integrator import Integrator
-from torchrl_fe.simulation.limits import LEAST_CLEARANCE
+from torchrl_fe.simulation.limits import LEAST_CLEARANCE, OVERSHOOT
 from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.statement.problem import Problem
 
@@ -104,8 +104,8 @@ class SafetyModel(EquationModel):
 
     def of_each(self, at: Inputs, barrier: Barrier | None) -> Outcomes:
         arrival, extremes = self.integrator().advance(at, self.time_step)
-        notes = {LEAST_CLEARANCE: extremes.least} if self.problem.has_limits else {}
+        notes = {OVERSHOOT: extremes.shift}
+        notes |= {LEAST_CLEARANCE: extremes.least} if self.problem.has_limits else {}
         notes |= {REACHED: extremes.reached} if self.problem.target.is_given else {}
-        return Outcomes(
-            extremes.shift, at.x.new_ones(1).expand(len(at.x), 1), arrival.states[:, None], notes=notes
-        )
+        nothing = at.x.new_zeros(1).expand(len(at.x))
+        return Outcomes(nothing, 1 + nothing[:, None], arrival.states[:, None], notes=notes)

@@ -215,7 +215,7 @@ class Policy(TensorsAndSettings):
         self._require_only_data("saved")
         archive = self.archive()
         version = 1 if _SINCE_VERSION_2.isdisjoint([*archive.tensors, *archive.contents["settings"]]) else 2
-        write_archive(path, POLICY_FILE, archive, version)
+        write_archive(path, POLICY_FILE, archive, 3 if _has_bounds(archive.contents) else version)
 
     def archive(self) -> Archive:
         """What a file holds."""
@@ -360,6 +360,11 @@ class Policy(TensorsAndSettings):
     def extra_repr(self) -> str:
         horizon = "" if self.horizon is None else f", horizon={self.horizon:g}"
         return f"dimension={self.dimension}, actions={len(self.actions)}, gamma={self.gamma:g}{horizon}"
+
+
+def _has_bounds(contents: dict[str, Any]) -> bool:
+    """A reader of version 2 would overlook them, in a policy or in the one that a filter guards."""
+    return "action_bounds" in contents["settings"] or ("inner" in contents and _has_bounds(contents["inner"]))
 
 
 def common_settings(

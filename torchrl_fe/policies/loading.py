@@ -18,6 +18,11 @@ from torchrl_fe.support.outputs import FilePath
 _KINDS: dict[str, type[Policy]] = {
     policy.kind: policy for policy in (VoronoiPolicy, ClonePolicy, MeshPolicy, SafeSet)
 }
+# Settings that versions 1 and 2 kept only there.
+_ONCE_IN_THE_REPORT = {
+    MeshPolicy.kind: ("dt", "control_period"),
+    SafeSet.kind: ("limit_units", "target_scale", "substeps", "sweeps"),
+}
 
 
 @ignoring_the_default_device
@@ -35,7 +40,14 @@ def load(path: FilePath, device: Device = None, *, allowed: Allowed | None = Non
 
 def _policy_from(kind: str, tensors: dict[str, Tensor], contents: dict[str, Any]) -> Any:
     if kind != Guarded.kind:
-        return _KINDS[kind](tensors, contents["settings"], contents["report"])
+        report = contents["report"]
+        moved = {
+            name: report[name] for name in _ONCE_IN_THE_REPORT.get(kind, ()) if report.get(name) is not None
+        }
+        policy = _KINDS[kind](tensors, moved | contents["settings"], report)
+        if "action_bounds" in policy.settings:
+            policy.free_law  # noqa: B018  # which checks them
+        return policy
 
     def part(name: str) -> Any:
         own = {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}

@@ -54,6 +54,7 @@ class Lookahead(Policy):
         report = policy.report | {"looks_ahead": looks_ahead}
         super().__init__({"actions": policy.actions, "bounds": policy.bounds}, policy.settings, report)
         self._allowed = policy._allowed
+        self._looks_ahead = looks_ahead
         self.policy = policy
         self.simulator = simulator
 
@@ -64,7 +65,7 @@ class Lookahead(Policy):
     @property
     def free_law(self) -> Law:
         following = self.policy.free_law
-        if not self.report["looks_ahead"]:
+        if not self._looks_ahead:
             return following
         if self._allowed is not None:
             following = ConstrainedLaw(following, self._allowed, len(self.actions))

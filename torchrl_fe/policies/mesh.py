@@ -9,10 +9,12 @@ from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.tree import TreeMesh
+from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.base import Time
-from torchrl_fe.laws.mesh import MeshLaw, Steering
-from torchrl_fe.laws.stepwise import Guard, StepwiseLaw
+from torchrl_fe.laws.controller import Controller
+from torchrl_fe.laws.mesh import Guard, MeshLaw, Steering
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.support.settings import given
 
 _STEERING_NAMES = (
     "commands",
@@ -21,6 +23,7 @@ _STEERING_NAMES = (
     "command_periods",
     "command_ended",
 )  # in a file
+_BOUND_TABLE = "bound_table_"
 _GUARD_NAMES = ("action_clearance", "guarded_values", "retreat")
 
 
@@ -66,11 +69,15 @@ class MeshPolicy(Policy):
             settings["anchor"] = roots.anchor
         if domain.integer:
             settings["integer"] = domain.integer
-        if isinstance(law, StepwiseLaw):
+        if law.is_sampled:
             settings["stepwise"] = True
-            if law.guard is not None:
-                tensors |= zip(_GUARD_NAMES, law.guard[:3], strict=True)  # type: ignore[arg-type]
-                settings["margin"] = law.guard.margin
+        if law.guard is not None:
+            tensors |= zip(_GUARD_NAMES, law.guard[:3], strict=True)  # type: ignore[arg-type]
+            settings["margin"] = law.guard.margin
+        if law.bounds is not None:
+            tensors |= {f"{_BOUND_TABLE}{number}": table for number, table in enumerate(law.bounds.tables)}
+            settings["action_bounds"] = law.bounds.settings()
+        settings |= given(dt=law.dt, control_period=law.control_period)
         policy = cls(
             {name: tensor for name, tensor in tensors.items() if tensor is not None}, settings, report
         )
@@ -91,14 +98,26 @@ class MeshPolicy(Policy):
         steering = None
         if "commands" in stored:
             steering = Steering(*(self.get_buffer(name) for name in _STEERING_NAMES if name in stored))
-        fields = mesh, self.values, self.horizon, stored.get("permitted"), steering, stored.get("clearance")
-        if "stepwise" not in self.settings:
-            return MeshLaw(*fields)
-        guard = None
+        guard = bounds = None
         if "margin" in self.settings:
             guard = Guard(*map(stored.get, _GUARD_NAMES), self.settings["margin"])  # type: ignore[arg-type, call-arg]
-        return StepwiseLaw(
-            *fields, guard, None if steering is None else self.actions.view(len(self.actions), -1)
+        if "action_bounds" in self.settings:
+            count = sum(name.startswith(_BOUND_TABLE) for name in stored)
+            tables = [self.get_buffer(f"{_BOUND_TABLE}{number}") for number in range(count)]
+            bounds = StoredFunction.from_settings(self.settings["action_bounds"], tables, self.device)
+        return MeshLaw(
+            mesh,
+            self.values,
+            self.horizon,
+            stored.get("permitted"),
+            steering,
+            stored.get("clearance"),
+            is_sampled="stepwise" in self.settings,
+            guard=guard,
+            levels=None if steering is None else self.actions.view(len(self.actions), -1),
+            bounds=bounds,
+            dt=self.settings.get("dt"),
+            control_period=self.settings.get("control_period"),
         )
 
     @property
@@ -110,9 +129,17 @@ class MeshPolicy(Policy):
         return "commands" in self._buffers and self._allowed is None
 
     def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+        law = self._derived()
         if self.is_continuous:
-            return self._derived().commands(states, t).view(-1, *self.actions.shape[1:])
-        return super()._decide(states, t, running)
+            actions = law.commands(states, t).view(-1, *self.actions.shape[1:])
+        else:
+            actions = super()._decide(states, t, running)
+        return law.within_bounds(actions, states, t)
+
+    def controller(self) -> Controller:
+        if "action_bounds" in self.settings:
+            raise ValueError("a policy whose Interval has functions for ends cannot be exported yet; use act")
+        return super().controller()
 
     def is_feasible(self, x: Any, t: Any = 0) -> Tensor:
         """Whether the task can be done from each state. Where it cannot, `value` is -inf."""

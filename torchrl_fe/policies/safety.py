@@ -37,7 +37,12 @@ class SafeSet(Policy):
 
     @classmethod
     def from_law(
-        cls, law: SafetyLaw, actions: Tensor, dt: float, state_names: list[str] | None, report: dict[str, Any]
+        cls,
+        law: SafetyLaw,
+        actions: Tensor,
+        solved_with: dict[str, Any],
+        state_names: list[str] | None,
+        report: dict[str, Any],
     ) -> Self:
         domain = law.mesh.domain
         bounds = torch.stack([domain.low, (domain.low + domain.high) / 2, domain.high]).to(actions.device)
@@ -46,7 +51,7 @@ class SafeSet(Policy):
             "cells": law.mesh.cells,
             "boundary": [list(faces) for faces in domain.faces],
             "integer": domain.integer,
-            "dt": dt,
+            **solved_with,
             "margin": law.margin,
         }
         safe = cls(tensors if law.held is None else tensors | {"held": law.held}, settings, report)

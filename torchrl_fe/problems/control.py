@@ -125,7 +125,7 @@ class ControlProblem:
         """
         return Simulator(copy.copy(self).as_problem, dt, substeps, seed)
 
-    def as_problem(self, backend: str = "auto") -> Problem:
+    def as_problem(self, backend: str = "auto", horizon: float | None = None) -> Problem:
         """The record that the library reads, with nothing traced yet."""
         names = ("dynamics", *(name for name in _OPTIONAL_FUNCTIONS if name != "allowed"))
         return Problem.of(
@@ -135,5 +135,6 @@ class ControlProblem:
             None if self.disturbances is None else Disturbances(self.disturbances),
             dtype=self.dtype,
             backend=backend,
+            horizon=horizon,
             **{name: getattr(self, name) for name in names},
         )

@@ -92,12 +92,19 @@ class System:
         """A step function for `fe.rollout`, which draws the shocks and applies the faces of the box."""
         return Stepper(copy.copy(self).as_problem, seed)
 
-    def as_problem(self, backend: str = "auto") -> Problem:
+    def as_problem(self, backend: str = "auto", horizon: float | None = None) -> Problem:
         """The record that the library reads, with nothing traced yet."""
         disturbances = None if self.disturbances is None else Disturbances(self.disturbances)
         functions: dict[str, Any] = {"step": self._stated, "clearance": self.clearance}
         return Problem.of(
-            self.domain, self.actions, self.discount, disturbances, self.shocks, backend=backend, **functions
+            self.domain,
+            self.actions,
+            self.discount,
+            disturbances,
+            self.shocks,
+            backend=backend,
+            horizon=horizon,
+            **functions,
         )
 
     @ignoring_the_default_device

@@ -11,13 +11,14 @@ from torch import Tensor
 from torchrl_fe.geometry.axis import Column
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.graph.columns import States, filled
-from torchrl_fe.simulation.survey import sampled_times
-from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.inputs import Inputs, sampled_times
 from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.user_functions import UserFunction
 
 LEAST_CLEARANCE = "least clearance"  # a note [B, m]: the least on the way, under the worst outcome
-OVERSHOOT = "overshoot"  # a note [B, m]: 0, or minus how far beyond a limit the step would have ended
+OVERSHOOT = (
+    "overshoot"  # a note [B, m]: what the clearance gains from the face that held a step back to its end
+)
 FAR = 8.0  # cells; more clearance than this counts no more
 TOUCHING = -1e-7  # cells; a state this little beyond a limit is on it
 

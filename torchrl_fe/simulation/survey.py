@@ -14,11 +14,12 @@ from torchrl_fe.statement.problem import Problem
 MOST_ROWS = 1 << 16  # that a function gets at once, however many axes, actions and disturbances there are
 _FEWEST_POINTS = 1 << 9  # along the lines of each axis
 _STEADY_SHARE = 0.1  # of the flow that must move at the top speed, for that speed to count as constant
-_TIMES = (0.0, 0.13, 0.37, 0.62, 0.88)  # shares of a horizon, which no schedule of round numbers shares
 _STATES_FOR_ANGLES = 32
 _TURN = 0.2  # of an interval
 _SAME = 0.01  # which allows 3.14 for pi
 _STATES_OF_A_PLAIN_STEP = 64
+_STATES_FOR_CHANGES = 32
+_TIMES_FOR_CHANGES = 400
 
 
 class Scales(NamedTuple):
@@ -33,11 +34,6 @@ class Scales(NamedTuple):
     noisy: Tensor = torch.tensor(False)  # [d]: the axes that noise acts on
     jump_rate: float = 0.0  # the highest, of all kinds together
     jump_kinds: int = 0
-
-
-def sampled_times(horizon: float | None, is_timed: bool) -> list[float]:
-    """Those at which functions are measured."""
-    return [share * (horizon or 0) for share in _TIMES] if is_timed else [0.0]
 
 
 @dataclass(frozen=True)
@@ -96,6 +92,42 @@ class Survey:
         """`[times, rows, ...]`: what `read` gives for those rows at each time."""
         at = at.repeated(len(times))
         return read(at._replace(t=cycled(times, at.x))).unflatten(0, (-1, len(times))).transpose(0, 1)
+
+    def feels_the_disturbance(self) -> bool:
+        """Whether it changes the flow or the reward."""
+        problem = self.problem
+        states = self.free_states(_STATES_FOR_CHANGES)
+        at = problem.under_each_disturbance(Inputs(states, cycled(problem.actions, states)))
+        answers = self._answers(at).unflatten(0, (-1, len(problem.disturbances)))
+        return bool((answers != answers[:, :1]).any())
+
+    def switches(self) -> bool:
+        """Whether a switch moves the state, or costs anything."""
+        problem = self.problem
+        if not problem.switch.is_given:
+            return False
+        states = self.free_states(_STATES_FOR_CHANGES)
+        at = Inputs(states).repeated(len(problem.actions))
+        switched, paid = problem.switched(at._replace(u=cycled(problem.actions, at.x)))
+        return bool(problem.domain.integer or (switched != at.x).any() or paid.any())
+
+    def swings_in_time(self, horizon: float, others: Sequence[Callable[..., Tensor]]) -> tuple[bool, float]:
+        """Whether anything changes with the time, and how often the flow or the reward crosses its own range."""
+        problem = self.problem
+        states = self.free_states(_STATES_FOR_CHANGES)
+        at = Inputs(states, cycled(problem.actions[[0, -1]], states))
+        times = (torch.arange(_TIMES_FOR_CHANGES, dtype=torch.float64) + 0.5) * horizon / _TIMES_FOR_CHANGES
+        signals = self.signals(self._answers, at, times).flatten(1)
+        swings = (signals.diff(dim=0).abs().sum(0) / (signals.amax(0) - signals.amin(0))).nan_to_num()
+        most = float(swings.max()) if len(swings) else 0.0
+        rest = (problem.is_terminal, problem.noise, problem.switch, problem.jumps, problem.clearance)
+        reads = [lambda at, each=each: each(*at) for each in rest if each.takes_time]
+        reads += [lambda at, each=each: each(at.x, at.t) for each in others]
+        seen = (self.signals(read, at, times) for read in reads)
+        return most > 0 or any(bool((each != each[0]).any()) for each in seen), most
+
+    def _answers(self, at: Inputs) -> Tensor:
+        return torch.column_stack([self.problem.dynamics(*at), self.problem.running_reward(*at)])
 
     def require_a_plain_step(self, actions: Tensor, lasts_one: bool) -> None:
         """The same rows must give the same steps, each time and whatever else is in the batch."""

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+_TIMES = (0.0, 0.13, 0.37, 0.62, 0.88)  # shares of a horizon, which no schedule of round numbers shares
+
 
 class Inputs(NamedTuple):
     """Tensors with a row each, or the nodes of one row. A function takes those that it has parameters for."""
@@ -31,3 +33,8 @@ def cycled(values: Tensor, states: Tensor) -> Tensor:
     return values.to(states.device).repeat(-(-len(states) // len(values)), *[1] * (values.ndim - 1))[
         : len(states)
     ]
+
+
+def sampled_times(horizon: float | None, is_timed: bool) -> list[float]:
+    """Those at which functions are measured."""
+    return [share * (horizon or 0) for share in _TIMES] if is_timed else [0.0]

@@ -1,22 +1,28 @@
 """Continuous actions."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.geometry.box import Box
 from torchrl_fe.statement.actions import as_action_set
+from torchrl_fe.statement.bounds import Bounds
 from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.devices import ignoring_the_default_device
 
 _LEVELS = {1: 5, 2: 3, 3: 3, 4: 3}  # for each number of an action, by how many it has
 _FINER_LEVELS = {1: 9, 2: 5}
 _MOST_NUMBERS = 8
+_DRAWN_STATES = 1024
 
 
 class Interval:
     """Every action from `low` to `high`. Numbers give `u` `[B]`, and lists give `u` `[B, c]`.
+
+    For `solve_hjb` and `solve_dp`, either end may be a function of a batch of states, and of `t`.
 
     Attributes:
         levels: a few evenly spaced actions, from which a search for the best one starts.
@@ -24,6 +30,18 @@ class Interval:
 
     @ignoring_the_default_device
     def __init__(self, low: Any, high: Any) -> None:
+        self.bounds = Bounds(low, high) if callable(low) or callable(high) else None
+        if self.bounds is None:
+            self._fix(low, high)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("low", "high", "levels", "count"):
+            raise ValueError(
+                "an Interval whose ends are functions is only for solve_hjb and solve_dp; here, give fixed ends"
+            )
+        raise AttributeError(name)
+
+    def _fix(self, low: Any, high: Any) -> None:
         ends = [as_floats(name, end, "cpu").double() for name, end in (("low", low), ("high", high))]
         if max(end.ndim for end in ends) > 1 or len({len(end) for end in ends if end.ndim}) > 1:
             raise ValueError(f"low and high must be numbers, or lists of one length; got {low} and {high}")
@@ -33,6 +51,32 @@ class Interval:
                 f"low must be below high, in each of at most {_MOST_NUMBERS} numbers; got {low} and {high}"
             )
         self._space_levels(_LEVELS.get(self.low.numel(), 2))
+
+    def over(self, domain: Box, times: Sequence[float]) -> "Interval":
+        """With `low` and `high` about the widest that its functions give. They space the levels, and bound nothing."""
+        if self.bounds is None:
+            return self
+        drawn = domain.sample(_DRAWN_STATES, torch.Generator().manual_seed(0))
+        states = torch.cat([drawn, torch.stack([domain.low, domain.high])])
+        lows, highs = (
+            torch.cat(ends) for ends in zip(*(self.bounds.at(states, t) for t in times), strict=True)
+        )
+        low, high = lows.amin(0), highs.amax(0)
+        widest = copy.copy(self)
+        widest._fix(low, high.where(high > low, low + 1))
+        return widest
+
+    def ends_at(self, states: Tensor, t: float) -> Tensor | None:
+        """`[B, 2, c]`, or None if they are fixed."""
+        if self.bounds is None:
+            return None
+        return torch.stack(self.bounds.at(states, t), 1).view(len(states), 2, -1)
+
+    def scanned(self, points: int) -> Tensor:
+        """Its levels, and so many more along one number, or a grid of a few times as many in several."""
+        finer = copy.copy(self)
+        finer._space_levels(min(points, int((4 * points) ** (1 / self.low.numel()))))
+        return torch.cat([self.levels, finer.levels]) if finer.count > self.count else self.levels
 
     def finer(self) -> "Interval":
         """With more levels, for steps so long that the best action may lie on any of several peaks."""
@@ -94,6 +138,8 @@ class Interval:
         return torch.lerp(self.low, self.high, shares)
 
     def __repr__(self) -> str:
+        if self.bounds is not None:
+            return "Interval(ends that depend on the state)"
         return f"Interval({self.low.tolist()}, {self.high.tolist()})"
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.statement.compilation import Compilation
 from torchrl_fe.statement.disturbances import Disturbances, takes_a_disturbance
-from torchrl_fe.statement.inputs import Inputs, cycled
+from torchrl_fe.statement.inputs import Inputs, cycled, sampled_times
 from torchrl_fe.statement.interval import Interval, levels_and_interval
 from torchrl_fe.statement.modes import packed_jumps, packed_switch
 from torchrl_fe.statement.shocks import Shocks, checked_chances
@@ -59,9 +59,14 @@ class Problem:
         shocks: Shocks | None = None,
         dtype: torch.dtype = torch.float64,
         backend: str = "auto",
+        horizon: float | None = None,
         **functions: Any,
     ) -> Self:
         """From the user's functions, by name. Without `disturbances`, no parameter is taken for one."""
+        if isinstance(actions, Interval):
+            actions = actions.over(
+                domain, sampled_times(horizon, bool(actions.bounds and actions.bounds.takes_time))
+            )
         levels, interval = levels_and_interval(actions)
         listed = disturbances or Disturbances(None)
         tried = levels.double()
@@ -77,7 +82,16 @@ class Problem:
             function = functions.get(name)
             if "u" in roles and disturbances and function and takes_a_disturbance(function, len(roles)):
                 roles = roles.replace("u", "ud")
-            return kind(name, function, roles, dtype, listed.calmest, compilation, **form)
+            return kind(
+                name,
+                function,
+                roles,
+                dtype,
+                listed.calmest,
+                compilation,
+                interval and interval.bounds,
+                **form,
+            )
 
         dimension = domain.dimension
         problem = cls(
@@ -175,6 +189,7 @@ class Problem:
             "limits": self.has_limits,
             "modes": self.has_modes and self.dynamics.is_given,
             "disturbances": self.disturbances.are_given,
+            "Interval, whose ends are functions": bool(self.interval and self.interval.bounds),
         }
         whose = "system's" if self.step.is_given else "problem's"
         for feature in (feature for feature, is_there in found.items() if is_there):

@@ -14,6 +14,7 @@ from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count
 from torchrl_fe.support.tracing import seldom_any
 
+_MOST_POINTS = 1_000_000
 _ROUNDING = 1e-6  # of a sum of chances
 
 
@@ -24,6 +25,8 @@ class Shocks:
         values: `[K]` or `[K, q]`, which give `w` `[B]` or `[B, q]`.
         probabilities: `[K]`, or a function `(x, u) -> [B, K]`. By default all are equal.
     """
+
+    markov_axis: int | None = None  # the only one that the chances depend on, if they come from a matrix
 
     @ignoring_the_default_device
     def __init__(self, values: Any, probabilities: Any = None) -> None:
@@ -49,6 +52,11 @@ class Shocks:
         mean, std = torch.broadcast_tensors(as_floats("mean", mean, "cpu"), as_floats("std", std, "cpu"))
         if mean.ndim > 1 or (std < 0).any():
             raise ValueError("mean and std must be numbers or lists, and std cannot be negative")
+        if len(nodes) ** mean.numel() > _MOST_POINTS:
+            raise ValueError(
+                f"{mean.numel()} shocks of count = {count} points each make {len(nodes) ** mean.numel():,} values, but "
+                f"at most {_MOST_POINTS:,} are taken; lower count, or list a sample of them with fe.Shocks(values)"
+            )
         places = torch.tensor(list(itertools.product(range(len(nodes)), repeat=mean.numel())))
         values = mean + std * nodes[places].view(-1, *mean.shape)
         return cls(values, (weights / weights.sum())[places].prod(1))
@@ -73,7 +81,9 @@ class Shocks:
                 )
             return matrix.to(x.device)[modes]
 
-        return cls(range(len(matrix)), rows)
+        shocks = cls(range(len(matrix)), rows)
+        shocks.markov_axis = axis
+        return shocks
 
     def chances(self, states: Tensor, actions: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """`[B, K]`."""

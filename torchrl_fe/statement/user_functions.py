@@ -119,6 +119,7 @@ class Adapted:
         roles: the batches that it takes, in order, as letters of "xudw". It gets `t` if it has that parameter.
         dtype: what they come as.
         calm: the disturbance that it gets if there is no other.
+        bounds: those of an `Interval`, to which its action is clipped.
     """
 
     def __init__(
@@ -129,13 +130,15 @@ class Adapted:
         dtype: torch.dtype = torch.float64,
         calm: Tensor | None = None,
         compilation: Compilation | None = None,
+        bounds: Any = None,
     ) -> None:
         if function is not None:
             require_function(name, function)
         self.name = name
         self.function = function
         self.is_given = function is not None
-        self.takes_time = takes_time(function, len(roles))
+        self._bounds = bounds if "u" in roles and self.is_given else None
+        self.takes_time = takes_time(function, len(roles)) or bool(self._bounds and bounds.takes_time)
         self.roles = roles + "t" * self.takes_time
         self._dtype = dtype
         self._calm = calm
@@ -166,7 +169,10 @@ class Adapted:
         """What the function returns for batches of its own."""
         assert self.function is not None
         given = [each if each.dtype == self._dtype else each.to(self._dtype) for each in batches]
-        function = with_time(self.function, len(given) - 1, given.pop()) if self.takes_time else self.function
+        t = given.pop() if self.takes_time else 0.0
+        if self._bounds is not None:
+            given[1] = self._bounds.clipped(given[0], given[1], t)
+        function = with_time(self.function, len(given), t) if self.takes_time else self.function
         return call_on_batch(self.name, function, *given, **options)
 
 

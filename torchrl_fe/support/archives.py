@@ -13,7 +13,7 @@ from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.outputs import FileKind, FilePath, as_path, replacing
 
 FORMAT = "torchrl_fe"
-VERSION = 2  # the newest; a file that needs nothing of it is written as version 1
+VERSION = 3  # the newest; a file is written in the oldest version that can hold it
 LEARNER = "FERL learner"
 CHECKPOINT = "checkpoint"
 

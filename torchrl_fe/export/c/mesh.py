@@ -9,8 +9,7 @@ from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.controller import Controller
-from torchrl_fe.laws.mesh import NO_SAY, MeshLaw
-from torchrl_fe.laws.stepwise import CLOCK_ROUNDING, ROUNDING, TAINTED, StepwiseLaw
+from torchrl_fe.laws.mesh import CLOCK_ROUNDING, NO_SAY, ROUNDING, TAINTED, MeshLaw
 from torchrl_fe.simulation.limits import TOUCHING
 
 _WORD_BITS = 16
@@ -41,7 +40,7 @@ def numbers_in_corners(source: Source) -> int:
 
 
 def write_mesh(source: Source, controller: Controller) -> None:
-    """`MeshLaw` and `StepwiseLaw`, without what only their values need."""
+    """`MeshLaw`, without what only its values need."""
     law = controller.law
     assert isinstance(law, MeshLaw)
     mesh = law.mesh.roots if isinstance(law.mesh, TreeMesh) else law.mesh
@@ -50,7 +49,7 @@ def write_mesh(source: Source, controller: Controller) -> None:
     if isinstance(law.mesh, TreeMesh):
         source.table("first_children", law.mesh.children, "int32")
         source.table("box_corners", law.mesh.box_corners, "int32")
-    guard = law.guard if isinstance(law, StepwiseLaw) else None
+    guard = law.guard
     steering = law.steering if controller.is_continuous else None
     retreat = guard.retreat if guard and steering else None
     has_scores = steering is None or retreat is not None
@@ -65,7 +64,7 @@ def write_mesh(source: Source, controller: Controller) -> None:
         TOUCHING=TOUCHING,
         CLEARANCE_MARGIN=float(guard.margin) if guard else 0.0,
         IS_REFINED=mesh is not law.mesh,
-        IS_STEPWISE=isinstance(law, StepwiseLaw),
+        IS_STEPWISE=law.is_sampled,
         IS_GUARDED=guard is not None,
         HAS_SCORES=has_scores,
         HAS_RETREAT=retreat is not None,

@@ -13,12 +13,10 @@ from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.laws.safety import SafetyLaw
-from torchrl_fe.laws.stepwise import StepwiseLaw
 from torchrl_fe.laws.voronoi import VoronoiLaw
 
 _WRITERS: dict[type, Any] = {
     MeshLaw: write_mesh,
-    StepwiseLaw: write_mesh,
     VoronoiLaw: write_voronoi,
     CloneLaw: write_clone,
     SafetyLaw: write_safest,

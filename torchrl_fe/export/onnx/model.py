@@ -18,14 +18,12 @@ from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.laws.safety import SafetyLaw
-from torchrl_fe.laws.stepwise import StepwiseLaw
 from torchrl_fe.laws.voronoi import EQUAL, VoronoiLaw
 
 _WRITERS: dict[type, Any] = {
     MeshLaw: mesh_values,
     VoronoiLaw: voronoi_values,
     CloneLaw: clone_values,
-    StepwiseLaw: stepwise_values,
     SafetyLaw: safety_values,
 }
 
@@ -66,7 +64,9 @@ def onnx_model(controller: Controller, precision: str) -> ModelProto:
         proposed, is_sound = _checked(given.reshape(-1, numbers), 0)
         valid = valid & is_sound
 
-    q, value = _WRITERS[type(controller.law)](graph, controller.law, states, times, allowed)
+    is_sampled = isinstance(controller.law, MeshLaw) and controller.law.is_sampled
+    write: Any = stepwise_values if is_sampled else _WRITERS[type(controller.law)]
+    q, value = write(graph, controller.law, states, times, allowed)
     actions = _best_actions(graph, controller, states, times, q, valid)
     shape = controller.actions.shape[1:]
     if controller.filter is not None:
@@ -107,7 +107,7 @@ def _best_actions(
     if controller.is_continuous and isinstance(law, CloneLaw):
         numbers = commands(law.imitation, states.double())
     elif controller.is_continuous:
-        steer: Any = stepwise_commands if isinstance(law, StepwiseLaw) else mesh_commands
+        steer: Any = stepwise_commands if isinstance(law, MeshLaw) and law.is_sampled else mesh_commands
         numbers = steer(law, states.double(), times)
     if numbers is not None:
         numbers = numbers if actions.dtype.kind == "f" else (numbers + 0.5).floor()

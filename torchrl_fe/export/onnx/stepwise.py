@@ -1,17 +1,17 @@
-"""A stepwise law in ONNX."""
+"""A mesh law that is acted on at the solver's step, in ONNX."""
 
 import numpy as np
 
 from torchrl_fe.export.onnx.graph import Graph, Value
 from torchrl_fe.export.onnx.mesh import Corners, mean_command, simplex_of
-from torchrl_fe.laws.stepwise import CLOCK_ROUNDING, ROUNDING, TAINTED, StepwiseLaw
+from torchrl_fe.laws.mesh import CLOCK_ROUNDING, ROUNDING, TAINTED, MeshLaw
 from torchrl_fe.simulation.limits import TOUCHING
 
 
 def stepwise_values(
-    graph: Graph, law: StepwiseLaw, states: Value, times: Value | None, allowed: Value | None
+    graph: Graph, law: MeshLaw, states: Value, times: Value | None, allowed: Value | None
 ) -> tuple[Value, Value]:
-    """Q `[B, m]` and V `[B]`, as `StepwiseLaw` gives them."""
+    """Q `[B, m]` and V `[B]`, as `MeshLaw` gives them."""
     states = states.double()
     corners = _corners(law, states, times)
     q = _q_values(law, corners)
@@ -35,8 +35,8 @@ def stepwise_values(
     return q, value.where(~(clearance < TOUCHING), -np.inf).reshape(-1)
 
 
-def stepwise_commands(law: StepwiseLaw, states: Value, times: Value | None) -> Value:
-    """`StepwiseLaw.commands`."""
+def stepwise_commands(law: MeshLaw, states: Value, times: Value | None) -> Value:
+    """`MeshLaw.commands`."""
     steering = law.steering
     guard = law.guard
     assert steering is not None
@@ -63,7 +63,7 @@ def stepwise_commands(law: StepwiseLaw, states: Value, times: Value | None) -> V
     return level.where(takes_level, (best + (safest - best) * share).maximum(low).minimum(high))
 
 
-def _corners(law: StepwiseLaw, states: Value, times: Value | None) -> Corners:
+def _corners(law: MeshLaw, states: Value, times: Value | None) -> Corners:
     vertices, weights = simplex_of(states.graph, law.mesh, states)
     weights = weights.where(weights > ROUNDING, 0)
     weights = weights / weights.sum(1, True)
@@ -73,7 +73,7 @@ def _corners(law: StepwiseLaw, states: Value, times: Value | None) -> Corners:
     return Corners(vertices, vertices + ((law.steps - done) * law.mesh.size).long().unsqueeze(1), weights)
 
 
-def _q_values(law: StepwiseLaw, corners: Corners) -> Value:
+def _q_values(law: MeshLaw, corners: Corners) -> Value:
     q = corners.interpolate(law.q)
     if law.guard is not None:
         clearances = corners.interpolate(law.guard.clearances)

@@ -69,7 +69,8 @@ def _launch(
         elif statement.op == "row":
             columns[statement] = torch.arange(rows, device=device)
         elif statement.op == "load":
-            columns[statement] = memory[statement.detail].take(columns[statement.operands[0]])
+            entries = memory[statement.detail].take(columns[statement.operands[0]])
+            columns[statement] = entries.to(statement.kind.value)
         else:
             columns[statement] = OPERATIONS[statement.op].eager(
                 *[columns[each] for each in statement.operands]

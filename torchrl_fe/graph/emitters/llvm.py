@@ -103,6 +103,10 @@ def _work_of(statements: list[Any]) -> Callable[[dict[Node, Any]], int]:
     return work
 
 
+def _leaves_of(node: Node) -> set[Node]:
+    return set().union(*map(_leaves_of, node.operands)) if node.operands else {node}
+
+
 class _Launch:
     def __init__(self, segment: Segment, engine: Any, name: str, lanes: int) -> None:
         self._engine = engine  # which owns the code
@@ -112,7 +116,10 @@ class _Launch:
         self._parameters = [(place, node) for place, node in enumerate(segment.given) if node.detail is None]
         codes = ["d" if node.kind is REAL else "q" for node in segment.given]
         self._layout = struct.Struct("".join(codes) + "qq" * len(segment.buffers))
-        self._work = _work_of(segment.statements)
+        counts = [each.count for each in within(segment.statements) if isinstance(each, Loop)]
+        self._in_counts = list(set().union(*map(_leaves_of, counts)) & {node for _, node in self._parameters})
+        work = _work_of(segment.statements)
+        self._work = lru_cache(1)(lambda *numbers: work(dict(zip(self._in_counts, numbers, strict=True))))
         self._work_of_ports = _WORK_OF_A_PORT * (len(segment.inputs) + len(segment.outputs))
         self._spans_per_thread = _SPANS_PER_THREAD if _has_a_loop(segment) else 1  # only loops are uneven
 
@@ -130,8 +137,8 @@ class _Launch:
 
     def __call__(self, rows: int, tensors: Sequence[Tensor], values: dict[Node, Any]) -> None:
         words = self._words(tensors, values)
-        work = 0 if rows <= self._lanes else rows * (self._work(values) + self._work_of_ports)
-        if work < 2 * _LEAST_WORK_OF_A_SPAN:
+        work = rows * (self._work(*map(values.get, self._in_counts)) + self._work_of_ports)
+        if rows <= self._lanes or work < 2 * _LEAST_WORK_OF_A_SPAN:
             self._function(words, 0, rows)
             return
         count = min(work / _LEAST_WORK_OF_A_SPAN, self._spans_per_thread * torch.get_num_threads())

@@ -161,21 +161,25 @@ class FunctionWriter:
         self._names[node] = self._value(instruction)
 
     def _load(self, node: Node, index_type: str, index: str) -> str:
-        scalar = _SCALARS[node.kind]
+        stored = _STORED[node.detail.dtype]
         addresses = self._value(
-            f"getelementptr {scalar}, ptr {self._addresses[node.detail]}, {index_type} {index}"
+            f"getelementptr {stored}, ptr {self._addresses[node.detail]}, {index_type} {index}"
         )
-        if node.is_uniform:
-            return f"load {scalar}, ptr {addresses}"
-        own = self._types[node.kind]
-        return self._intrinsic(
-            own,
-            f"masked.gather.{self._suffix(node.kind)}.v{self._lanes}p0",
-            (f"<{self._lanes} x ptr>", addresses),
-            ("i32", "8"),
-            (self._types[FLAG], self._splat("i1", "true")),
-            (own, "undef"),
-        )
+        found = stored if node.is_uniform else f"<{self._lanes} x {stored}>"
+        instruction = f"load {stored}, ptr {addresses}"
+        if not node.is_uniform:
+            suffix = f"v{self._lanes}f32" if stored == "float" else self._suffix(node.kind)
+            instruction = self._intrinsic(
+                found,
+                f"masked.gather.{suffix}.v{self._lanes}p0",
+                (f"<{self._lanes} x ptr>", addresses),
+                ("i32", str(node.detail.dtype.itemsize)),
+                (self._types[FLAG], self._splat("i1", "true")),
+                (found, "undef"),
+            )
+        if stored != "float":
+            return instruction
+        return f"fpext {found} {self._value(instruction)} to {found.replace('float', 'double')}"
 
     def _suffix(self, kind: Kind) -> str:
         return f"v{self._lanes}{'f64' if kind is REAL else 'i64'}"

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from torchrl_fe.graph.control import Loop, Store
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import FLAG, INTEGER, REAL
@@ -121,7 +123,8 @@ class SourceWriter:
     def _node(self, node: Node) -> None:
         operands = [self._name(operand) for operand in node.operands]
         if node.op == "load":
-            self._define(node, f"tl.load({self._pointers[node.detail]} + {operands[0]})")
+            widening = ".to(tl.float64)" if node.detail.dtype == torch.float32 else ""
+            self._define(node, f"tl.load({self._pointers[node.detail]} + {operands[0]}){widening}")
             return
         expression = _TEMPLATES[node.op].format(*operands)
         if node.is_uniform and node.kind is FLAG:  # the interpreter cannot broadcast a comparison of scalars

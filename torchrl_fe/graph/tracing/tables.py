@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.graph.nodes import Node
-from torchrl_fe.graph.operations import INTEGER, REAL
+from torchrl_fe.graph.operations import INTEGER
 from torchrl_fe.graph.tracing.row_graph import RowGraph, Span
 
 _MOST_SCANNED = 32  # entries of a table of integers, whose range then spares some checks
@@ -17,7 +17,7 @@ class Table:
     """The run of memory that a tensor lies in. The tensor's own strides lead to its entries."""
 
     source: Tensor  # which keeps its address from being used again
-    entries: Tensor  # flat, of float64 or int64
+    entries: Tensor  # flat, of floats or int64
     span: Span | None
 
     def load(self, graph: RowGraph, place: Node) -> Node:
@@ -30,7 +30,7 @@ class Table:
     def has_the_entries_of(self, other: "Table") -> bool:
         if (self.source.dtype, self.source.device) != (other.source.dtype, other.source.device):
             return False
-        return torch.equal(self.entries.view(torch.int64), other.entries.view(torch.int64))
+        return torch.equal(self.entries.view(torch.uint8), other.entries.view(torch.uint8))
 
 
 class Tables:
@@ -59,7 +59,7 @@ class Tables:
 
 def _converted(source: Tensor) -> Table:
     if source.is_floating_point():
-        return Table(source, source.to(REAL.value), None)
+        return Table(source, source, None)
     if len(source) > _MOST_SCANNED:
         return Table(source, source.to(INTEGER.value), None)
     entries = source.to(INTEGER.value, copy=True)  # so that the range stays true

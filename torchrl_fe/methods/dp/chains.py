@@ -1,63 +1,70 @@
 """Finds out whether the shocks only move one whole-number axis, as a Markov chain of incomes or prices does."""
 
-import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.models.base import every_pair
-from torchrl_fe.models.discrete import Chain, StepModel
-from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.graph.functions import RowFunction
+from torchrl_fe.models.chain import Chain
+from torchrl_fe.models.discrete import StepModel
+from torchrl_fe.statement.inputs import Inputs, cycled
 
 _WORTH_IT = 1 << 18  # outcomes in the whole table
-_OUTCOMES_PER_CHUNK = 1 << 19
-_SAMPLED_VERTICES = 256
 
 
-def find_chain(model: StepModel, mesh: KuhnMesh, tries_all: bool) -> Chain | None:
-    """Tries every shock under every action, at every vertex or at a sample of them."""
-    shocks = model.problem.shocks
-    per_vertex = len(model.actions) * (0 if shocks is None else len(shocks.values))
-    if not mesh.domain.integer or mesh.size * per_vertex < _WORTH_IT:
+def find_chain(model: StepModel, mesh: KuhnMesh) -> Chain | None:
+    """From the graph of the step, which shows what each result depends on at every state and action."""
+    problem = model.problem
+    shocks = problem.shocks
+    if shocks is None or not mesh.domain.integer or problem.clearance.is_given:
         return None
-    vertices = torch.randperm(mesh.size, generator=torch.Generator().manual_seed(0)).to(mesh.device)
-    states = mesh.states(vertices if tries_all else vertices[:_SAMPLED_VERTICES])
-    for axis in mesh.domain.integer:
-        modes = states[:1].repeat(mesh.shape[axis], 1)
-        modes[:, axis] = mesh.domain.low[axis] + torch.arange(len(modes), device=mesh.device)
-        matrix = _chances_of_modes(model, mesh, axis, *every_pair(modes, model.actions[:1]))
-        if matrix is not None:
-            chain = Chain(axis, matrix, mesh.shape)
-            parts = states.split(_OUTCOMES_PER_CHUNK // per_vertex + 1)
-            if all(holds(chain, model, mesh, *every_pair(part, model.actions)) for part in parts):
-                return chain
-    return None
+    if mesh.size * len(model.actions) * len(shocks.values) < _WORTH_IT:
+        return None
+    problem.compilation.offer(mesh.some_states())
+    of_results = _sources(model, mesh, lambda at: [field for field in problem.step(*at) if field is not None])
+    if of_results is None:
+        return None
+    moved = [place for place, each in enumerate(of_results) if "w" in each]
+    if len(moved) != 1 or moved[0] not in mesh.domain.integer:
+        return None
+    (axis,) = moved
+    needed = [of_results[axis]]
+    if problem.probabilities.is_given and shocks.markov_axis != axis:
+        needed += _sources(model, mesh, lambda at: [problem.probabilities(*at)]) or [{"anything"}]
+    matrix = _chances_of_modes(model, mesh, axis) if all(each <= {"w", axis} for each in needed) else None
+    return None if matrix is None else Chain(axis, matrix, mesh.shape)
 
 
-def holds(chain: Chain, model: StepModel, mesh: KuhnMesh, x: Tensor, u: Tensor) -> bool:
-    """Whether the chain tells all that the shocks do to these pairs."""
-    chances = _chances_of_modes(model, mesh, chain.axis, x, u)
-    expected = chain.matrix[(x[:, chain.axis] - mesh.domain.low[chain.axis]).long()]
-    return chances is not None and torch.allclose(chances, expected, rtol=0, atol=1e-12)
+def _sources(
+    model: StepModel, mesh: KuhnMesh, read: Callable[[Inputs], list[Tensor]]
+) -> list[set[int | str]] | None:
+    """What each number that is read depends on: axes of the state, and letters of "udwt". None if it has no trace."""
+    examples = partial(model.problem.compilation.examples, "xudwt")
+    trace = RowFunction("step", lambda *batches: read(Inputs(*batches)), examples, device=mesh.device).trace
+    if trace is None:
+        return None
+    recipe = trace.recipe
+    states, *others = recipe.arguments
+    sources: dict[int, set[int | str]] = {number: {axis} for axis, number in enumerate(states.numbers)}
+    for role, part in zip("udwt", others, strict=True):
+        sources |= {number: {role} for number in part.numbers}
+    for number, _, operands, _ in recipe.instructions:
+        sources[number] = set().union(*(sources[operand] for operand in operands))
+    return [sources[number] for part in recipe.results for number in part.numbers]
 
 
-def _chances_of_modes(model: StepModel, mesh: KuhnMesh, axis: int, x: Tensor, u: Tensor) -> Tensor | None:
-    """`[B, modes]`, or None if the shocks change anything but that axis."""
+def _chances_of_modes(model: StepModel, mesh: KuhnMesh, axis: int) -> Tensor | None:
+    """`[modes, modes]`, or None if a shock can lead to what is not a mode in the box."""
     assert model.problem.shocks is not None
-    count = len(model.problem.shocks.values)
-    taken = model.stepped(Inputs(x, u), count)
-    columns = list(taken.next_states.unbind(1))
-    modes = (columns.pop(axis) - mesh.domain.low[axis]).view(len(x), count)
-    others = (
-        field.double().nan_to_num(nan=math.pi).view(len(x), count)
-        for field in (*columns, *taken[1:])
-        if field is not None
-    )
-    if not all((field == field[:, :1]).all() for field in others):
+    count = mesh.shape[axis]
+    states = mesh.states(torch.arange(count, device=mesh.device) * mesh.strides[axis])
+    at = Inputs(states, cycled(model.actions[:1], states))
+    taken = model.stepped(at, len(model.problem.shocks.values))
+    modes = (taken.next_states[:, axis] - mesh.domain.low[axis]).view(count, -1)
+    if not torch.equal(modes, modes.round().clamp(0, count - 1)):
         return None
-    if not torch.equal(modes, modes.round().clamp(0, mesh.shape[axis] - 1)):
-        return None
-    return x.new_zeros(len(x), mesh.shape[axis]).scatter_add_(
-        1, modes.long(), model.problem.chances(Inputs(x, u))
-    )
+    chances = model.problem.chances(at).cpu()
+    return chances.new_zeros(count, count).scatter_add_(1, modes.long().cpu(), chances).to(mesh.device)

@@ -9,29 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.choosing import Chooser
+from torchrl_fe.bellman.policy_iteration import Stopping
 from torchrl_fe.evaluation.check import check
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells
-from torchrl_fe.methods.caution import with_enough_caution
-from torchrl_fe.methods.dp.chains import find_chain, holds
-from torchrl_fe.methods.mesh_choice import choose_cells
-from torchrl_fe.methods.stepwise import Stepwise
+from torchrl_fe.methods.dp.chains import find_chain
+from torchrl_fe.methods.on_mesh.caution import with_enough_caution
+from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
+from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
+from torchrl_fe.methods.on_mesh.mesh_choice import choose_cells
+from torchrl_fe.methods.on_mesh.scheme import Scheme, require_room
 from torchrl_fe.models.base import every_pair
-from torchrl_fe.models.discrete import Chain, StepModel
+from torchrl_fe.models.discrete import StepModel
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.system import System
 from torchrl_fe.simulation.limits import TOUCHING, Limits
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.statement.inputs import Inputs
-from torchrl_fe.statement.interval import Interval
 from torchrl_fe.statement.user_functions import UserFunction, final_clearance_function, require_horizon
 from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.monitoring import entry_point
 from torchrl_fe.support.options import as_count, as_number, refuse_options
 
 _MARGIN = 1e-6  # cells, against rounding, where an action can be as near a limit as it likes
-_STATES_PER_CHUNK = 1 << 15
 
 
 @entry_point
@@ -69,13 +69,13 @@ def solve_dp(
     if horizon is None:
         refuse_options("needs a horizon", final_reward=final_reward, final_clearance=final_clearance)
     steps = 0 if horizon is None else as_count("horizon", horizon)
-    problem = system.as_problem(backend)
+    problem = system.as_problem(backend, steps or None)
     require_horizon(problem.timed_functions, steps or None)
     tol = None if tol is None else as_number("tol", tol)
     max_sweeps = None if max_sweeps is None else as_count("max_sweeps", max_sweeps)
     device = as_device(device or "cpu")
     domain = system.domain
-    interval = system.actions.finer() if isinstance(system.actions, Interval) else None
+    interval = problem.interval and problem.interval.finer()
     levels: Any = system.actions if interval is None else interval.levels
     problem = dataclasses.replace(problem, actions=levels, interval=interval)
     plain = StepModel(problem)
@@ -86,49 +86,42 @@ def solve_dp(
 
     margin = TOUCHING if interval is None else _MARGIN
     is_exact = not domain.continuous and interval is None
-    may_have_a_chain = (
-        not is_timed
-        and not problem.disturbances.are_given
-        and system.clearance is None
-        and bool(steps or system.discount.rate)
-    )
 
-    def solve_once(mesh: KuhnMesh, chain: Chain | None, caution: float) -> MeshPolicy:
+    def solve_once(mesh: KuhnMesh, caution: float) -> tuple[MeshPolicy, float]:
         limits = Limits.on(problem, mesh, at_the_end, steps)
+        chain = find_chain(plain, mesh) if steps or system.discount.rate else None
         model = dataclasses.replace(plain, limits=limits, chain=chain)
-        stepwise = Stepwise(
-            Chooser(model, mesh, interval, margin, caution), limits, model.outcome_count, is_timed, chain
-        )
-        stepwise.require_room(steps)
+        fields = {
+            "is_timed": is_timed,
+            "limits": limits,
+            "margin": margin,
+            "caution": caution,
+            "chain": chain,
+        }
+        scheme = Scheme(mesh, [model], system.discount, interval, steps=steps, is_sampled=True, **fields)  # type: ignore[arg-type]
+        scheme.require_room()
+        table = scheme.table(max(steps - 1, 0))
         if steps:
-            law, solved = stepwise.over_time(final(mesh.states(), t=steps), steps, steps, max_sweeps)
+            solved = solve_finite_horizon(scheme, table, final(mesh.states(), t=steps), max_sweeps)
         else:
-            law, solved = stepwise.for_ever(bool(system.discount.rate), tol, max_sweeps)
+            solved = InfiniteHorizon(scheme, table, Stopping(tol, max_sweeps)).solved()
         report = {
             "algorithm": "dp",
             "cells": mesh.cells,
             "vertices": mesh.size,
             "accuracy": "exact, to tol" if is_exact else "not measured; fe.check shows what the policy earns",
             "coverage": 1.0,
-            **solved,
+            **solved.report,
             "backend": mesh.backend,
             "device": str(device),
         }
-        return MeshPolicy.from_law(
-            law, levels, common_settings(system.discount, steps or None, system.state_names), report
-        )
+        settings = common_settings(system.discount, steps or None, system.state_names)
+        return MeshPolicy.from_law(solved.law, levels, settings, report), solved.widest_margin
 
     def solve_on(counts: Any) -> MeshPolicy:
         mesh = KuhnMesh(domain, counts, device, backend, None if steps else _resting_origin(plain, device))
-        Stepwise(Chooser(plain, mesh, interval, margin), None, 1).require_room(steps)
-        chain = find_chain(plain, mesh, tries_all=is_exact or bool(steps)) if may_have_a_chain else None
-        policy = with_enough_caution(partial(solve_once, mesh, chain), system, final_clearance)
-        if chain is None or is_exact or steps:
-            return policy
-        # A sample showed the chain, so it must also hold for all that the policy does.
-        if all(holds(chain, plain, mesh, x, policy.act(x)) for x in mesh.states().split(_STATES_PER_CHUNK)):
-            return policy
-        return with_enough_caution(partial(solve_once, mesh, None), system, final_clearance)
+        require_room(mesh.size, len(levels), 8 + mesh.bytes_per_point, device, steps)
+        return with_enough_caution(partial(solve_once, mesh), system, final_clearance)
 
     if cells is None and len(domain.integer) < domain.dimension:
         checked = partial(check, problem=system, final_reward=final_reward, final_clearance=final_clearance)

@@ -21,10 +21,12 @@ from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.simulation.simulator import EquationPlant
 from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.statement.steps import Step, StepFunction, is_sound, take_shared_step
+from torchrl_fe.support.memory import require_memory
 
 Chooser = Callable[[Tensor], Tensor]  # from states to places in the action set
 
 _SECANT_STEPS = 5
+_BYTES_FOR_EACH_AXIS = 48  # of one trajectory, with the copies that a step makes
 
 
 class Driver:
@@ -34,6 +36,10 @@ class Driver:
     locates_faces = False  # whether each step ends on a face of its simplex
 
     def __init__(self, learner: FERL, generator: torch.Generator, size: int) -> None:
+        needed = size * _BYTES_FOR_EACH_AXIS * (learner.mesh.dimension + 4)
+        require_memory(
+            needed, learner.device, f"running {size:,} trajectories side by side", "lower trajectories"
+        )
         self.learner = learner
         self.generator = generator
         self.size = size

@@ -31,7 +31,7 @@ def optimistic_chooser(driver: Driver) -> Chooser:
     time_share = 1 - discounts.where(goes_on, statistics.discount.after(typical_step))
     rewards = (novelty * time_share).where(model.visited, 1)[:, None]
     table = table.changed(lambda rows, _: dataclasses.replace(rows, rewards=rewards))
-    q = table.q_values(solve_fixed_point(table.operator(), _TOLERANCE).values[0], last_use=True)
+    q = table.q_values(solve_fixed_point(table.operator(), _TOLERANCE).values[0])
 
     def choose(states: Tensor) -> Tensor:
         draws = torch.rand(len(states), len(q[0]) + 1, generator=driver.generator, device=states.device)

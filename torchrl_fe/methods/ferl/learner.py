@@ -3,20 +3,20 @@
 import math
 import time
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Self
 
 from torch import Tensor
 
-from torchrl_fe.bellman.fixed_point import WORKING_VECTORS, solve_fixed_point
-from torchrl_fe.bellman.search import ActionSearch
-from torchrl_fe.bellman.table import Table
+from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
+from torchrl_fe.bellman.policy_iteration import Stopping
 from torchrl_fe.geometry.box import Box, require_box
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.ferl.crossings import cells_moved
 from torchrl_fe.methods.ferl.direct import DirectValues, apply_general_rule
 from torchrl_fe.methods.ferl.paper import apply_published_rules
+from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
+from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.models.flow_statistics import FlowStatistics
 from torchrl_fe.models.learned_crossing import LearnedCrossing
 from torchrl_fe.models.learned_flow import replay_models
@@ -229,19 +229,8 @@ class FERL:
     def _replay(self, longer_step: bool, tol: float | None) -> tuple[MeshLaw, dict[str, Any]]:
         crossing = LearnedCrossing(self.statistics, self.statistics.lowest_return())
         models = replay_models(crossing, self.interval) if longer_step else [crossing]
-        table = Table.build(models, self.mesh, self.mesh, self.mesh.backend)
-        search = None if self.interval is None else ActionSearch(models, self.mesh, self.interval)
-        table = table if search is None else search.widened(table)
-        exactly = partial(solve_fixed_point, table.operator(), tol, None)
-        solution = exactly(None) if search is None else search.solve(table, None, exactly)
-        report = {"sweeps": solution.sweeps, "error_bound": solution.error_bound, **table.footprint()}
-        if search is not None:
-            search.smooth(table, solution.values[0])
-        commands = None if search is None else search.commands(table, solution.values[0])
-        law = MeshLaw(self.mesh, table.q_values(solution.values[0], last_use=True)[None], None)
-        return law if search is None or commands is None else law.steered(
-            commands[None], search.interval
-        ), report
+        scheme = Scheme(self.mesh, models, self.discount, self.interval)
+        return InfiniteHorizon(scheme, scheme.table(), Stopping(tol)).solved(smooths=True)[:2]
 
     @ignoring_the_default_device
     def refine(self, cells: Any = None) -> Self:

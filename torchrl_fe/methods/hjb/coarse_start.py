@@ -6,10 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.fixed_point import solve_fixed_point
+from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells
 from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.methods.hjb.tables import Scheme, Task, build_table
+from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.support.progress import chunks
 
 _COARSENING = 4  # on each of two axes; with more, the vertices fall by about as much
@@ -24,7 +25,9 @@ def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]
     if mesh.size < _WORTH_A_COARSE_START or task.allowed is not None or cells == mesh.cells:
         return None
     coarse = KuhnMesh(mesh.domain, cells, mesh.device, mesh.backend, task.rest and task.rest.state)
-    operator = build_table(task, scheme_on(coarse)).operator()
-    values = solve_fixed_point(operator, start=coarse_start(task, coarse, scheme_on)).values[0]
+    start = coarse_start(task, coarse, scheme_on)
+    scheme = scheme_on(coarse)
+    iteration = PolicyIteration(scheme.with_rests(scheme.table(), scheme.levels), Stopping(), start)
+    iteration.run()
     parts = chunks("Refining the values", mesh.size, _VERTICES_PER_CHUNK)
-    return torch.cat([coarse.interpolate(values, mesh.states(part)) for part in parts])
+    return torch.cat([coarse.interpolate(iteration.values, mesh.states(part)) for part in parts])

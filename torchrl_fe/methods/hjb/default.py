@@ -6,27 +6,31 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.assembly import assemble
+from torchrl_fe.bellman.policy_iteration import Stopping
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.methods.hjb.best_rows_only import solve_with_best_rows
 from torchrl_fe.methods.hjb.coarse_start import coarse_start
-from torchrl_fe.methods.hjb.for_ever import ForEver
+from torchrl_fe.methods.hjb.discretisation import Discretisation, checked_table, completed
 from torchrl_fe.methods.hjb.ranking import ranked
 from torchrl_fe.methods.hjb.refinement import refine
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.tables import Scheme, Solved, Task, rows_to_keep, solve_over_time
+from torchrl_fe.methods.hjb.task import Task
 from torchrl_fe.methods.hjb.usual_actions import Pilot, with_usual_actions
+from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
+from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
+from torchrl_fe.methods.on_mesh.results import Solved
+from torchrl_fe.methods.on_mesh.scheme import Scheme
 
 _SAMPLED_VERTICES = 512
 _NEGLIGIBLE_GAIN = 0.005  # on average, as a share of the range of the values
 
 
-def solve(task: Task, roots: KuhnMesh, settings: HjbSettings) -> Solved:
+def solve(task: Task, roots: KuhnMesh, settings: HjbSettings, caution: float = 1.0) -> Solved:
     """Refine the mesh if asked to, choose the time steps, and solve."""
     if settings.dt is None:
         task = with_usual_actions(task, roots, pilot(settings))
-    return _solve_as_stated(task, roots, settings)
+    return _solve_as_stated(task, roots, settings, caution)
 
 
 def pilot(settings: HjbSettings) -> Pilot:
@@ -34,36 +38,40 @@ def pilot(settings: HjbSettings) -> Pilot:
     return partial(_solve_as_stated, settings=HjbSettings(horizon=settings.horizon))
 
 
-def _solve_as_stated(task: Task, roots: KuhnMesh, settings: HjbSettings) -> Solved:
+def _solve_as_stated(task: Task, roots: KuhnMesh, settings: HjbSettings, caution: float = 1.0) -> Solved:
     mesh: Mesh = roots
     start = None
     if settings.max_vertices is not None:
-        mesh, start = refine(task, roots, settings.max_vertices, settings.dt)
-    scheme = semi_lagrangian(task, mesh, settings.dt, settings.horizon)
-    if scheme.steps:
-        return solve_over_time(task, scheme, settings)
-    return _solve_for_ever(task, scheme, settings, start)
+        mesh, start = refine(task, roots, settings.max_vertices, settings)
+    discretisation = semi_lagrangian(task, mesh, settings.dt, settings.horizon, caution)
+    scheme = discretisation.scheme
+    if settings.horizon is not None:
+        final = task.final_values(mesh, settings.horizon)
+        solved = solve_finite_horizon(scheme, checked_table(task, discretisation), final, settings.max_sweeps)
+        return completed(task, discretisation, solved)
+    return _solve_for_ever(task, discretisation, Stopping(settings.tol, settings.max_sweeps), start)
 
 
-def _solve_for_ever(task: Task, offered: Scheme, settings: HjbSettings, start: Tensor | None) -> Solved:
-    """The short time step doubles the table, so where nothing ends it must earn its place."""
-    equation = task.equation
-    needs_both = equation.can_end or task.allowed or equation.switch.is_given or offered.one_cell is not None
-    scheme = offered if needs_both else offered.first(1)
-    is_too_large = rows_to_keep(task, scheme) is not None
-    if start is None and equation.discount.rate:
-        count = len(scheme.models)
-        start = coarse_start(task, scheme.mesh, lambda coarse: semi_lagrangian(task, coarse).first(count))
-    if not is_too_large:  # otherwise both steps are taken at once, which costs less than solving twice
-        problem = ForEver.solve(task, scheme, settings, start)
-        if len(scheme.models) == len(offered.models) or not _shorter_step_pays(offered, problem.values):
-            return ranked(problem, settings)
-        start = problem.values
-        del problem
-    kept = rows_to_keep(task, offered)
-    if kept is None:
-        return ranked(ForEver.solve(task, offered, settings, start), settings)
-    return solve_with_best_rows(task, offered, kept, settings, start)
+def _solve_for_ever(task: Task, offered: Discretisation, stopping: Stopping, start: Tensor | None) -> Solved:
+    """The short time step doubles the work, so where nothing ends it must earn its place."""
+
+    def first_tried(discretisation: Discretisation) -> Discretisation:
+        return discretisation if offered.needs_every_step else discretisation.with_the_longest_step()
+
+    tried = first_tried(offered)
+    tried.scheme.require_room()
+    if start is None and tried.scheme.discount.rate and not tried.scheme.is_sampled:
+        start = coarse_start(
+            task, tried.scheme.mesh, lambda coarse: first_tried(semi_lagrangian(task, coarse)).scheme
+        )
+    solution = InfiniteHorizon(tried.scheme, checked_table(task, tried), stopping, start)
+    if len(tried.models) < len(offered.models) and _shorter_step_pays(offered.scheme, solution.values):
+        tried = offered
+        start = solution.values
+        del solution
+        solution = InfiniteHorizon(tried.scheme, tried.scheme.table(), stopping, start)
+    del start
+    return completed(task, tried, ranked(task, tried, solution, stopping))
 
 
 def _shorter_step_pays(scheme: Scheme, values: Tensor) -> bool:
@@ -72,6 +80,6 @@ def _shorter_step_pays(scheme: Scheme, values: Tensor) -> bool:
     vertices = torch.randint(mesh.size, (_SAMPLED_VERTICES,), generator=torch.Generator().manual_seed(0))
     own = values[vertices]
     rows = assemble(scheme.models[1:], mesh, mesh.states(vertices.to(mesh.device)))
-    gains = rows.q_values(values).flatten(1).amax(1) - own
+    gains = rows.worst(rows.q_values(values)).flatten(1).amax(1) - own
     negligible = _NEGLIGIBLE_GAIN * (own.max() - own.min()) + 1e-5 * own.abs().max()
     return bool(gains.clamp(min=0).mean() > negligible)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,9 +65,13 @@ class NearGoals(EquationModel):
             (model, rows.nonzero()[:, 0]) for model, rows in ((self.inside, near), (self.outside, ~near))
         ]
         parts = [(model, rows) for model, rows in parts if len(rows)]
-        found = [model.of_each(at.rows(rows), barrier)[:4] for model, rows in parts]
+        found = [model.of_each(at.rows(rows), barrier) for model, rows in parts]
         places = torch.cat([rows for _, rows in parts]).argsort()
-        return Outcomes(*(torch.cat(fields)[places] for fields in zip(*found, strict=True)))  # type: ignore[arg-type]
+        fields: list[Any] = [
+            torch.cat(each)[places] for each in zip(*(own[:4] for own in found), strict=True)
+        ]
+        notes = {name: torch.cat([own.notes[name] for own in found])[places] for name in found[0].notes}
+        return Outcomes(*fields)._replace(notes=notes)
 
 
 def usual_action(equation: Problem, count: int, device: torch.device) -> Tensor:

@@ -14,7 +14,6 @@ from torch import Tensor
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.methods.hjb.tables import Scheme
 from torchrl_fe.models.base import every_pair
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.simulation.integrator import Integrator
@@ -27,7 +26,7 @@ _TRIALS_PER_CHUNK = 1 << 17
 _AT_RISK = "at risk"
 
 
-def cautious_table(scheme: Scheme, table: Table, values: Tensor) -> Table | None:
+def cautious_table(model: EquationModel, mesh: Mesh, table: Table, values: Tensor) -> Table | None:
     """The table's short rows with their risks of a crash, or None if there are no obstacles."""
     lowest = values.min()
     crash = lowest + _CRASH * (values.max() - lowest)
@@ -37,7 +36,7 @@ def cautious_table(scheme: Scheme, table: Table, values: Tensor) -> Table | None
         going_on = short.discounts() > 0
         near = ((~going_on).flatten(1).any(1) & going_on.flatten(1).any(1)).nonzero()[:, 0]
         risks = (
-            _crash_risks(scheme.models[-1], scheme.mesh, near + vertices.start, crash)[:, None]
+            short.for_each_row(_crash_risks(model, mesh, near + vertices.start, crash)[:, None])
             * going_on[near]
         )
         short.rewards[near] = torch.lerp(short.rewards[near], lowest, risks)

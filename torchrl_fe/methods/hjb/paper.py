@@ -15,24 +15,20 @@ The mesh supplies lambda, and the engine finds the fixed point. It departs from 
 """
 
 import math
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from torchrl_fe.bellman.fixed_point import solve_fixed_point
+from torchrl_fe.bellman.policy_iteration import Stopping
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.methods.hjb.coarse_start import coarse_start
+from torchrl_fe.methods.hjb.discretisation import Discretisation, checked_table, completed, scheme_of
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.tables import (
-    Scheme,
-    Solved,
-    Task,
-    build_checked_table,
-    solve_over_time,
-    stationary,
-)
+from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
+from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
+from torchrl_fe.methods.on_mesh.results import Solved
 from torchrl_fe.models.base import Barrier, Outcomes
 from torchrl_fe.models.ode import EquationModel, as_outcomes
 from torchrl_fe.simulation.flows import StraightLines
@@ -41,7 +37,6 @@ from torchrl_fe.simulation.runge_kutta import MIDPOINT
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.simulation.time_steps import FORGOTTEN, TimeStep, steps_in, substeps_per_time, time_step
 from torchrl_fe.statement.inputs import Inputs
-from torchrl_fe.statement.problem import Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,26 +70,34 @@ def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
     equation = task.equation
     equation.require_no_noise("method 'paper'", "use the default")
     if settings.horizon is not None:
-        return solve_over_time(task, _in_layers(equation, mesh, settings.dt, settings.horizon), settings)
-    scheme = _for_ever(equation, mesh, settings.dt)
-    table = build_checked_table(task, scheme)
-    start = coarse_start(task, mesh, partial(_for_ever, equation))
-    solved = stationary(
-        task, scheme, table, solve_fixed_point(table.operator(), settings.tol, settings.max_sweeps, start)
-    )
-    return solved._replace(report=solved.report | {"dt": None})  # each row has its own
+        layered = _in_layers(task, mesh, settings.dt, settings.horizon)
+        final = task.final_values(mesh, settings.horizon)
+        solved = solve_finite_horizon(
+            layered.scheme, checked_table(task, layered), final, settings.max_sweeps
+        )
+        return completed(task, layered, solved)
+    crossings = _for_ever(task, mesh, settings.dt)
+    table = checked_table(task, crossings)
+    start = coarse_start(task, mesh, lambda coarse: _for_ever(task, coarse).scheme)
+    solution = InfiniteHorizon(crossings.scheme, table, Stopping(settings.tol, settings.max_sweeps), start)
+    law, report, _ = completed(task, crossings, solution.solved())
+    return Solved(replace(law, dt=None), report | {"dt": None})  # each row has its own
 
 
-def _for_ever(equation: Problem, mesh: KuhnMesh, dt: float | None = None) -> Scheme:
+def _for_ever(task: Task, mesh: KuhnMesh, dt: float | None = None) -> Discretisation:
+    equation = task.equation
     substeps = 2 * mesh.dimension if equation.has_terminal_set else 1  # half a cell at a time
     longest = TimeStep(dt or FORGOTTEN / equation.discount.rate, substeps)
-    return Scheme(mesh.exact(), [SimplexCrossing(equation, longest, mesh)])
+    models = [SimplexCrossing(equation, longest, mesh)]
+    return Discretisation(scheme_of(task, mesh.exact(), models), models)
 
 
-def _in_layers(equation: Problem, mesh: KuhnMesh, dt: float | None, horizon: float) -> Scheme:
+def _in_layers(task: Task, mesh: KuhnMesh, dt: float | None, horizon: float) -> Discretisation:
+    equation = task.equation
     scales = Survey(equation, mesh.device).scales(mesh.cells)
     # No vertex may pass its simplex, which it leaves soonest when its two fastest axes move opposite ways.
     crossings = float((scales.speeds * torch.tensor(mesh.cells)).topk(min(2, mesh.dimension)).values.sum())
     steps = steps_in(horizon, 1 / max(crossings, 1 / (dt or math.inf), 1e-300))
     shared = time_step(horizon / steps, substeps_per_time(scales, mesh.cells, equation.has_terminal_set))
-    return Scheme(mesh.exact(), [SimplexCrossing(equation, shared, mesh, shared=True)], steps)
+    models = [SimplexCrossing(equation, shared, mesh, shared=True)]
+    return Discretisation(scheme_of(task, mesh.exact(), models, steps=steps), models)

@@ -4,18 +4,24 @@ A leaf's score is its local error, times how much the values at the start depend
 Munos and Moore (2002). It counts double where its corners disagree on the action.
 """
 
+import dataclasses
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.assembly import assemble
-from torchrl_fe.bellman.fixed_point import solve_fixed_point
+from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
 from torchrl_fe.bellman.rows import Rows
+from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
-from torchrl_fe.methods.hjb.tables import Scheme, Task, build_table, wrapped_models
+from torchrl_fe.methods.hjb.settings import HjbSettings
+from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.on_mesh.results import under_any_mask
+from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.support.progress import stage
 
 _GROWTH = 1.7  # of the vertices, in one round
@@ -27,18 +33,28 @@ _INFLUENCE_STEPS = 60
 _ROUGHLY = 1e-4  # of the largest value
 
 
-def refine(task: Task, roots: KuhnMesh, budget: int, dt: float | None) -> tuple[TreeMesh, Tensor]:
+class Backup(NamedTuple):
+    """One step of a rough solution, from the time `t`."""
+
+    rows: Rows
+    following: Tensor
+    values: Tensor
+    t: float = 0.0
+
+
+def refine(task: Task, roots: KuhnMesh, budget: int, settings: HjbSettings) -> tuple[TreeMesh, Tensor]:
     """A mesh of at most `budget` vertices, and a first guess of the values on it."""
     mesh = TreeMesh(roots)
     values = mesh.widths.new_zeros(mesh.size)
     deepest = int(math.log2(_FINEST * budget / roots.size) / roots.dimension)
     with stage("Refining the mesh") as reached:
         while mesh.size < _FULL * budget:
-            scheme = semi_lagrangian(task, mesh, dt)
-            table = build_table(task, scheme, whole=True)
-            tol = _ROUGHLY * float(values.abs().max()) or None
-            values = solve_fixed_point(table.operator(), tol, start=values).values[0]
-            scores = leaf_scores(task, mesh, scheme, table.rows, values)
+            scheme = semi_lagrangian(task, mesh, settings.dt, settings.horizon).scheme
+            backups = rough_backups(task, scheme, values)
+            values = backups[-1].values
+            scores = sum(
+                (leaf_scores(task, mesh, scheme, backup) for backup in backups), values.new_zeros(())
+            )
             open_to_split = mesh.levels[mesh.leaves] < deepest
             ranked = mesh.leaves[open_to_split][scores[open_to_split].argsort(descending=True, stable=True)]
             target = budget if mesh.size * _GROWTH * _LAST_STRETCH > budget else int(mesh.size * _GROWTH)
@@ -49,6 +65,29 @@ def refine(task: Task, roots: KuhnMesh, budget: int, dt: float | None) -> tuple[
             mesh = finer
             reached(mesh.size / budget)
     return mesh, values
+
+
+def rough_backups(task: Task, scheme: Scheme, guess: Tensor) -> list[Backup]:
+    """Over the listed actions or levels. With a horizon, the last step and the first, whose kinks may lie apart."""
+
+    def table_at(t: float) -> Table:
+        table = scheme.with_rests(scheme.table(t, whole=True), scheme.levels)
+        return under_any_mask(dataclasses.replace(scheme, is_sampled=False), table).table
+
+    if scheme.horizon is None:
+        iteration = PolicyIteration(
+            table_at(0.0), Stopping(_ROUGHLY * float(guess.abs().max()) or None), guess
+        )
+        iteration.run()
+        return [Backup(iteration.table.rows, iteration.values, iteration.values)]
+    backups: list[Backup] = []
+    values = task.final_values(scheme.mesh, scheme.horizon)
+    for step in reversed(range(scheme.steps)):
+        if scheme.is_timed or not backups:
+            table = table_at(step * scheme.dt)
+        backups[1:] = [Backup(table.rows, values, table.q_values(values).amax(1), step * scheme.dt)]
+        values = backups[-1].values
+    return backups
 
 
 def _split_up_to(mesh: TreeMesh, ranked: Tensor, vertices: int) -> TreeMesh:
@@ -67,20 +106,25 @@ def _split_up_to(mesh: TreeMesh, ranked: Tensor, vertices: int) -> TreeMesh:
     return best
 
 
-def leaf_scores(task: Task, mesh: TreeMesh, scheme: Scheme, rows: Rows, values: Tensor) -> Tensor:
+def leaf_scores(task: Task, mesh: TreeMesh, scheme: Scheme, backup: Backup) -> Tensor:
     """How much it would help to split each leaf."""
-    choices = rows.q_values(values).flatten(1).argmax(1)
-    influences = influence(mesh, rows, choices, start_weights(mesh, task.starts))
+    rows = backup.rows
+    worst, answers = rows.q_values(backup.following).view(len(rows), -1, rows.disturbances).min(2)
+    choices = worst.argmax(1)
+    taken = choices * rows.disturbances + answers.gather(1, choices[:, None])[:, 0]
+    influences = influence(mesh, rows, taken, start_weights(mesh, task.starts))
     undecided = disagreement(mesh, choices % len(task.equation.actions))
     # Where no error shows yet, as when the target is still unseen, the largest leaves go first.
-    return (_local_errors(task, mesh, scheme, values) + 1e-200) * influences * (1 + undecided)
+    return (_local_errors(mesh, scheme, backup) + 1e-200) * influences * (1 + undecided)
 
 
-def _local_errors(task: Task, mesh: TreeMesh, scheme: Scheme, values: Tensor) -> Tensor:
+def _local_errors(mesh: TreeMesh, scheme: Scheme, backup: Backup) -> Tensor:
     """How far one backup from each leaf's centre is from what the corners say."""
     lows, widths = mesh.leaf_boxes()
     centres = lows + widths / 2
-    tried = assemble(wrapped_models(task, scheme), mesh, centres).q_values(values).flatten(1).amax(1)
+    values = backup.values
+    rows = assemble(scheme.models, mesh, centres, t=backup.t)
+    tried = rows.worst(rows.q_values(backup.following)).flatten(1).amax(1)
     tried = tried.where(tried > -math.inf, values.min())
     # The centre lies on the main diagonal, so the other corners get their say through the mean.
     mean = values[mesh.box_corners[mesh.leaves]].mean(1)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchrl_fe.methods.hjb.goals import usual_action
 from torchrl_fe.models.base import every_pair
+from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.statement.problem import Problem
 
 _FIRST_SAMPLES = 256
@@ -44,7 +45,7 @@ class Rest(NamedTuple):
 
 def find_rest(equation: Problem, device: torch.device) -> Rest | None:
     """By random searches, which ask nothing of the functions but their values."""
-    if not equation.running_reward.is_given or equation.has_modes:
+    if not equation.running_reward.is_given or equation.domain.integer:
         return None
     search = _Search(equation, device)
     first = _first_rest(search, device) if search.rate_range else None
@@ -141,9 +142,28 @@ class _Search:
         self.faults((points[:, None] + moves.to(points.device)).clamp(0, 1).flatten(0, 1))
 
     def is_quiet(self, states: Tensor, actions: Tensor) -> Tensor:
-        """Whether no noise acts there."""
-        variances = (self._equation.noise(states, actions) / self._widths[:, None]).square().sum((1, 2))
-        return variances <= _EXACT * self.crossing_rate
+        """Whether no noise, jump, switch or disturbance moves the state there, or changes its reward."""
+        equation = self._equation
+        variances = (equation.noise(states, actions) / self._widths[:, None]).square().sum((1, 2))
+        is_quiet = variances <= _EXACT * self.crossing_rate
+        if not len(states):
+            return is_quiet
+        at = Inputs(states, actions)
+        if equation.jumps.is_given:
+            is_quiet &= (equation.jumps_from(at)[0] == 0).all(1)
+        if equation.switch.is_given:  # holding it may take every action in turn
+            pairs = Inputs(*every_pair(states, equation.actions))
+            switched, paid = equation.switched(pairs)
+            is_quiet &= ((switched == pairs.x).all(1) & (paid == 0)).view(len(states), -1).all(1)
+        pushed = equation.under_each_disturbance(at)
+        answers = torch.column_stack(
+            [
+                equation.dynamics(*pushed) / self._top_speeds,
+                equation.running_reward(*pushed) / self.rate_range,
+            ]
+        )
+        spreads = answers.unflatten(0, (len(states), -1)).diff(dim=1).abs()
+        return is_quiet & (spreads <= _EXACT).flatten(1).all(1)
 
     def held(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The states, and for each the stillest of its best actions."""

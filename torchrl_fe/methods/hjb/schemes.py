@@ -1,16 +1,20 @@
 """The default scheme: how long each action is followed through the real flow."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 
+from torchrl_fe.bellman.table import on_any_rank
 from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.methods.hjb.discretisation import Discretisation, scheme_of
 from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
-from torchrl_fe.methods.hjb.tables import Scheme, Task
+from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.models.modes import JumpChain, Jumping, Switching
 from torchrl_fe.models.ode import EquationModel, OdeModel
 from torchrl_fe.models.sde import RowClock, SdeModel
-from torchrl_fe.simulation.limits import Limits
+from torchrl_fe.simulation.limits import LEAST_CLEARANCE, TOUCHING, Limits
 from torchrl_fe.simulation.survey import Scales, Survey
 from torchrl_fe.simulation.time_steps import (
     LONG_AND_SHORT,
@@ -20,6 +24,7 @@ from torchrl_fe.simulation.time_steps import (
     substeps_per_time,
     time_step,
 )
+from torchrl_fe.statement.inputs import sampled_times
 from torchrl_fe.statement.problem import Problem
 
 _NOISE_STRIDE = 0.7  # the longest jump by noise, in sqrt(cells) cells, where all rows share their time step
@@ -29,37 +34,126 @@ _SUBSTEPS_PER_VARIATION = 4
 _MOST_LOOKS = 4  # for the terminal set in a substep, which is then two cells long
 _CARE_OF_JUMPS = 4  # a step holds at most one, so two must be rare
 _SUBSTEPS_PER_CELL_AT_A_JUMP = 4
+_STEPS_PER_SWING = 6  # of a function of the time, from its lowest to its highest
+_MARGIN = 1e-3  # cells, for the error of integration, where an action can be as near a limit as it likes
+_SHORTEST_MOVE = 1e-5  # cells in a step at top speed; a row places its arrival to about 1e-8
+_MOST_SUBSTEPS = 100_000
 
 
-def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: float | None = None) -> Scheme:
-    """A long time step, and often a shorter one too. A user's `dt` is the only one."""
+class _Traits(NamedTuple):
+    """What the survey and the mesh show of an equation. They choose the time steps, and leave the model as it is."""
+
+    scales: Scales
+    goals: Goals
+    cells_per_time: float  # at top speed
+    switches: bool
+    varies_in_time: bool
+    swings: float  # over the horizon
+
+
+def semi_lagrangian(
+    task: Task, mesh: Mesh, dt: float | None = None, horizon: float | None = None, caution: float = 1.0
+) -> Discretisation:
+    """A long time step and a shorter one, between which the controller chooses. A user's `dt` is the only one.
+
+    There is only one, which is the control period, where a limit binds or a disturbance or the time has an effect.
+    """
     equation = task.equation
-    scales = Survey(equation, mesh.device).scales(mesh.resolution, actions=task.usual_actions)
-    goals = find_goals(equation, mesh)
-    cells_per_time = max(float((scales.speeds * torch.tensor(mesh.resolution)).max()), 1e-300)
-    durations = _choose_durations(task, mesh, scales, horizon) if dt is None else [dt]
-    if horizon is not None and dt is None and goals.jumps is not None:
-        durations = [min(durations[0], 1 / cells_per_time)]
+    survey = Survey(equation, mesh.device)
+    is_timed = bool(task.timed_functions)
+    scales = survey.scales(mesh.resolution, sampled_times(horizon, is_timed), task.usual_actions)
+    cells_per_time = float((scales.speeds * torch.tensor(mesh.resolution)).max())
+    if dt is not None and 0 < dt * cells_per_time < _SHORTEST_MOVE:
+        raise ValueError(
+            f"dt = {dt:g} moves the state by only {dt * cells_per_time:.2g} cells, which the mesh cannot resolve; "
+            f"leave it out, or raise it to at least {_SHORTEST_MOVE / cells_per_time:.2g}"
+        )
+    masks: Any = [task.allowed] * task.is_mask_timed
+    changes = survey.swings_in_time(horizon, masks) if is_timed and horizon else (False, 0.0)
+    traits = _Traits(
+        scales, find_goals(equation, mesh), max(cells_per_time, 1e-300), survey.switches(), *changes
+    )
+    period = None
+    if task.has_limits:
+        equation.require_no_noise(
+            "a hard limit", "noise can cross any limit, so end the trajectory there at a cost"
+        )
+        limits = Limits.on(equation, mesh, task.final_clearance, horizon)  # type: ignore[arg-type]
+        limited = _discretised(task, mesh, traits, dt, horizon, True, limits, caution)
+        period = limited.scheme.dt if mesh.domain.continuous else None
+        if _has_a_binding_limit(limited.scheme):
+            return limited._replace(control_period=period)
+    is_disturbed = len(equation.disturbances) > 1 and survey.feels_the_disturbance()
+    free = _discretised(task, mesh, traits, dt, horizon, traits.varies_in_time or is_disturbed)
+    if equation.disturbances.are_given and mesh.domain.continuous:
+        period = free.models[-1].time_step.dt
+    return free._replace(control_period=period)
+
+
+def _has_a_binding_limit(scheme: Scheme) -> bool:
+    """Whether any vertex breaks one, or any step from a vertex."""
+    limits = scheme.limits
+    assert limits is not None
+    times = [step * scheme.dt for step in range(scheme.steps)] if scheme.is_timed else [0.0]
+    if (limits.at_the_end(scheme.states, scheme.horizon or 0.0) < TOUCHING).any():
+        return True
+    for t in times:
+        table = scheme.remade_table(t)
+        binds = any((rows.notes[LEAST_CLEARANCE] < TOUCHING).any() for _, rows in table.parts())
+        if on_any_rank(binds) or (limits.at(scheme.states, t) < TOUCHING).any():
+            return True
+    return False
+
+
+def _discretised(
+    task: Task,
+    mesh: Mesh,
+    traits: _Traits,
+    dt: float | None,
+    horizon: float | None,
+    is_sampled: bool,
+    limits: Limits | None = None,
+    caution: float = 1.0,
+) -> Discretisation:
+    equation = task.equation
+    scales, goals, cells_per_time, *_ = traits
+    durations = _durations(task, mesh, traits, horizon, is_sampled) if dt is None else [dt]
     steps = 0
     if horizon is not None:
         steps = steps_in(horizon, durations[0])
+        steps = (
+            _steps_that_follow(traits.swings, horizon, steps)
+            if dt is None and traits.varies_in_time
+            else steps
+        )
         durations = [horizon / steps]
-    looks_on_the_way = equation.has_terminal_set or (task.allowed is not None and dt is None)
-    per_time = substeps_per_time(scales, mesh.resolution, looks_on_the_way)
+    has_obstacles = equation.has_terminal_set or (limits is not None and equation.clearance.is_given)
+    per_time = substeps_per_time(
+        scales, mesh.resolution, has_obstacles or (task.allowed is not None and dt is None)
+    )
     per_time = max(per_time, _SUBSTEPS_PER_VARIATION * scales.variation)
+    if traits.varies_in_time:  # at least two, so that the middle of a step is not all that is seen of it
+        per_time = max(per_time, 1.5 / durations[0])
+    if per_time * durations[0] > _MOST_SUBSTEPS:
+        raise ValueError(
+            f"a step of {durations[0]:g} would take {per_time * durations[0]:.2g} substeps; "
+            f"leave dt out, or lower it to at most {_MOST_SUBSTEPS / per_time:.2g}"
+        )
     looks = 1
-    if equation.has_terminal_set and task.allowed is None and goals.jumps is None:
+    if equation.has_terminal_set and task.allowed is None and goals.jumps is None and not is_sampled:
         smooth = max(
             substeps_per_time(scales, mesh.resolution, False), _SUBSTEPS_PER_VARIATION * scales.variation
         )
         looks = min(max(int(per_time / max(smooth, 1e-300)), 1), _MOST_LOOKS)
-    has_own_clocks = scales.diffusion > 0 and dt is None and horizon is None and task.allowed is None
+    has_own_clocks = (
+        scales.diffusion > 0 and dt is None and horizon is None and task.allowed is None and not is_sampled
+    )
     clock = _row_clock(task, mesh, scales, durations[0]) if has_own_clocks else None
 
     def model(duration: float, substeps_in_unit_time: float) -> EquationModel:
         step = time_step(duration, substeps_in_unit_time, looks)
         if not equation.has_noise:
-            return OdeModel(equation, step)
+            return OdeModel(equation, step, limits)
         # A jump looks for the terminal set every half a cell.
         checks = math.ceil(2 * max(mesh.resolution) * math.sqrt(scales.diffusion * durations[0])) or 1
         return SdeModel(equation, step, checks, scales.noise_sources, mesh, clock)
@@ -75,11 +169,34 @@ def semi_lagrangian(task: Task, mesh: Mesh, dt: float | None = None, horizon: fl
     if marks and len(models) > 1 and durations[-1] > 1.01 / cells_per_time:
         one_cell = model(1 / cells_per_time, per_time)
         models[-1] = _near(goals, torch.stack(marks).any(0), scales, models[-1], one_cell)
-    chain = jump_chain(equation, scales, dt or horizon)
+    chain = jump_chain(equation, scales, dt or horizon, limits)
+    models = [with_modes(each, scales, limits) for each in models] if chain is None else [chain]
+    margin = TOUCHING if equation.interval is None else _MARGIN
+    scheme = scheme_of(
+        task, mesh, models, steps=steps, is_sampled=is_sampled, limits=limits, margin=margin, caution=caution
+    )
     if chain is not None:
-        return Scheme(mesh, [chain])
-    models = [with_modes(each, scales) for each in models]
-    return Scheme(mesh, models, steps, goals, one_cell and with_modes(one_cell, scales))
+        return Discretisation(scheme, models)
+    needs_both = equation.can_end or task.allowed is not None or traits.switches or one_cell is not None
+    return Discretisation(scheme, models, goals, one_cell and with_modes(one_cell, scales), needs_both)
+
+
+def _durations(
+    task: Task, mesh: Mesh, traits: _Traits, horizon: float | None, is_sampled: bool
+) -> list[float]:
+    """Where there is only one, a jump of the reward or a switch must be timed to a cell."""
+    durations = _choose_durations(task, mesh, traits.scales, horizon)
+    if horizon is None and not is_sampled:
+        return durations
+    needs_timing = traits.goals.jumps is not None or (is_sampled and traits.switches)
+    return [min(durations[-1], 1 / traits.cells_per_time) if needs_timing else durations[-1]]
+
+
+def _steps_that_follow(swings: float, horizon: float, least: int) -> int:
+    """Enough to follow how the functions change. Schedules change on the hour, so steps fit into a whole unit."""
+    steps = max(least, math.ceil(_STEPS_PER_SWING * swings))
+    is_on_the_hour = horizon.is_integer() and horizon <= 4 * steps
+    return int(horizon) * math.ceil(steps / horizon) if is_on_the_hour else steps
 
 
 def with_modes(model: EquationModel, scales: Scales, limits: Limits | None = None) -> EquationModel:
@@ -98,13 +215,6 @@ def jump_chain(
         return None
     chain = JumpChain(equation, time_step(1 / (scales.jump_rate or 1.0), 0), scales.jump_kinds, limits)
     return with_modes(chain, scales._replace(jump_kinds=0))
-
-
-def step_length(task: Task, mesh: Mesh, scales: Scales, horizon: float | None) -> float:
-    """The one time step of a scheme that has no other. A switch should be timed to a cell."""
-    dt = _choose_durations(task, mesh, scales, horizon)[-1]
-    cells_per_time = float((scales.speeds * torch.tensor(mesh.resolution)).max())
-    return dt if not task.equation.switch.is_given else min(dt, 1 / max(cells_per_time, 1e-300))
 
 
 def _near(

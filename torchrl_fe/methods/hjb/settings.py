@@ -27,8 +27,6 @@ class HjbSettings:
         options = given(**options)
         options |= {name: check(name, options[name]) for name, check in _CHECKS.items() if name in options}
         settings = cls(method, **options)
-        if settings.max_vertices is not None and (method == "paper" or settings.horizon is not None):
-            raise ValueError(
-                "max_vertices works with the default method and no horizon; leave one of them out"
-            )
+        if settings.max_vertices is not None and method == "paper":
+            raise ValueError("max_vertices works only with the default method; leave one of them out")
         return settings

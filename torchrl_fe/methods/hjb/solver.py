@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.table import bytes_held_here
-from torchrl_fe.bellman.totals import NO_TOTAL
+from torchrl_fe.bellman.ending import NO_TOTAL
 from torchrl_fe.evaluation.check import check
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
-from torchrl_fe.methods.caution import with_enough_caution
-from torchrl_fe.methods.hjb import default, in_steps, paper
+from torchrl_fe.methods.hjb import default, paper
 from torchrl_fe.methods.hjb.rest import find_rest
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.tables import Solved, Task, require_room
+from torchrl_fe.methods.hjb.task import Task
 from torchrl_fe.methods.hjb.usual_actions import narrowed
-from torchrl_fe.methods.mesh_choice import choose_cells
+from torchrl_fe.methods.on_mesh.caution import with_enough_caution
+from torchrl_fe.methods.on_mesh.mesh_choice import choose_cells
+from torchrl_fe.methods.on_mesh.results import Solved
+from torchrl_fe.methods.on_mesh.scheme import require_room
 from torchrl_fe.models.constraints import Allowed, permitted
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
@@ -74,7 +75,7 @@ def solve_hjb(
         final_reward: `x -> [B]`, paid if the trajectory is still running at the horizon.
         final_clearance: `x -> [B]`, which must be at least 0 at the horizon.
         allowed: in place of the problem's own constraints.
-        tol: a bound on the distance to the scheme's fixed point; by default 1e-6 of the largest |value|.
+        tol: a bound on the distance to the scheme's fixed point; by default 1e-6 of the ordinary values.
             It says nothing of the mesh's own error, which `fe.check` shows.
         max_sweeps: raise `NotConverged` rather than sweep more often.
         device: where to compute; the CPU by default.
@@ -98,7 +99,7 @@ def solve_hjb(
         if horizon is None and function is not None:
             raise ValueError(f"{name} needs a horizon; give horizon=")
     device = as_device(device or "cpu")
-    equation = problem.as_problem(backend)
+    equation = problem.as_problem(backend, settings.horizon)
     equation.require_payable_terminal_reward()
     final = UserFunction("final_reward", final_reward, "x", problem.dtype)
     at_the_end = final_clearance_function(final_clearance, problem.dtype)
@@ -110,7 +111,7 @@ def solve_hjb(
         refuse_options("applies only without cells", accuracy=accuracy, seconds=seconds)
         cells = as_cells(cells, problem.domain)
         settings = _require_room(task, cells, settings, device)
-    if method == "default" and not task.is_stepwise:
+    if method == "default":
         task = narrowed(task, device, backend, default.pilot(settings))
         task = _with_rest(task, settings, device)
     anchor = None if task.rest is None or max_vertices is not None else task.rest.state
@@ -118,12 +119,12 @@ def solve_hjb(
     def solve_on(counts: list[int]) -> MeshPolicy:
         _require_room(task, counts, settings, device)
         mesh = KuhnMesh(problem.domain, counts, device, backend, anchor)
-        as_policy = partial(_as_policy, problem, task, settings)
-        if not task.is_stepwise:
-            return as_policy(_solve(task, mesh, settings))
-        return with_enough_caution(
-            lambda caution: as_policy(in_steps.solve(task, mesh, settings, caution)), problem, final_clearance
-        )
+
+        def with_caution(caution: float) -> tuple[MeshPolicy, float]:
+            solved = _solve(task, mesh, settings, caution)
+            return _as_policy(problem, task, settings, solved), solved.widest_margin
+
+        return with_enough_caution(with_caution, problem, final_clearance)
 
     if cells is None:
         checked = partial(check, problem=problem, final_reward=final_reward, final_clearance=final_clearance)
@@ -137,13 +138,16 @@ def solve_hjb(
 
 def _require_suitable(task: Task, settings: HjbSettings, cells: Any) -> None:
     require_horizon(task.timed_functions, settings.horizon)
-    if settings.method == "paper" or settings.max_vertices is not None:
-        option = "method 'paper'" if settings.method == "paper" else "max_vertices"
-        task.equation.require_plain(option, "leave it out")
-        if task.is_stepwise:
+    if settings.method == "paper":
+        task.equation.require_plain("method 'paper'", "leave it out")
+        if task.has_limits or task.is_mask_timed:
             raise ValueError(
-                f"{option} cannot honour final_clearance, or an allowed that takes t; leave it out"
+                "method 'paper' cannot honour final_clearance, or an allowed that takes t; leave it out"
             )
+    if settings.max_vertices is not None and (task.has_limits or task.equation.has_modes):
+        raise ValueError(
+            "max_vertices cannot honour the problem's limits or modes, which need even cells; leave it out"
+        )
     is_total = settings.horizon is None and not task.equation.discount.rate
     wants = {
         "cells": cells is None,
@@ -161,7 +165,7 @@ def _with_rest(task: Task, settings: HjbSettings, device: torch.device) -> Task:
     rest = find_rest(task.equation, device)
     if rest is None or not rest.rate or settings.horizon is not None or task.equation.discount.rate:
         return task._replace(rest=rest)
-    if rest.rate > 0 and task.allowed is None:
+    if rest.rate > 0 and task.allowed is None and not task.has_limits:
         raise ValueError(NO_TOTAL.format(f"resting at {rest.state.tolist()} earns {rest.rate:g} for ever"))
     return task  # to rest there would cost for ever
 
@@ -185,16 +189,15 @@ def _as_policy(problem: ControlProblem, task: Task, settings: HjbSettings, solve
     return MeshPolicy.from_law(solved.law, task.equation.actions, stored, report)
 
 
-def _solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
-    solve = paper.solve if settings.method == "paper" else default.solve
-    if task.allowed is None or settings.max_vertices is not None:
-        return solve(task, mesh, settings)
-    mask = task.allowed(mesh.states())
-    if not mask.all():
+def _solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: float) -> Solved:
+    solve: Any = paper.solve if settings.method == "paper" else partial(default.solve, caution=caution)
+    if task.allowed is None or task.is_mask_timed or not task.allowed(mesh.states()).all():
         return solve(task, mesh, settings)
     # Constraints that bind nowhere must change nothing, and planning under them would shorten the time steps.
-    law, report = solve(task._replace(allowed=None), mesh, settings)
-    return Solved(dataclasses.replace(law, permitted=mask), report | {"dead_ends": 0})
+    solved = solve(task._replace(allowed=None), mesh, settings)
+    if settings.max_vertices is not None and not task.allowed(solved.law.mesh.states()).all():
+        return solve(task, mesh, settings)
+    return solved._replace(report=solved.report | {"dead_ends": 0})
 
 
 def _outside_the_terminal_set(problem: ControlProblem, equation: Problem) -> Allowed | None:
@@ -211,15 +214,13 @@ def _outside_the_terminal_set(problem: ControlProblem, equation: Problem) -> All
 
 
 def _require_room(task: Task, cells: list[int], settings: HjbSettings, device: torch.device) -> HjbSettings:
-    """Before any work, by the least that a table can take. It also checks `max_vertices` against `cells`."""
+    """Before any work, by the least that a solve can take. It also checks `max_vertices` against `cells`."""
     dimension = len(cells)
     m = len(task.equation.actions)
     vertices = math.prod(vertex_shape(task.equation.domain, cells))
     if settings.max_vertices is None:
-        row = 20 + 4 * dimension
-        keeps_few = task.may_keep_best_rows and settings.horizon is None and settings.method == "default"
-        require_room(task, vertices, bytes_held_here(row * (1 if keeps_few else m)), device)
+        require_room(vertices, m, 20 + 4 * dimension, device)
         return settings
     budget = as_count("max_vertices", settings.max_vertices, least=vertices)
-    require_room(task, budget, 2 * m * (20 + 12 * dimension), device)  # two time steps, and whole
+    require_room(budget, m, 2 * m * (20 + 12 * dimension), device)  # two time steps, and whole
     return dataclasses.replace(settings, max_vertices=budget)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.methods.hjb.tables import Solved, Task
+from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.on_mesh.results import Solved
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.statement.interval import Interval
 from torchrl_fe.statement.problem import Problem
@@ -35,7 +36,7 @@ def narrowed(task: Task, device: torch.device, backend: str, solve: Pilot) -> Ta
         equation = task.equation
         mesh = _pilot_mesh(equation, device, backend)
         fastest = _speed_of_the_ends(equation, mesh, 1 / _NARROWING[0])
-        if equation.interval is None or not fastest:
+        if equation.interval is None or equation.interval.bounds is not None or not fastest:
             break
         discount = Discount.at_rate(max(equation.discount.rate, _PILOT_DISCOUNT * fastest))
         commands = _commands(

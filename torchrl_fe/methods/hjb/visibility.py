@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchrl_fe.bellman.table import Table
+from torchrl_fe.bellman.table import Table, on_any_rank
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.graph.control import highest, when
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.trees import Vector, vector, where
 from torchrl_fe.methods.hjb.goals import Goals, usual_action
-from torchrl_fe.methods.mesh_choice import Unseen
+from torchrl_fe.methods.on_mesh.mesh_choice import Unseen
 from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.simulation.survey import Survey
@@ -49,6 +49,14 @@ class Sighted(Model):
     @property
     def disturbance_count(self) -> int:
         return self.model.disturbance_count
+
+    @property
+    def outcome_count(self) -> int:
+        return self.model.outcome_count
+
+    @property
+    def work_per_state(self) -> int:
+        return self.model.work_per_state
 
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
@@ -130,7 +138,8 @@ def cells_near_ends(equation: Problem, mesh: Mesh) -> Tensor | None:
 def require_visible_targets(model: EquationModel, mesh: Mesh, table: Table, has_final_reward: bool) -> None:
     """Compare what the rows of `table` met with what many more random states show."""
     equation = model.problem
-    pays = has_final_reward or bool(table.per_node(lambda rows: rows.rewards.flatten(1).any(1)).any())
+    pays = has_final_reward or any(rows.rewards.any() for _, rows in table.parts())
+    pays = on_any_rank(pays)
     if pays and not equation.has_terminal_set:
         return
     probes = _probes(equation).to(mesh.device)

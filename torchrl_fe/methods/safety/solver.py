@@ -2,28 +2,31 @@
 
 import dataclasses
 import time
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.induction import require_sweeps
-from torchrl_fe.bellman.table import Table, bytes_held_here
-from torchrl_fe.bellman.worst_case import rows_of_action, safety_q_values
+from torchrl_fe.bellman.rows import Rows
+from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.safety import SafetyLaw, combined
+from torchrl_fe.methods.on_mesh.scheme import Scheme, require_room
 from torchrl_fe.methods.safety.cliffs import depth_scale
 from torchrl_fe.methods.safety.measures import cells_per_substep, limit_units, pace_of_the_functions, units
-from torchrl_fe.methods.safety.sweeps import Sweeps
+from torchrl_fe.methods.safety.sweeps import SafeSetIteration, Sweeps
 from torchrl_fe.models.safety import ReachAvoid, SafetyModel
 from torchrl_fe.policies.safety import HOLDS, SafeSet
 from torchrl_fe.problems.safety import SafetyProblem
-from torchrl_fe.simulation.survey import Survey, sampled_times
+from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.simulation.time_steps import STRIDE, longer_steps, steps_in, time_step
+from torchrl_fe.statement.inputs import sampled_times
 from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.user_functions import require_horizon
 from torchrl_fe.support.checks import Device, as_device
-from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.discounting import NO_DISCOUNT
 from torchrl_fe.support.monitoring import entry_point
 from torchrl_fe.support.options import as_count, as_number
 
@@ -76,19 +79,25 @@ def solve_safety(
     _require_room(stated, mesh, steps)
     require_sweeps(steps, max_sweeps)
 
-    def solve(functions: ReachAvoid) -> tuple[Tensor, Table, int]:
-        sweeps = Sweeps(SafetyModel(stated, step, functions), mesh)
-        return (
-            (*sweeps.over_time(steps), steps) if steps else sweeps.for_ever(unit, max_sweeps or _MOST_SWEEPS)
+    def solve(functions: ReachAvoid) -> tuple[Sweeps, Tensor, Table, int]:
+        models = [SafetyModel(stated, step, functions)]
+        scheme = Scheme(
+            mesh, models, NO_DISCOUNT, dt=step.dt, steps=steps, is_sampled=True, is_timed=stated.is_timed
         )
+        backup = Sweeps(scheme, mesh, functions)
+        if steps:
+            return backup, *backup.over_time(), steps
+        iteration = SafeSetIteration(backup, unit, max_sweeps or _MOST_SWEEPS)
+        iteration.run()
+        return backup, iteration.layers, iteration.table, iteration.sweeps
 
-    layers, table, sweeps = solve(functions)
+    backup, layers, table, sweeps = solve(functions)
     deeper = depth_scale(mesh, combined(layers[-1]), unit) if stated.has_limits else 1.0
     if deeper > 1:
         del layers, table
-        layers, table, sweeps = solve(dataclasses.replace(functions, depth_scale=deeper))
+        backup, layers, table, sweeps = solve(dataclasses.replace(functions, depth_scale=deeper))
     is_lasting = not stated.is_timed and problem.target is None
-    held = _held(table, mesh, layers[-1, :, :-2]) if is_lasting else None
+    held = _held(backup, table, layers[-1, :, :-2]) if is_lasting else None
     actions = problem.actions.to(mesh.device)
     law = SafetyLaw(mesh, layers, horizon, actions.view(len(actions), -1), _MARGIN * unit, held)
     report = {
@@ -110,7 +119,10 @@ def solve_safety(
         "untraced": dict(stated.compilation.untraced),
         "seconds": time.perf_counter() - started,
     }
-    return SafeSet.from_law(law, actions, step.dt, problem.state_names, report)
+    # What an attack on the set needs to know of its solve.
+    solved_with = {"dt": step.dt, "substeps": step.substeps, "sweeps": sweeps, "target_scale": target_scale}
+    solved_with["limit_units"] = functions.limit_units  # type: ignore[assignment]
+    return SafeSet.from_law(law, actions, solved_with, problem.state_names, report)
 
 
 def _longest_step(problem: Problem, mesh: KuhnMesh, times: list[float]) -> tuple[float, float]:
@@ -125,19 +137,26 @@ def _longest_step(problem: Problem, mesh: KuhnMesh, times: list[float]) -> tuple
 
 
 def _require_room(problem: Problem, mesh: KuhnMesh, steps: int) -> None:
-    m = len(problem.actions)
-    rows = bytes_held_here(m * len(problem.disturbances) * (mesh.bytes_per_point + 40))
-    work = f"a mesh of {mesh.size:,} vertices" + (f" over {steps:,} steps" if steps else "")
-    needed = mesh.size * (rows + 8 * (steps + 4) * (m + 2))
-    require_memory(needed, mesh.device, work, "use fewer cells, actions or disturbances")
+    require_room(
+        mesh.size,
+        4 * (len(problem.actions) + 2) if not steps else len(problem.actions),
+        0,
+        mesh.device,
+        steps,
+    )
 
 
-def _held(table: Table, mesh: KuhnMesh, q: Tensor) -> Tensor:
+def _held(backup: Sweeps, table: Table, q: Tensor) -> Tensor:
     """Q for holding each action over several steps, while the disturbance still changes at each."""
     columns = []
     for action, values in enumerate(q.T):
-        rows = rows_of_action(table.rows, action).map(Tensor.contiguous)
+        held = table.changed(partial(_rows_of_an_action, action))
         for _ in range(HOLDS - 1):
-            values = table.gathered(safety_q_values(rows, mesh, values.contiguous()))[:, 0]
+            values = backup.q_values(held, values.contiguous())[:, 0]
         columns.append(values)
     return torch.stack(columns, 1)[None]
+
+
+def _rows_of_an_action(action: int, rows: Rows, nodes: slice) -> Rows:
+    own = slice(action * rows.disturbances, (action + 1) * rows.disturbances)
+    return rows.map(lambda field: field[:, :, own].contiguous())

@@ -2,19 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.bellman.backups import reach_avoid_q_values
+from torchrl_fe.bellman.driver import Iteration
+from torchrl_fe.bellman.induction import BackwardInduction, Layer
 from torchrl_fe.bellman.table import Table
-from torchrl_fe.bellman.worst_case import safety_q_values
+from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.safety import ABSENT
-from torchrl_fe.models.safety import SafetyModel
+from torchrl_fe.methods.on_mesh.scheme import Scheme
+from torchrl_fe.models.safety import ReachAvoid
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.errors import NotConverged
-from torchrl_fe.support.monitoring import monitored
 
 _SETTLED = 0.1  # these four are in changes of the clearance over a cell
 _PLATEAU = 1.5
@@ -28,99 +30,123 @@ _GROWTH = 1.6  # of the change, from one doubling to the next
 class Sweeps:
     """They carry the best Q, and not V. The rows read both functions exactly, and V would only add their kinks."""
 
-    model: SafetyModel
+    scheme: Scheme
     mesh: KuhnMesh
+    functions: ReachAvoid
 
-    def over_time(self, steps: int) -> tuple[Tensor, Table]:
-        """The layers of a law, and the rows of the first step."""
-        dt = self.model.time_step.dt
-        own = self._own(steps * dt)
-        table = self._table((steps - 1) * dt)
-        layers = own.new_empty(steps + 1, len(own), len(self.model.actions) + 2)
-        layers[..., -2:] = own
-        layers[0, :, :-2] = self._final(own)[:, None]
-        with monitored("Backward induction", partial(self._signature, table, own, steps)) as (
-            resumed,
-            callback,
-        ):
-            known = 1 if resumed is None else len(resumed.tensors["layers"])
-            if resumed is not None:
-                layers[:known] = resumed.tensors["layers"]
-            values = layers[known - 1, :, :-2].amax(1)
-            for layer in range(known, steps + 1):
-                if self.model.problem.is_timed:
-                    table = self._table((steps - layer) * dt)
-                    layers[layer, :, -2:] = self._own((steps - layer) * dt)
-                q = table.gathered(safety_q_values(table.rows, self.mesh, values))
-                layers[layer, :, :-2] = q
-                values = q.amax(1)
-                callback(layer / steps, partial(Archive, "safety", {"layers": layers[: layer + 1]}, {}))
-        return layers, table
+    @property
+    def has_a_target(self) -> bool:
+        return self.functions.problem.target.is_given
 
-    def for_ever(self, unit: float, max_sweeps: int) -> tuple[Tensor, Table, int]:
-        """The horizon doubles until the values near zero stop moving. A discount would call too much safe."""
-        own = self._own(0.0)
-        table = self._table(0.0)
-        values = self._final(own)
-        # Longer can only be harder to stay clear, and easier to arrive.
-        ratchet = torch.minimum if not self.model.problem.target.is_given else torch.maximum
+    def over_time(self) -> tuple[Tensor, Table]:
+        """The layers of a law, and the rows of a step."""
+        scheme = self.scheme
+        own = self.own(scheme.steps * scheme.dt)
+        table = scheme.table((scheme.steps - 1) * scheme.dt)
+
+        def earlier(number: int, later: Layer) -> Layer:
+            t = (scheme.steps - number) * scheme.dt
+            q = self.q_values(scheme.table(t) if scheme.is_timed else table, later["law"][:, :-2].amax(1))
+            return {"law": torch.cat([q, self.own(t) if scheme.is_timed else own], 1)}
+
+        final = self.final(own)[:, None].expand(-1, len(scheme.levels))
+        induction = BackwardInduction(
+            scheme.steps, {"law": torch.cat([final, own], 1)}, earlier, self.signature
+        )
+        induction.run()
+        return induction.fields["law"], table
+
+    def q_values(self, table: Table, values: Tensor) -> Tensor:
+        following = Curved(self.mesh, values)
+        return table.per_node(lambda rows: reach_avoid_q_values(rows, following))
+
+    def own(self, t: float) -> Tensor:
+        """`[vertices, 2]`: the clearance and the target's function."""
+        return self.functions.own(self.scheme.states, t).clamp_(-ABSENT, ABSENT)
+
+    def final(self, own: Tensor) -> Tensor:
+        return own.amin(1) if self.has_a_target else own[:, 0]
+
+    def signature(self) -> Tensor:
+        scheme = self.scheme
+        times = range(scheme.steps + 1) if scheme.is_timed else range(1)
+        own = sum((1 + step) * self.own(step * scheme.dt).clamp(-1e9, 1e9) for step in times)
+        return torch.cat([scheme.signature(), own], 1)  # type: ignore[list-item]
+
+
+class SafeSetIteration(Iteration):
+    """With no horizon. That doubles in each round, until the values near zero stop moving.
+
+    A discount would call too much safe.
+    """
+
+    description = "Solving for the safe set"
+    layers: Tensor
+
+    def __init__(self, sweeps: Sweeps, unit: float, max_sweeps: int) -> None:
+        self.table = sweeps.scheme.table()
+        self.signature = sweeps.signature  # type: ignore[method-assign]
+        self.sweeps = 0
+        self._sweeps = sweeps
+        self._unit = unit
+        self._max_sweeps = max_sweeps
+        self._own = sweeps.own(0.0)
+        self._values = values = sweeps.final(self._own)
+        self._last_change = 1.0
+        cells = max(sweeps.mesh.resolution)
+        self._first_round = math.ceil(math.sqrt(cells))
         # What runs away would fall without end, and the cliff beside it would eat into the set.
-        floor = 2 * min(float(values.min()), 0) - max(float(values.max()), unit)
-        # With all the time in the world, no action would be better for reaching a target than waiting.
-        haste = 0.0 if not self.model.problem.target.is_given else _SETTLED * unit / max(self.mesh.resolution)
-        # Near the peak of the target's function, errors of interpolation would drown that.
-        ceiling = (
-            math.inf
-            if not self.model.problem.target.is_given
-            else min(_PLATEAU * unit, _OF_THE_PEAK * abs(float(values.max())))
-        )
-        across = math.ceil(math.sqrt(max(self.mesh.resolution)))
-        with monitored("Solving for the safe set", partial(self._signature, table, own, 0)) as (
-            resumed,
-            callback,
-        ):
-            sweeps = 0 if resumed is None else resumed.contents["sweeps"]
-            earlier = 1.0 if resumed is None else resumed.contents["change"]
-            values = values if resumed is None else resumed.tensors["values"].to(values.device)
-            while sweeps < max_sweeps:
-                before = values
-                for _ in range(min(max(sweeps, across), max_sweeps - sweeps)):
-                    q = table.gathered(safety_q_values(table.rows, self.mesh, values))
-                    q.clamp_(floor, ceiling).sub_(haste)
-                    values = ratchet(values, q.amax(1)) if sweeps else q.amax(1)
-                    sweeps += 1
-                is_near = (before.minimum(values) < _NEAR * unit) & (before.maximum(values) > -_NEAR * unit)
-                change = float(((before - values).abs() * is_near).max()) / unit
-                # A slow drift moves little at first, but twice as much each time.
-                is_dying_out = max(change, earlier) < _SETTLED and change < _GROWTH * earlier
-                earlier = change if sweeps > across else 1.0
-                if sweeps > across and (change < _STILL or is_dying_out):
-                    q += (values - q.amax(1))[:, None]
-                    if haste:  # where the corners of a cell disagree on the way, waiting must still lose
-                        q -= _SETTLED / 2 * unit * (q < q.amax(1, keepdim=True))
-                    return torch.cat([q, own], 1)[None], table, sweeps
-                callback(
-                    0.0, partial(Archive, "safety", {"values": values}, {"sweeps": sweeps, "change": earlier})
-                )
-        raise NotConverged(
-            f"after {sweeps} sweeps the edge of the set still moves, as it does if part of the system is slow; "
-            "give a horizon, or raise max_sweeps"
-        )
+        self._floor = 2 * min(float(values.min()), 0) - max(float(values.max()), unit)
+        self._ceiling = math.inf
+        self._cost_of_a_step = 0.0
+        if sweeps.has_a_target:
+            # With all the time in the world, no action would be better for reaching a target than waiting.
+            self._cost_of_a_step = _SETTLED * unit / cells
+            # Near the peak of the target's function, errors of interpolation would drown that.
+            self._ceiling = min(_PLATEAU * unit, _OF_THE_PEAK * abs(float(values.max())))
 
-    def _table(self, t: float) -> Table:
-        return Table.build([self.model], self.mesh, self.mesh, self.mesh.backend, t=t)
+    def state(self) -> Archive:
+        return self._state
 
-    def _own(self, t: float) -> Tensor:
-        return self.model.functions.own(self.mesh.states(), t).clamp_(-ABSENT, ABSENT)
+    def restore(self, saved: Archive) -> None:
+        self._values = saved.tensors["values"].to(self._values.device)
+        self.sweeps = saved.contents["sweeps"]
+        self._last_change = saved.contents["change"]
 
-    def _final(self, own: Tensor) -> Tensor:
-        return own[:, 0] if not self.model.problem.target.is_given else own.amin(1)
-
-    def _signature(self, table: Table, own: Tensor, steps: int) -> Tensor:
-        signature = table.operator().signature()
-        for step in range(steps * self.model.problem.is_timed):
-            t = step * self.model.time_step.dt
-            signature = signature + (1 + step) * (
-                self._table(t).operator().signature() + self._final(self._own(t))[:, None]
+    def advance(self) -> float:
+        if self.sweeps >= self._max_sweeps:
+            raise NotConverged(
+                f"after {self.sweeps} sweeps the edge of the set still moves, as it does if part of the system is "
+                "slow; give a horizon, or raise max_sweeps"
             )
-        return torch.column_stack([signature, own.clamp(-1e9, 1e9), self._final(own) + steps])
+        before = values = self._values
+        self._state = Archive(
+            "safety", {"values": before}, {"sweeps": self.sweeps, "change": self._last_change}
+        )
+        # Longer can only be harder to stay clear, and easier to arrive.
+        ratchet = torch.maximum if self._sweeps.has_a_target else torch.minimum
+        for _ in range(min(max(self.sweeps, self._first_round), self._max_sweeps - self.sweeps)):
+            q = (
+                self._sweeps.q_values(self.table, values)
+                .clamp_(self._floor, self._ceiling)
+                .sub_(self._cost_of_a_step)
+            )
+            values = ratchet(values, q.amax(1)) if self.sweeps else q.amax(1)
+            self.sweeps += 1
+        self._values = values
+        unit = self._unit
+        is_near = (before.minimum(values) < _NEAR * unit) & (before.maximum(values) > -_NEAR * unit)
+        change = float(((before - values).abs() * is_near).max()) / unit
+        # A slow drift moves little at first, but twice as much each time.
+        is_dying_out = max(change, self._last_change) < _SETTLED and change < _GROWTH * self._last_change
+        is_past_the_first = self.sweeps > self._first_round
+        self._last_change = change if is_past_the_first else 1.0
+        self.is_done = is_past_the_first and (change < _STILL or is_dying_out)
+        if self.is_done:
+            q += (values - q.amax(1))[:, None]
+            if (
+                self._cost_of_a_step
+            ):  # where the corners of a cell disagree on the way, waiting must still lose
+                q -= _SETTLED / 2 * unit * (q < q.amax(1, keepdim=True))
+            self.layers = torch.cat([q, self._own], 1)[None]
+        return float(self.is_done)

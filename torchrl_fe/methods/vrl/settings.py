@@ -18,6 +18,7 @@ _PUBLISHED: dict[str, Any] = {
 }
 
 # The options that say what to solve, and not how.
+_LONGEST_HISTORY = 200  # steps; every earlier variable is tried, and the work grows with their square
 _OF_THE_TASK = {"gamma", "horizon", "history", "periods", "tol", "max_sweeps"}
 
 
@@ -78,8 +79,17 @@ class VoronoiSettings:
         return dataclasses.replace(self, **changes)
 
 
+def _as_history(name: str, value: Any) -> int:
+    steps = as_count(name, value, least=0)
+    if steps > _LONGEST_HISTORY:
+        raise ValueError(
+            f"{name} = {steps:,} is above the limit of {_LONGEST_HISTORY} steps; lower it, or sample the log more slowly"
+        )
+    return steps
+
+
 _CHECKS: dict[str, Any] = {
-    "history": lambda name, value: as_count(name, value, least=0),
+    "history": _as_history,
     "neighbours": as_count,
     "penalty": lambda name, value: as_number(name, value, ends="[)"),
     "support": lambda name, value: as_number(name, value, low=1, ends="[]"),

@@ -34,7 +34,9 @@ def solve(task: Task, log_model: LogModel, model: Model, settings: VoronoiSettin
     possible = table.per_node(lambda rows: rows.rewards.isfinite())
     report: dict[str, Any] = {"coverage": int(possible.count_nonzero()) / possible.numel()}
     if task.allowed is not None:
-        report["dead_ends"] = int(table.close_dead_ends(steps).sum())
+        is_dead = table.dead_ends()
+        table = table.ending_at(is_dead, table.penalty_for_a_dead_end(steps))
+        report["dead_ends"] = int(is_dead.sum())
     if steps:
         solution = solve_backwards(table.operator(), steps, max_sweeps=settings.max_sweeps)
     else:

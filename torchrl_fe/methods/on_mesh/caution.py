@@ -25,13 +25,13 @@ _log = logging.getLogger("torchrl_fe")
 
 
 def with_enough_caution(
-    solve: Callable[[float], MeshPolicy], problem: ControlProblem | System, final_clearance: Any
+    solve: Callable[[float], tuple[MeshPolicy, float]], problem: ControlProblem | System, final_clearance: Any
 ) -> MeshPolicy:
-    """`solve` takes a factor on the margins."""
+    """`solve` takes a factor on the margins, and gives a policy and its widest margin."""
     best = None
     for caution in _CAUTIONS:
-        policy = solve(caution)
-        is_linear = policy.report.get("margin", 0) < _NO_DOUBT and problem.clearance is None
+        policy, margin = solve(caution)
+        is_linear = margin < _NO_DOUBT and problem.clearance is None
         if is_linear or not problem.domain.continuous:
             return policy
         share = on_one_rank(partial(_share_that_violates, policy, problem, final_clearance))

@@ -123,7 +123,7 @@ def _finer(trial: _Trial, seconds: float) -> list[int] | None:
     """The next mesh, if one that is worth the work fits in the time left."""
     policy, result, solving, checking = trial
     axes = policy.mesh.domain.continuous
-    cells = torch.tensor(policy.report["cells"], dtype=torch.float64)[axes]
+    cells = torch.tensor(policy.mesh.cells, dtype=torch.float64)[axes]
     dimension = len(cells)
     finer = min(_FINER, 16 ** (1 / dimension))
     # Vertices grow with the power d, and sweeps and substeps each with about the root.
@@ -162,7 +162,7 @@ def _bends(policy: MeshPolicy, result: Check) -> Tensor:
 def _reported(trial: _Trial, figures: dict[str, float], accuracy: float, limit: str | None) -> MeshPolicy:
     policy = trial.policy
     found = (
-        f"on {policy.report['cells']} cells, promised and earned returns differ by {figures['gap']:.2%} of "
+        f"on {policy.mesh.cells} cells, promised and earned returns differ by {figures['gap']:.2%} of "
         f"{figures['size']:.4g}, and the last change of mesh moved the values by {figures['change']:.2%}"
     )
     if math.isinf(figures["change"]):

@@ -1,0 +1,154 @@
+"""Hard constraints, by a second function that is solved first (Elbert, Ebbesen and Guzzella 2013).
+
+C is the least clearance that the best behaviour keeps from now on. V takes the best of the actions that keep C at 0
+or more, and where there is none, the action that falls short by least. A penalty would instead be smeared into the
+values of feasible states.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.bellman.backups import RULED_OUT, clearances_of
+from torchrl_fe.bellman.clearances import bends_of, flattened, room_to
+from torchrl_fe.bellman.driver import Iteration
+from torchrl_fe.bellman.judging import Following
+from torchrl_fe.bellman.search import Effort
+from torchrl_fe.bellman.table import Table
+from torchrl_fe.geometry.curved import Curved
+from torchrl_fe.methods.on_mesh.scheme import Scheme
+from torchrl_fe.simulation.limits import FAR, TOUCHING
+from torchrl_fe.support.archives import Archive
+from torchrl_fe.support.errors import NotConverged
+
+_FOR_THE_SAFEST = Effort(scans=False, precision=2e-3)
+_EXTRA = 0.1  # cells, for each unit of caution beyond the first
+_NEAR = 1.5  # cells
+_SETTLED = 2e-3  # cells, in a round
+_MOST_ROUNDS = 2000
+
+
+class Viability(NamedTuple):
+    """What the constraints leave of one step. It does not depend on V."""
+
+    following: Curved  # C after the step
+    lasting: Tensor  # [node]: C before it, but for the state's own clearance
+    levels: Tensor  # [node, m]: the clearance of each, less its doubt
+    doubts: Tensor  # [node]
+    safest: Tensor | None  # [node, c], of an interval
+    most: Tensor  # [node]: `lasting`, less its doubt
+    least: Tensor  # [node]: what an action must keep, after its doubt
+    is_dead: Tensor  # [node]: whether every action is ruled out
+
+    @property
+    def needed(self) -> Tensor:
+        """`[node]`: what an action must keep, before its doubt."""
+        return self.least + self.doubts
+
+
+def curved(scheme: Scheme, clearance: Tensor) -> Curved:
+    """C, as the rows read it."""
+    mesh: Any = scheme.mesh
+    return Curved(mesh, clearance if scheme.chain is None else scheme.chain.least(clearance))
+
+
+def viability_of(scheme: Scheme, levels: Tensor, following: Curved, t: float = 0.0) -> Viability:
+    """From the clearance that each level keeps."""
+    mesh: Any = scheme.mesh
+    lasting, columns = levels.max(1)
+    safest = None if scheme.interval is None else scheme.levels[columns]
+    if safest is not None and (lasting < FAR).any():
+        own = scheme.shard
+        beyond_reach = torch.full_like(lasting[own], FAR + 1)
+        after = Following(torch.zeros_like(lasting), following, t)
+        found = scheme.searches[-1].best(
+            scheme.states[own], [safest[own]], after, _FOR_THE_SAFEST, beyond_reach
+        )
+        safest = scheme.gathered(found.commands)
+        lasting = scheme.gathered(found.clearance)
+    # The same for every action, so that the safest stays the safest.
+    doubts = doubt(scheme, torch.column_stack([levels, lasting])).amax(1)
+    most = lasting - doubts
+    is_dead = lasting == RULED_OUT
+    lasting = flattened(mesh, lasting.where(~is_dead, FAR))
+    if is_dead.any():
+        room = room_to(mesh, is_dead)
+        lasting = lasting.minimum(room)
+        most = most.minimum(room)
+    least = most.clamp(min(scheme.margin, TOUCHING), scheme.margin)
+    return Viability(following, lasting, levels - doubts[:, None], doubts, safest, most, least, is_dead)
+
+
+def doubt(scheme: Scheme, clearances: Tensor) -> Tensor:
+    """How far `[node, k]` may be overstated between the vertices, by how much it bends near its zero."""
+    mesh: Any = scheme.mesh
+    bends = bends_of(
+        mesh, clearances, lambda least, most: (least > RULED_OUT) & (least < _NEAR) & (most > -_NEAR)
+    )
+    return scheme.caution * (bends + TOUCHING).clamp_(min=0) + _EXTRA * (scheme.caution - 1)
+
+
+def shipped_clearance(scheme: Scheme, viability: Viability, t: float = 0.0) -> Tensor:
+    """`[node]`: negative where the task cannot be done."""
+    if scheme.limits is None:
+        return viability.most
+    own = scheme.limits.at(scheme.states, t)
+    return viability.most.minimum(own - doubt(scheme, own[:, None])[:, 0])
+
+
+def widest_margin(viability: Viability) -> Tensor:
+    """The most that is given away near an edge, in cells."""
+    return viability.doubts.where((viability.levels.abs() < 1).any(1), 0).max()
+
+
+class ViabilityIteration(Iteration):
+    """C with no horizon. A round is as many steps as a quarter of the mesh."""
+
+    description = "Finding the feasible set"
+    viability: Viability
+
+    def __init__(self, scheme: Scheme, table: Table) -> None:
+        self._scheme = scheme
+        self._table = table
+        self._lasting = torch.full_like(scheme.states[:, 0], FAR)
+        self._least_total = math.inf
+        self._rounds = 0
+
+    def signature(self) -> Tensor:
+        return torch.nn.functional.pad(self._scheme.signature(), (0, 1))  # which is not that of V
+
+    def state(self) -> Archive:
+        return Archive("clearances", {"lasting": self._before}, {"least total": self._least_total_before})
+
+    def restore(self, saved: Archive) -> None:
+        self._lasting = saved.tensors["lasting"].to(self._lasting.device)
+        self._least_total = saved.contents["least total"]
+
+    def advance(self) -> float:
+        scheme = self._scheme
+        self._before = self._lasting
+        self._least_total_before = self._least_total
+        for _ in range(max(scheme.mesh.cells) // 4 + 1):
+            following = curved(scheme, self._lasting)
+            levels = self._table.per_node(partial(clearances_of, following=following))
+            self.viability = viability_of(scheme, levels, following)
+            self.is_done = torch.equal(self.viability.lasting, self._lasting)
+            if self.is_done:
+                return 1.0
+            self._lasting = self.viability.lasting
+        near, near_before = self._lasting.clamp(-1, 1), self._before.clamp(-1, 1)
+        total = float(near.sum())
+        has_stopped = (
+            float((near_before - near).max()) <= _SETTLED or total >= self._least_total
+        )  # or only wavers
+        self.is_done = has_stopped and not scheme.is_finite
+        self._least_total = total
+        self._rounds += 1
+        if self._rounds == _MOST_ROUNDS and not self.is_done:
+            raise NotConverged(
+                "the feasible set is still shrinking, so perhaps no state can last for ever; give a horizon"
+            )
+        return float(self.is_done)
