@@ -73,10 +73,13 @@ def by_hand(points):
     return (values + (change.max() + change.min()) / 2).T
 
 
-def with_ours(points, device):
+def with_ours(points, device, read_points=None):
     system = fe.systems.savings(MODES, INTEREST, GAMMA, MOST)
     policy = fe.solve_dp(system, points - 1, tol=TOLERANCE, device=device)
-    return policy.value(policy.mesh.states()).view(points, MODES).cpu().numpy()
+    states = np.stack(
+        np.meshgrid(np.linspace(0, MOST, read_points or points), range(MODES), indexing="ij"), -1
+    )
+    return policy.value(states).cpu().numpy()
 
 
 def main(device, points):
@@ -91,14 +94,12 @@ def main(device, points):
         solve(100)  # compiles
         seconds, values = harness.timed(partial(solve, points), 1 if name.endswith("vi") else 5)
         results[name] = {"seconds": seconds, "error": np.abs(values - exact).mean()}
-    # Its actions keep to the grid, so it needs a finer one for the same error.
-    for factor in (2, 2.1, 2.2, 2.3, 2.4, 2.5, 3):
-        finer = round(factor * points)
-        seconds, values = harness.timed(partial(with_quantecon, finer, "mpi"), 2)
-        grids = np.linspace(0, MOST, points), np.linspace(0, MOST, finer)
-        error = np.abs(np.stack([np.interp(*grids, column) for column in values.T], 1) - exact).mean()
-        results["QuantEcon, mpi, finer"] = {"points": finer, "seconds": seconds, "error": error}
-        if error <= results["ours"]["error"]:
+    # Its actions keep to the grid, so we reach its error on a coarser one.
+    for coarser in range(points // 4, points, points // 40):
+        seconds, values = harness.timed(partial(with_ours, coarser, device, points), 5)
+        error = np.abs(values - exact).mean()
+        results["ours, coarser"] = {"points": coarser, "seconds": seconds, "error": error}
+        if error <= results["QuantEcon, mpi"]["error"]:
             break
     harness.record("savings", device, results, peers=["quantecon"])
 

@@ -54,3 +54,11 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def store_no_table(monkeypatch):
+    """From its call on, solvers behave as on a mesh whose rows would not fit in memory."""
+    from torchrl_fe.methods.on_mesh.scheme import Scheme
+
+    return lambda: monkeypatch.setattr(Scheme, "_should_store", lambda *_: False)

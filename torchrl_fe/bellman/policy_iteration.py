@@ -17,6 +17,7 @@ from torchrl_fe.bellman.backups import q_values_of
 from torchrl_fe.bellman.commands import Commands
 from torchrl_fe.bellman.driver import Iteration
 from torchrl_fe.bellman.fixed_point import MOST_SWEEPS, FixedPoint, reward_size, zeros_for
+from torchrl_fe.bellman.leads import Leads
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.settling import Settling
 from torchrl_fe.bellman.sparse import solve_exactly
@@ -91,6 +92,9 @@ class PolicyIteration(Iteration):
         self._is_thorough = False  # whether the present evaluation goes all the way
         self._settling = Settling(stopping.tol)
         self._steps = 0.0
+        self._leads: Leads | None = None
+        if commands is None and not table.is_stored:
+            self._leads = Leads(table.own(table.shard).stop, self.values)
 
     @property
     def error_bound(self) -> float | None:
@@ -208,7 +212,8 @@ class PolicyIteration(Iteration):
             self._commands.begin_pass(self._settling.effort(self.values))
         self.decisions = self.decisions or self._no_decisions()
         figures = self.values.new_zeros(2)
-        for part in table.scored(self.values):
+        in_doubt = None if self._leads is None else self._leads.in_doubt(self.values)
+        for part in table.scored(self.values, in_doubt):
             figures = figures.maximum(self._improve_part(part, self.decisions))
         self.passes += 1
         self.sweeps += 1
@@ -256,6 +261,8 @@ class PolicyIteration(Iteration):
         if len(nodes):
             levels = None if commands is None else commands.levels[choices[nodes] % action_count]
             offer(nodes, part.rows_of(nodes, choices[nodes]), choices[nodes], levels)
+        if self._leads is not None:
+            self._leads.note(own, part.q.flatten(1), decisions.choices[own], own_q)
         return torch.stack([passed_over.new_tensor(float(any(changes))), passed_over])
 
     def _q_values(self, rows: Rows) -> Tensor:

@@ -28,7 +28,7 @@ class RemadeTable(Table):
     """
 
     make: Callable[[slice], Rows]
-    score: Callable[[slice, Tensor], Scored] | None = None
+    score: Callable[[slice, Tensor, Tensor | None], Scored] | None = None
     amended: list[int] = field(default_factory=list)
     largest_discount: float | None = None
 
@@ -44,12 +44,12 @@ class RemadeTable(Table):
     def parts(self) -> Iterator[tuple[slice, Rows]]:
         return ((nodes, self.make(nodes)) for nodes in self._slices())
 
-    def scored(self, values: Tensor) -> Iterator[Scored]:
+    def scored(self, values: Tensor, wanted: Tensor | None = None) -> Iterator[Scored]:
         for nodes in self._slices():
             if self.score is None or any(nodes.start <= node < nodes.stop for node in self.amended):
                 yield self._scored(nodes, self.make(nodes), values)
             else:
-                yield self.score(nodes, values)
+                yield self.score(nodes, values, None if wanted is None else wanted[self.own(nodes)])
 
     def changed(self, change: Change, only_at: Tensor | None = None) -> Table:
         return dataclasses.replace(

@@ -132,7 +132,7 @@ class IntervalSearch:
         return found
 
     def thoroughly(self, x: Vector, guesses: list[Any], needed: Node | None, *after: Any) -> Found:
-        """`best` for one row, but with no search beside the ends. `after` are the last arguments of `Judge.on_nodes`."""
+        """`best` for one row, with no search beside the ends. `after` are the last arguments of `Judge.on_nodes`."""
         graph = graph_of(x)
         effort = graph.setting(len(self._scan)), graph.constant(self._finest), graph.setting(_ALL_ROUNDS)
         return self._search_row(

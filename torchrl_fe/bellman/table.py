@@ -89,8 +89,8 @@ class Table:
         """This rank's nodes and their rows, in order."""
         yield self.shard, self.rows
 
-    def scored(self, values: Tensor) -> Iterator[Scored]:
-        """Likewise."""
+    def scored(self, values: Tensor, wanted: Tensor | None = None) -> Iterator[Scored]:
+        """Likewise. Q may be left at -inf for those of this rank's nodes that are not `wanted`."""
         return (self._scored(nodes, rows, values) for nodes, rows in self.parts())
 
     def _scored(self, nodes: slice, rows: Rows, values: Tensor) -> Scored:

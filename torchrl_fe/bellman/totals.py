@@ -51,6 +51,7 @@ class TotalIteration(PolicyIteration):
             table = table.changed(lambda rows, _: keeping_within(rows, can_end, table.backend))
             table = table.ending_at(~can_end, 0.0)
         super().__init__(table, stopping, **options)
+        self._leads = None  # choices also change between passes here
         self._ending = ending
         self._is_proven = False
         self._steps = 1.0

@@ -124,14 +124,14 @@ class StepModel(ProblemModel):
             if is_whole and math.isfinite(arrivals.sum() + rewards.clamp(min=0).sum()):
                 return arrivals
         counts = (weights > 0) & (rewards > -math.inf)[:, None]
+        is_finite = arrivals.isfinite().all(2)
+        has_fractions = (fractions > _WHOLE).any(2)
         faults = {
             "a reward of NaN or +inf; return -inf, with torch.where, for an action that is not possible": ~(
                 rewards < math.inf
             ),
-            "a next state that is not finite": (counts & ~arrivals.isfinite().all(2)).any(1),
-            f"a fraction on the whole-number axes {integer}; round it": (
-                counts & (fractions > _WHOLE).any(2)
-            ).any(1),
+            "a next state that is not finite": (counts & ~is_finite).any(1),
+            f"a fraction on the whole-number axes {integer}; round it": (counts & has_fractions).any(1),
         }
         for fault, where in faults.items():
             if seldom_any(where):
@@ -139,4 +139,4 @@ class StepModel(ProblemModel):
                 raise ValueError(
                     f"at the state {at.x[row].tolist()} under the action {at.u[row].tolist()}, step returned {fault}"
                 )
-        return arrivals.where(counts[..., None], at.x[:, None])
+        return arrivals.where((is_finite & ~has_fractions)[..., None], at.x[:, None])

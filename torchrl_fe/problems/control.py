@@ -98,8 +98,6 @@ class ControlProblem:
             raise ValueError("allowed masks a list of actions; with an Interval, list some levels instead")
         self.disturbances = disturbances
         Disturbances(disturbances).require_felt_by("dynamics", dynamics)
-        if allowed is not None and disturbances is not None:
-            raise ValueError("allowed does not work with disturbances; state the constraint as a clearance")
         self.domain = domain
         self.dtype = dtype
         self.discount = Discount.stated(gamma, discount_rate)

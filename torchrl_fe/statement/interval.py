@@ -70,7 +70,7 @@ class Interval:
         """`[B, 2, c]`, or None if they are fixed."""
         if self.bounds is None:
             return None
-        return torch.stack(self.bounds.at(states, t), 1).view(len(states), 2, -1)
+        return torch.stack(self.bounds.at(states, t), 1).view(len(states), 2, self.low.numel())
 
     def scanned(self, points: int) -> Tensor:
         """Its levels, and so many more along one number, or a grid of a few times as many in several."""

@@ -1,5 +1,6 @@
 """The one record behind `ControlProblem`, `System` and `SafetyProblem`."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -126,6 +127,9 @@ class Problem:
     @property
     def has_terminal_set(self) -> bool:
         return self.is_terminal.is_given
+
+    def without_a_terminal_set(self) -> Self:
+        return dataclasses.replace(self, is_terminal=UserFunction("is_terminal", None, "x", gives_flags=True))
 
     @property
     def can_end(self) -> bool:

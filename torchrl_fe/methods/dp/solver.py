@@ -13,6 +13,7 @@ from torchrl_fe.bellman.policy_iteration import Stopping
 from torchrl_fe.evaluation.check import check
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells
 from torchrl_fe.methods.dp.chains import find_chain
+from torchrl_fe.methods.on_mesh.binding import has_a_binding_limit
 from torchrl_fe.methods.on_mesh.caution import with_enough_caution
 from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
 from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
@@ -88,18 +89,17 @@ def solve_dp(
     is_exact = not domain.continuous and interval is None
 
     def solve_once(mesh: KuhnMesh, caution: float) -> tuple[MeshPolicy, float]:
-        limits = Limits.on(problem, mesh, at_the_end, steps)
         chain = find_chain(plain, mesh) if steps or system.discount.rate else None
-        model = dataclasses.replace(plain, limits=limits, chain=chain)
-        fields = {
-            "is_timed": is_timed,
-            "limits": limits,
-            "margin": margin,
-            "caution": caution,
-            "chain": chain,
-        }
-        scheme = Scheme(mesh, [model], system.discount, interval, steps=steps, is_sampled=True, **fields)  # type: ignore[arg-type]
+        fields = {"is_timed": is_timed, "margin": margin, "caution": caution, "chain": chain}
+
+        def scheme_within(limits: Limits | None) -> Scheme:
+            models = [dataclasses.replace(plain, limits=limits, chain=chain)]
+            return Scheme(mesh, models, system.discount, interval, 1.0, steps, True, limits=limits, **fields)  # type: ignore[arg-type]
+
+        scheme = scheme_within(Limits.on(problem, mesh, at_the_end, steps))
         scheme.require_room()
+        if scheme.limits is not None and not has_a_binding_limit(scheme):
+            scheme = scheme_within(None)
         table = scheme.table(max(steps - 1, 0))
         if steps:
             solved = solve_finite_horizon(scheme, table, final(mesh.states(), t=steps), max_sweeps)
@@ -138,7 +138,9 @@ def _resting_origin(model: StepModel, device: torch.device) -> Tensor | None:
     """The origin, if the system can stay there for nothing. A mesh without a vertex on it would keep paying."""
     domain = model.problem.domain
     origin = torch.zeros(1, domain.dimension, dtype=torch.float64, device=device)
-    if model.problem.shocks is not None or not ((domain.low < 0) & (domain.high > 0)).all():
+    if not ((domain.low < 0) & (domain.high > 0)).all():
         return None
-    taken = model.stepped(model.problem.under_each_disturbance(Inputs(*every_pair(origin, model.actions))), 1)
-    return origin[0] if (~taken.next_states.any(1) & (taken.rewards == 0)).any() else None
+    at = model.problem.under_each_disturbance(Inputs(*every_pair(origin, model.actions)))
+    rewards, weights, arrivals, *_ = model.of_each(at, None)
+    leaves = (arrivals.any(2) & (weights > 0)).any(1)
+    return origin[0] if (~leaves & (rewards == 0)).any() else None

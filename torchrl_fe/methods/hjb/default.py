@@ -17,6 +17,7 @@ from torchrl_fe.methods.hjb.schemes import semi_lagrangian
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.task import Task
 from torchrl_fe.methods.hjb.usual_actions import Pilot, with_usual_actions
+from torchrl_fe.methods.hjb.visibility import meets_the_terminal_set
 from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
 from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
 from torchrl_fe.methods.on_mesh.results import Solved
@@ -44,6 +45,10 @@ def _solve_as_stated(task: Task, roots: KuhnMesh, settings: HjbSettings, caution
     if settings.max_vertices is not None:
         mesh, start = refine(task, roots, settings.max_vertices, settings)
     discretisation = semi_lagrangian(task, mesh, settings.dt, settings.horizon, caution)
+    if task.equation.has_terminal_set and not meets_the_terminal_set(task.equation, discretisation.scheme):
+        checked_table(task, discretisation)  # which refuses a target that the mesh has missed
+        task = task._replace(equation=task.equation.without_a_terminal_set())
+        discretisation = semi_lagrangian(task, mesh, settings.dt, settings.horizon, caution)
     scheme = discretisation.scheme
     if settings.horizon is not None:
         final = task.final_values(mesh, settings.horizon)

@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrl_fe.bellman.table import on_any_rank
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.discretisation import Discretisation, scheme_of
 from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
 from torchrl_fe.methods.hjb.task import Task
-from torchrl_fe.methods.on_mesh.scheme import Scheme
+from torchrl_fe.methods.on_mesh.binding import has_a_binding_limit
 from torchrl_fe.models.modes import JumpChain, Jumping, Switching
 from torchrl_fe.models.ode import EquationModel, OdeModel
 from torchrl_fe.models.sde import RowClock, SdeModel
-from torchrl_fe.simulation.limits import LEAST_CLEARANCE, TOUCHING, Limits
+from torchrl_fe.simulation.limits import TOUCHING, Limits
 from torchrl_fe.simulation.survey import Scales, Survey
 from torchrl_fe.simulation.time_steps import (
     LONG_AND_SHORT,
@@ -81,28 +80,13 @@ def semi_lagrangian(
         limits = Limits.on(equation, mesh, task.final_clearance, horizon)  # type: ignore[arg-type]
         limited = _discretised(task, mesh, traits, dt, horizon, True, limits, caution)
         period = limited.scheme.dt if mesh.domain.continuous else None
-        if _has_a_binding_limit(limited.scheme):
+        if has_a_binding_limit(limited.scheme):
             return limited._replace(control_period=period)
     is_disturbed = len(equation.disturbances) > 1 and survey.feels_the_disturbance()
     free = _discretised(task, mesh, traits, dt, horizon, traits.varies_in_time or is_disturbed)
     if equation.disturbances.are_given and mesh.domain.continuous:
         period = free.models[-1].time_step.dt
     return free._replace(control_period=period)
-
-
-def _has_a_binding_limit(scheme: Scheme) -> bool:
-    """Whether any vertex breaks one, or any step from a vertex."""
-    limits = scheme.limits
-    assert limits is not None
-    times = [step * scheme.dt for step in range(scheme.steps)] if scheme.is_timed else [0.0]
-    if (limits.at_the_end(scheme.states, scheme.horizon or 0.0) < TOUCHING).any():
-        return True
-    for t in times:
-        table = scheme.remade_table(t)
-        binds = any((rows.notes[LEAST_CLEARANCE] < TOUCHING).any() for _, rows in table.parts())
-        if on_any_rank(binds) or (limits.at(scheme.states, t) < TOUCHING).any():
-            return True
-    return False
 
 
 def _discretised(

@@ -14,7 +14,9 @@ from torchrl_fe.graph.control import highest, when
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.trees import Vector, vector, where
 from torchrl_fe.methods.hjb.goals import Goals, usual_action
+from torchrl_fe.methods.on_mesh.binding import touches
 from torchrl_fe.methods.on_mesh.mesh_choice import Unseen
+from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.simulation.survey import Survey
@@ -111,6 +113,13 @@ def _visible_weights(problem: Problem, point: Vector, corners: Vector, weights: 
         weight.where(~is_hidden(corner), 0.0) for corner, weight in zip(corners, weights, strict=True)
     )
     return where(visible.sum() > 0, visible / visible.sum(), weights)
+
+
+def meets_the_terminal_set(equation: Problem, scheme: Scheme) -> bool:
+    """Whether any vertex lies in it, or any step from a vertex runs into it."""
+    return touches(
+        scheme, lambda t: equation.is_terminal(scheme.states, t=t), lambda rows: rows.notes[_MET] > -math.inf
+    )
 
 
 def cells_near_ends(equation: Problem, mesh: Mesh) -> Tensor | None:

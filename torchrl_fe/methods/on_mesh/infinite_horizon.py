@@ -95,7 +95,7 @@ class InfiniteHorizon:
         )
 
     def _usable(self, table: Table, levels: Tensor) -> Table:
-        """Those that keep clear, or of a list the least bad. C keeps plans away from a dead end, which gets a low value."""
+        """The rows that keep clear, or of a list the least bad. A dead end, which C avoids, gets a low value."""
         viability = self._viability
         if viability is None:
             return self._scheme.with_rests(table, levels)
@@ -132,7 +132,7 @@ class InfiniteHorizon:
         viability = self._viability
         if viability is None:
             return None, None
-        return viability.following, (viability.needed)[self._scheme.shard]
+        return viability.following, viability.needed[self._scheme.shard]
 
     def solved(self, smooths: bool = False, usual_widths: Tensor | None = None) -> Solved:
         """The law, whose commands may be smoothed over the widths of the actions in use."""

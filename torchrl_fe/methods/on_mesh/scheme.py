@@ -154,10 +154,14 @@ class Scheme:
     def _rows(self, t: float, actions: Tensor | None, nodes: slice) -> Rows:
         return assemble(self.models, self.mesh, self._nodes, nodes, t, actions)
 
-    def _scored(self, nodes: slice, values: Tensor) -> Scored:
+    def _scored(self, nodes: slice, values: Tensor, wanted: Tensor | None) -> Scored:
         states = self.mesh.states(nodes) if self.nudged is None else self.nudged[nodes]
         actions = self.models[0].actions.to(states.device)
-        q = torch.stack([judge.of_levels(states, Following(values)).q.T for judge in self.judges])
+        some = slice(None) if wanted is None else wanted.nonzero()[:, 0]
+        found = [judge.of_levels(states[some], Following(values)).q for judge in self.judges]
+        q = torch.stack(found, 1)
+        if len(q) < len(states):
+            q = q.new_full((len(states), *q.shape[1:]), -math.inf).index_copy_(0, some, q)  # type: ignore[arg-type]
 
         def rows_of(places: Tensor, choices: Tensor) -> Rows:
             time_steps, columns = choices // len(actions), choices % len(actions)
@@ -165,7 +169,7 @@ class Scheme:
                 self.models, self.mesh, states[places], time_steps, actions[columns]
             )
 
-        return Scored(nodes, q.permute(2, 0, 1), rows_of)
+        return Scored(nodes, q, rows_of)
 
     def _should_store(self, action_count: int) -> bool:
         model = self.models[0]
@@ -194,13 +198,21 @@ class Scheme:
         columns = len(self.levels) * (1 + (self.limits is not None))
         require_room(self.mesh.size, columns, one_choice + table_bytes, self.mesh.device, self.steps)
 
+    @property
+    def times(self) -> list[float]:
+        """Those at which the rows may differ."""
+        return [step * self.dt for step in range(self.steps)] if self.is_timed else [0.0]
+
+    @property
+    def action_sets(self) -> list[Tensor | None]:
+        """None for the models' own actions, and then any scan of the interval."""
+        return [None] if self.interval is None else [None, self.interval.scanned(SCANNED_POINTS)]
+
     def signature(self) -> Tensor:
         """Of the rows at every time, and for an interval of those of a scan too."""
-        times = [step * self.dt for step in range(self.steps)] if self.is_timed else [0.0]
-        action_sets = [None] if self.interval is None else [None, self.interval.scanned(SCANNED_POINTS)]
         columns = []
-        for actions in action_sets:
-            tables = (self.remade_table(t, actions) for t in times)
+        for actions in self.action_sets:
+            tables = (self.remade_table(t, actions) for t in self.times)
             columns.append(sum((1 + number) * _signature_of(table) for number, table in enumerate(tables)))
         settings = self.states.new_tensor([self.caution, self.steps]).expand(self.mesh.size, -1)
         return torch.cat([*columns, settings], 1)  # type: ignore[list-item]

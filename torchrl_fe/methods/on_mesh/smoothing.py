@@ -11,7 +11,7 @@ from torchrl_fe.bellman.judging import Following
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 
 _SPAN = 0.5  # of the interval, over sqrt(cells): a change that moves the arrival by about 1.5 cells
-_HARMLESS = 0.4  # of what that change loses
+_HARMLESS = 0.4  # of what that change loses, and of how far the interpolated values bend over it
 _COUPLED_PASSES = 3
 
 
@@ -30,6 +30,7 @@ def smoothed(
     strides = (
         _SPAN * (high - low if widths is None else widths.to(low)) / math.sqrt(max(scheme.mesh.resolution))
     )
+    nothing = following._replace(values=torch.zeros_like(following.values))
     moved = commands.clone()
     for step, judge in enumerate(scheme.judges):
         places = (time_steps == step).nonzero()[:, 0]
@@ -37,7 +38,7 @@ def smoothed(
         ends = interval.ends_at(states, 0.0)
         own = commands[places]
 
-        def q_with(number: int, tried: Tensor) -> Tensor:
+        def q_with(number: int, tried: Tensor, following: Following = following) -> Tensor:
             actions = own.select_scatter(tried, 1, number).view(-1, *interval.low.shape)  # noqa: B023
             q, clearance = judge.of_pairs(states, actions, following)  # noqa: B023
             return q if needed is None else q.where(clearance >= needed[places], -math.inf)  # noqa: B023
@@ -53,7 +54,10 @@ def smoothed(
             )
             at_peak = q_with(number, peak)
             # At a real kink, such as the edge of a target, the parabola is wrong, and its peak loses much.
-            is_harmless = best - at_peak <= -_HARMLESS * rises.mean(0).nan_to_num(neginf=0)
+            rewards = torch.stack([q_with(number, centre + offset, nothing) for offset in offsets])
+            of_the_values = rises - rewards + q_with(number, centre, nothing)
+            bend = (_bend(offsets, of_the_values) * offsets.prod(0)).abs()
+            is_harmless = best - at_peak <= _HARMLESS * bend.minimum(-rises.mean(0)).nan_to_num(posinf=0)
             is_harmless &= (least < centre) & (centre < most)
             centre.copy_(peak.where(is_harmless, centre))
             at_centre = at_peak.where(is_harmless, at_centre)
@@ -70,7 +74,12 @@ def _either_side(centre: Tensor, stride: Tensor, low: Tensor, high: Tensor) -> T
 
 def _peak(offsets: Tensor, rises: Tensor) -> Tensor:
     """Of the parabola through these two points and the origin. If it has none, far in the direction that rises."""
-    slopes = rises / offsets
-    bend = (slopes[1] - slopes[0]) / (offsets[1] - offsets[0])
-    slope = slopes[0] - bend * offsets[0]
+    bend = _bend(offsets, rises)
+    slope = rises[0] / offsets[0] - bend * offsets[0]
     return torch.where(bend < 0, -slope / (2 * bend), slope * math.inf).nan_to_num(nan=0.0)
+
+
+def _bend(offsets: Tensor, rises: Tensor) -> Tensor:
+    """Half the second derivative of that parabola."""
+    slopes = rises / offsets
+    return (slopes[1] - slopes[0]) / (offsets[1] - offsets[0])

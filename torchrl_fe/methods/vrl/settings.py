@@ -83,7 +83,7 @@ def _as_history(name: str, value: Any) -> int:
     steps = as_count(name, value, least=0)
     if steps > _LONGEST_HISTORY:
         raise ValueError(
-            f"{name} = {steps:,} is above the limit of {_LONGEST_HISTORY} steps; lower it, or sample the log more slowly"
+            f"{name} = {steps:,} is above the limit of {_LONGEST_HISTORY} steps; lower it, or sample more slowly"
         )
     return steps
 

@@ -26,7 +26,7 @@ def from_counts(task: Task, settings: VoronoiSettings, least: float = 1) -> Voro
     filled = with_unseen_ids(task, policy, float(policy.values.min()))
     if filled is None:
         return policy
-    logged_sites = policy.report["sites"]
+    logged_sites = len(policy.free_law.predictor.sites.points)  # type: ignore[attr-defined]
     policy = plan(filled._replace(reward=None), settings)
     policy.settings["logged_sites"] = logged_sites
     return policy
