@@ -92,3 +92,10 @@ def test_a_file_whose_bound_is_no_sound_graph_is_refused(instruction, tmp_path):
     write_archive(path, POLICY_FILE, archive, version=3)
     with pytest.raises(ValueError, match="damaged"):
         fe.load(path)
+
+
+def test_a_clock_that_falls_just_short_of_a_step_reads_that_steps_bound():
+    policy = fe.solve_dp(greedy(fe.Interval(0, lambda x, t: 3 - t.floor())), 4, horizon=3)
+    assert policy.act([0.5], t=1 - 1e-15).item() == pytest.approx(2)
+    rising = fe.solve_dp(greedy(fe.Interval(0, lambda x, t: 1 + t.floor())), 4, horizon=3)
+    assert rising.act([0.5], t=1 - 1e-15).item() == pytest.approx(2)

@@ -187,3 +187,20 @@ def test_a_run_of_steps_stops_where_the_feasible_set_changes(monkeypatch):
     assert policy.is_feasible([[2.0], [2.9]], t=100).tolist() == [False, True]
     assert policy.is_feasible([[0.0]], t=101).all()
     assert not fe.check(policy, system, starts=[[0.0], [3.0]]).violated.any()
+
+
+def test_a_checkpoint_of_another_schedule_is_not_resumed_but_one_of_a_shorter_horizon_is(tmp_path):
+    def solve(horizon, outages=None):
+        def step(x, u, t=0):
+            price = 10.0 if outages is None else 10.0 * ((t != outages[0]) & (t != outages[1]))
+            return x - u[:, None], price * u * x[:, 0], False
+
+        stated = step if outages else lambda x, u: step(x, u)
+        system = fe.System(stated, [0, 1], fe.Box([0], [1], "wall", integer=[0]), 0.8)
+        return fe.solve_dp(
+            system, horizon=horizon, checkpoint=fe.Checkpoint(tmp_path / "checkpoint", seconds=0)
+        )
+
+    assert [solve(8, days).value([1], t=0).item() for days in ((0, 3), (1, 2))] == pytest.approx([8, 10])
+    solve(8)
+    assert "resumed_from" in solve(12).report

@@ -56,3 +56,19 @@ def test_a_set_point_between_vertices_costs_nothing_within_limits_that_bind(opti
     when = {"t": 0} if options else {}
     assert policy.value([1 / math.pi], **when).item() == pytest.approx(0, abs=1e-6)
     assert policy.value([0.9], **when).item() == pytest.approx(-((0.9 - 1 / math.pi) ** 2), rel=0.1)
+
+
+def test_refinement_copes_with_the_time_and_a_dead_end():
+    def allowed(x):
+        return (x < 4).expand(-1, 2)
+
+    problem = fe.ControlProblem(
+        lambda x, u: u[:, None],
+        [0.0, 1.0],
+        fe.Box([0], [5], "wall"),
+        1,
+        lambda x, u, t: u * (1 + t),
+        allowed=allowed,
+    )
+    policy = fe.solve_hjb(problem, 50, horizon=2, max_vertices=200)
+    assert policy.value([0.5], t=0, allowed=allowed).item() == pytest.approx(4, rel=1e-3)

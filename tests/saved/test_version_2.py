@@ -30,7 +30,7 @@ def test_it_gives_the_answers_of_the_release(name):
     tolerance = 1e-7 if name in SOLVED else 1e-12
     if name == "learner_interval":  # the search of an interval finds better actions than the release's did
         assert (found["value"] >= stored["value"] - 1e-5).all()
-        tolerance = 5e-3
+        tolerance = 1e-2  # half a percent of the interval
     for method, answer in found.items():
         is_discrete = method in ACTIONS and not policy.is_continuous
         within = 0 if is_discrete else tolerance

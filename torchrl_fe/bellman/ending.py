@@ -14,7 +14,7 @@ from torchrl_fe.bellman.table import Table
 NO_TOTAL = "the total reward has no finite value, because {}; use a gamma below 1, or give a horizon"
 WHOLE = 1 - 1e-12  # weights that add up to this much lose nothing to an end
 _LINKED = 1e-12  # a share of a row's links; less is rounding
-_FREE = 1e-20  # of the largest reward; a smaller cost is the rounding of a 0
+_FREE = 1e-20  # of the usual reward; a smaller cost is the rounding of a 0
 _PAIRS = 2  # of sweeps, between looks at what they have reached
 
 
@@ -28,10 +28,9 @@ class Ending(NamedTuple):
 
 def find_ending(table: Table) -> Ending:
     """The largest set whose nodes can all reach an end or a rest by choices that cannot leave it."""
-    largest = float(
-        table.per_node(lambda rows: rows.rewards.abs().nan_to_num(posinf=0).flatten(1).amax(1)).max()
-    )
-    free = _links(table.changed(lambda rows, _: rows.only(rows.worst(rows.rewards) >= -_FREE * largest)))
+    sizes = table.per_node(lambda rows: rows.rewards.flatten(1).amax(1)).abs()
+    usual = float(sizes.where((sizes > 0) & (sizes < math.inf), math.nan).cpu().nanmedian().nan_to_num())
+    free = _links(table.changed(lambda rows, _: rows.only(rows.worst(rows.rewards) >= -_FREE * usual)))
     everywhere = torch.ones(table.node_count, dtype=torch.bool, device=table.rows.rewards.device)
     can_rest, stays = _closed_within(free, everywhere)
     links = _links(table)
@@ -52,6 +51,12 @@ def only(table: Table, is_usable: Tensor) -> Table:
 def keeping_within(rows: Rows, inside: Tensor, backend: str) -> Rows:
     """With the choices ruled out that may lead outside a set of nodes."""
     return rows.only(rows.worst(q_values_of(_links_of(rows), inside.double() - 1, backend)) > -_LINKED)
+
+
+def can_stay_within(table: Table, inside: Tensor) -> bool:
+    """Whether some choices keep to a part of that set for ever, with no end."""
+    lasting = table.changed(lambda rows, _: rows.only(rows.worst(rows.discounts()) >= WHOLE))
+    return bool(_closed_within(_links(lasting), inside)[0].any())
 
 
 def _links(table: Table) -> Table:

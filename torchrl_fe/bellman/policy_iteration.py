@@ -28,7 +28,7 @@ from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.pages import on_huge_pages
 
 MANY_CHOICES = 16  # with fewer, sweeps over the whole table are as fast
-_MOST_PASSES = 500
+_SPARE_PASSES = 500  # beyond one for each node, which a change that travels along a chain may need
 _ROUGHLY = 0.03  # of the error that a pass shows, to which its policy is evaluated
 _MOST_FACTORISED_NODES = 20_000
 _ALWAYS_FACTORISED_NODES = 2048  # of a problem that is itself finite
@@ -135,7 +135,9 @@ class PolicyIteration(Iteration):
         if self._sweeps_the_whole_table():
             self._is_thorough = self._commands is None
             return self._evaluation_of(self.table, None if self._is_thorough else self._error_of(self.table))
-        if self.passes == _MOST_PASSES or self.sweeps >= (self._stopping.max_sweeps or MOST_SWEEPS):
+        most_sweeps = self._stopping.max_sweeps
+        is_stuck = most_sweeps is None and self.passes > self.table.node_count + _SPARE_PASSES
+        if is_stuck or self.sweeps >= (most_sweeps or MOST_SWEEPS):
             raise NotConverged(
                 f"after {self.sweeps} sweeps in {self.passes} passes the best actions still change; "
                 "raise max_sweeps or tol"

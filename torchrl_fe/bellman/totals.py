@@ -4,18 +4,22 @@ Such a backup is no contraction, and rows that cost nothing give it many fixed p
 policy that surely ends, and that no choice improves. So this is policy iteration from a policy that does end.
 """
 
+import dataclasses
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchrl_fe.bellman.backups import q_values_of
 from torchrl_fe.bellman.ending import (
     NO_TOTAL,
     Ending,
+    can_stay_within,
     choices_that_end,
     keeping_within,
     most_steps,
+    only,
     surely_reaching,
 )
 from torchrl_fe.bellman.fixed_point import FixedPoint, reward_size
@@ -32,6 +36,7 @@ _ERROR_OF_THE_STEPS = (
 )
 _USEFUL_BOUND = 1000  # times the policy's own steps; a looser bound on any policy's is not worth the sweeps
 _REPELLING = 1000  # times the spread of the values, by which a search is kept from nodes that never arrive
+_CLEARLY = 1e-10  # of the values: a smaller gain in a step may be the rounding of a 0
 _PATIENCE = 1 - 1e-4  # a discount under which a count of steps, or a reward for ever, stays finite
 
 
@@ -117,7 +122,7 @@ class TotalIteration(PolicyIteration):
         if circles is None or not circles.any():
             return has_changed or has_rested, passed_over
         # With true values, only a circle that earns can be a gain.
-        if self._is_thorough and _earns_for_ever(self._followed(), circles):
+        if self._is_thorough and _earns_for_ever(self._followed(), circles, self.values):
             raise ValueError(NO_TOTAL.format("a trajectory can go on earning for ever"))
         nodes = circles[self.table.shard].nonzero()[:, 0]
         self.decisions.rows.put(nodes, before.rows.part(nodes))
@@ -168,32 +173,42 @@ class TotalIteration(PolicyIteration):
 def _require_no_gain_for_ever(table: Table, can_end: Tensor) -> None:
     """What never ends is worth minus infinity only if it loses on the way."""
     earns = table.per_node(lambda rows: (rows.rewards > 0).flatten(1).any(1))
-    if (earns & ~can_end).any() and _earns_for_ever(table.ending_at(table.dead_ends(), 0.0), ~can_end):
+    if (earns & ~can_end).any() and _earns_for_ever(
+        table.ending_at(table.dead_ends(), 0.0), ~can_end, torch.zeros_like(can_end, dtype=torch.float64)
+    ):
         raise ValueError(NO_TOTAL.format("a trajectory can go on earning for ever"))
 
 
-def _earns_for_ever(table: Table, among: Tensor) -> bool:
-    """Whether the best mean reward for a step is positive somewhere. A total doubles with the patience only then."""
+def _earns_for_ever(table: Table, among: Tensor, values: Tensor) -> bool:
+    """Whether the mean reward for a step can be positive. It is where a patient total stays so all round a circle.
 
-    def best_total(discount: float) -> Tensor:
-        patient = table.ending_at(~among, 0.0).changed(lambda rows, _: rows.discounted(discount))
-        iteration = PolicyIteration(patient, Stopping())
-        iteration.run()
-        return iteration.values
+    Rewards are taken less the fall in `values`. That leaves their mean as it is, and evens out their swings.
+    """
 
-    sooner, later = best_total(_PATIENCE**2), best_total(_PATIENCE)
-    return bool(((sooner > 0) & (later > 1.9 * sooner)).any())
+    def evened(rows: Rows, nodes: slice) -> Rows:
+        gains = q_values_of(rows, values, table.backend) - values[nodes, None, None]
+        return dataclasses.replace(rows, rewards=gains).discounted(_PATIENCE)
+
+    patient = table.changed(evened).ending_at(~among, 0.0)
+    iteration = PolicyIteration(patient, Stopping())
+    iteration.run()
+    choices = patient.scores(iteration.values).flatten(1).argmax(1)
+    least = iteration.error.bound + _CLEARLY * float(values.abs().max()) / (1 - _PATIENCE)
+    return can_stay_within(
+        table.changed(lambda rows, nodes: rows.chosen(None, choices[nodes])), iteration.values > least
+    )
 
 
-def soonest_among_ties(table: Table, q: Tensor, ties: Tensor, choices: Tensor) -> Tensor:
-    """Q, with ties broken for an action that ends: the one that collects a value soonest, or else the one chosen.
+def soonest_among_ties(table: Table, q: Tensor, ties: Tensor, decisions: Decisions) -> Tensor:
+    """Q, with ties broken for an action that ends: the soonest to collect a value, or else the one decided on.
 
-    A free wait ties with the way to a reward, but never gets there.
+    A free wait ties with the way to a reward, but never gets there. Actions that end at once stay tied, so that
+    between vertices the neighbours have the say.
     """
     best = q.amax(1, keepdim=True)
     is_tied = q >= best - ties[:, None]
     is_owed = best[:, 0] > ties
-    columns = (choices.long() % q.shape[1])[:, None]
+    columns = (table.gathered(decisions.choices).long() % q.shape[1])[:, None]
     if (is_owed & (is_tied.sum(1) > 1)).any():
 
         def counting(rows: Rows, nodes: slice) -> Rows:
@@ -203,5 +218,10 @@ def soonest_among_ties(table: Table, q: Tensor, ties: Tensor, choices: Tensor) -
         steps = table.changed(counting)
         iteration = PolicyIteration(steps, Stopping())
         iteration.run()
-        columns = steps.q_values(iteration.values).argmax(1, keepdim=True).where(is_owed[:, None], columns)
-    return q.minimum(best - ties[:, None]).scatter_(1, columns, best)
+        soonest = steps.q_values(iteration.values).argmax(1, keepdim=True).where(is_owed[:, None], columns)
+        is_taken = torch.zeros_like(is_tied).scatter_(1, soonest, True)
+        is_over = table.gathered(decisions.rows.discounts().flatten(1).amax(1) == 0) & ~is_owed
+        arrives = surely_reaching(only(table, is_taken[:, None]), is_over)
+        columns = soonest.where(arrives[:, None], columns)
+    ends = table.per_node(lambda rows: (rows.worst(-rows.discounts()) == 0).all(1))
+    return best.where(is_tied & ends, q.minimum(best - ties[:, None])).scatter_(1, columns, best)

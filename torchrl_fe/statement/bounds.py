@@ -69,6 +69,6 @@ class Bounds:
         if function.trace is None:
             raise ValueError(
                 f"{function.name} {function.untraced[function.name]}, but a policy must keep it as a trace; "
-                "write it in torch, or state it by a reward of -inf"
+                "write it in torch, or in a System state it by a reward of -inf"
             )
         return function

@@ -73,10 +73,11 @@ class Interval:
         return torch.stack(self.bounds.at(states, t), 1).view(len(states), 2, self.low.numel())
 
     def scanned(self, points: int) -> Tensor:
-        """Its levels, and so many more along one number, or a grid of a few times as many in several."""
+        """Its levels, no action at all, and so many more along one number, or a few times as many in several."""
         finer = copy.copy(self)
         finer._space_levels(min(points, int((4 * points) ** (1 / self.low.numel()))))
-        return torch.cat([self.levels, finer.levels]) if finer.count > self.count else self.levels
+        least = torch.zeros_like(self.low).clamp(self.low, self.high)[None]
+        return torch.cat([self.levels, least, *[finer.levels] * (finer.count > self.count)])
 
     def finer(self) -> "Interval":
         """With more levels, for steps so long that the best action may lie on any of several peaks."""

@@ -1,9 +1,10 @@
 """Checkpoints: the state of each stage of a call, with a signature of what it was made from."""
 
 import logging
+import math
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -106,3 +107,16 @@ def stages_in(archive: Archive) -> list[SavedStage]:
 def signature_of(text: str) -> Tensor:
     """A signature that only the same text has."""
     return torch.tensor(list(text.encode()), dtype=torch.float64)[:, None]
+
+
+def over_time(signatures: Iterable[Tensor]) -> Tensor:
+    """One signature from those of many steps: their sum, and beside it a mean of each over its rows."""
+    total: Any = 0
+    means = []
+    for step, signature in enumerate(signatures):
+        rows = torch.arange(len(signature), dtype=signature.dtype, device=signature.device)
+        total = total + signature * (2 + math.sin(step))
+        means.append((2 + rows.sin()) @ signature / len(signature))
+    flat = torch.cat(means)
+    places = torch.arange(math.ceil(len(flat) / len(total)) * len(total), device=flat.device) % len(flat)
+    return torch.cat([total, flat[places].view(len(total), -1)], 1)

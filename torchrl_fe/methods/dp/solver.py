@@ -140,7 +140,9 @@ def _resting_origin(model: StepModel, device: torch.device) -> Tensor | None:
     origin = torch.zeros(1, domain.dimension, dtype=torch.float64, device=device)
     if not ((domain.low < 0) & (domain.high > 0)).all():
         return None
-    at = model.problem.under_each_disturbance(Inputs(*every_pair(origin, model.actions)))
+    interval = model.problem.interval
+    actions = model.actions if interval is None else interval.scanned(0)
+    at = model.problem.under_each_disturbance(Inputs(*every_pair(origin, actions)))
     rewards, weights, arrivals, *_ = model.of_each(at, None)
     leaves = (arrivals.any(2) & (weights > 0)).any(1)
     return origin[0] if (~leaves & (rewards == 0)).any() else None

@@ -149,7 +149,7 @@ def _discretised(
             _near(goals, goals.jumps, scales, each, model(each.time_step.dt, per_time)) for each in models
         ]
     one_cell = None
-    marks = [each for each in (goals.targets, goals.jumps) if each is not None]
+    marks = [each for each in (goals.targets, goals.jumps, _place_of_rest(task, goals)) if each is not None]
     if marks and len(models) > 1 and durations[-1] > 1.01 / cells_per_time:
         one_cell = model(1 / cells_per_time, per_time)
         models[-1] = _near(goals, torch.stack(marks).any(0), scales, models[-1], one_cell)
@@ -163,6 +163,15 @@ def _discretised(
         return Discretisation(scheme, models)
     needs_both = equation.can_end or task.allowed is not None or traits.switches or one_cell is not None
     return Discretisation(scheme, models, goals, one_cell and with_modes(one_cell, scales), needs_both)
+
+
+def _place_of_rest(task: Task, goals: Goals) -> torch.Tensor | None:
+    """With no discount a set point is a target: listed actions must land on it, or go on paying."""
+    if task.rest is None or task.equation.discount.rate or task.equation.interval is not None:
+        return None
+    grid = goals.grid
+    marks = torch.zeros(grid.size, dtype=torch.bool, device=grid.device)
+    return marks.index_fill_(0, grid.nearest_vertex(task.rest.states), True).view(grid.shape)
 
 
 def _durations(

@@ -36,7 +36,8 @@ def solve_finite_horizon(scheme: Scheme, table: Table, final: Tensor, max_sweeps
         at_the_end["lasting"] = scheme.limits.at_the_end(scheme.states, horizon)
 
     def signature() -> Tensor:
-        return torch.column_stack([scheme.signature(), *at_the_end.values()])
+        penalty = torch.full_like(final, scheme.steps * (steps.masked.permitted is not None))
+        return torch.column_stack([scheme.signature(), penalty, *at_the_end.values()])
 
     induction = BackwardInduction(
         scheme.steps, at_the_end, steps.earlier, signature, max_sweeps, steps.several

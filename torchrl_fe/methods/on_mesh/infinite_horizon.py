@@ -1,5 +1,6 @@
 """A scheme with no horizon, solved: first its constraints, and then its values by the choices that those leave."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -21,6 +22,7 @@ from torchrl_fe.methods.on_mesh.results import Solved, guard_fields, solved_from
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.methods.on_mesh.smoothing import smoothed
 from torchrl_fe.methods.on_mesh.viability import Viability, ViabilityIteration
+from torchrl_fe.simulation.limits import TOUCHING
 
 _LONGEST_STAY = 1000  # steps, that a dead end is taken to last where nothing is discounted
 
@@ -106,6 +108,11 @@ class InfiniteHorizon:
             if self._scheme.interval is None:
                 least_bad = Options(rows.worst(rows.rewards)[:, 0], clearances).best(viability.least[nodes])
                 keeps = keeps.scatter(1, least_bad, True)
+            if not self._scheme.discount.rate:  # what is past saving must not earn for ever by going on
+                is_lost = (viability.most[nodes] < TOUCHING)[:, None, None] & (rows.discounts() > 0)
+                rows = dataclasses.replace(
+                    rows, rewards=rows.rewards.clamp(max=0).where(is_lost, rows.rewards)
+                )
             return rows.only(keeps[:, None])
 
         usable = self._scheme.with_rests(table.changed(keeping_clear), levels)
@@ -225,9 +232,7 @@ class InfiniteHorizon:
         if scheme.interval is None:
             assert self._decisions is not None
             usable = self.table.q_values(self.values)
-            ordered = soonest_among_ties(
-                self.table, usable, self._ties, scheme.gathered(self._decisions.choices)
-            )
+            ordered = soonest_among_ties(self.table, usable, self._ties, self._decisions)
             q = ordered.where((usable > -math.inf) & can_end[:, None], q)
         fields["q"] = q
         report: dict[str, Any] = {"never_arrive": float((~can_end).double().mean())}

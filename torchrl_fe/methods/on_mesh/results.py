@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.table import Table
+from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.mesh import IMPOSSIBLE, Guard, MeshLaw, Steering
 from torchrl_fe.methods.on_mesh.edges import NUDGE
@@ -102,8 +103,8 @@ class Masked(NamedTuple):
 
 
 def under_any_mask(scheme: Scheme, table: Table) -> Masked:
-    """A controller that acts once a step has a guard for dead ends instead, and with no discount they never arrive."""
-    if PERMITTED not in table.rows.notes or scheme.is_sampled:
+    """On even cells, a sampled law has a guard for dead ends instead. With no discount they never arrive."""
+    if PERMITTED not in table.rows.notes or (scheme.is_sampled and isinstance(scheme.mesh, KuhnMesh)):
         return Masked(table, table, None, {})
     permitted = table.per_node(lambda rows: rows.notes[PERMITTED][:, 0, :: rows.disturbances])
     is_dead = ~permitted.any(1)

@@ -25,6 +25,7 @@ from torchrl_fe.models.base import Model
 from torchrl_fe.models.chain import Chain
 from torchrl_fe.simulation.limits import LEAST_CLEARANCE, TOUCHING, Limits
 from torchrl_fe.statement.interval import Interval
+from torchrl_fe.support.checkpoints import over_time
 from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.memory import TooLarge, require_memory
 
@@ -210,12 +211,11 @@ class Scheme:
 
     def signature(self) -> Tensor:
         """Of the rows at every time, and for an interval of those of a scan too."""
-        columns = []
-        for actions in self.action_sets:
-            tables = (self.remade_table(t, actions) for t in self.times)
-            columns.append(sum((1 + number) * _signature_of(table) for number, table in enumerate(tables)))
-        settings = self.states.new_tensor([self.caution, self.steps]).expand(self.mesh.size, -1)
-        return torch.cat([*columns, settings], 1)  # type: ignore[list-item]
+        columns = [
+            over_time(_signature_of(self.remade_table(t, actions)) for t in self.times)
+            for actions in self.action_sets
+        ]
+        return torch.cat([*columns, torch.full_like(columns[0][:, :1], self.caution)], 1)
 
     def with_rests(self, table: Table, levels: Tensor) -> Table:
         """The table of those levels, with the rows of the set points."""

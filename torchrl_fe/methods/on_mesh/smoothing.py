@@ -11,7 +11,7 @@ from torchrl_fe.bellman.judging import Following
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 
 _SPAN = 0.5  # of the interval, over sqrt(cells): a change that moves the arrival by about 1.5 cells
-_HARMLESS = 0.4  # of what that change loses, and of how far the interpolated values bend over it
+_HARMLESS = 0.4  # of what that change loses
 _COUPLED_PASSES = 3
 
 
@@ -54,10 +54,11 @@ def smoothed(
             )
             at_peak = q_with(number, peak)
             # At a real kink, such as the edge of a target, the parabola is wrong, and its peak loses much.
+            # Nor can interpolation explain a loss where the values hardly bend.
             rewards = torch.stack([q_with(number, centre + offset, nothing) for offset in offsets])
             of_the_values = rises - rewards + q_with(number, centre, nothing)
             bend = (_bend(offsets, of_the_values) * offsets.prod(0)).abs()
-            is_harmless = best - at_peak <= _HARMLESS * bend.minimum(-rises.mean(0)).nan_to_num(posinf=0)
+            is_harmless = best - at_peak <= bend.minimum(-_HARMLESS * rises.mean(0)).nan_to_num(posinf=0)
             is_harmless &= (least < centre) & (centre < most)
             centre.copy_(peak.where(is_harmless, centre))
             at_centre = at_peak.where(is_harmless, at_centre)

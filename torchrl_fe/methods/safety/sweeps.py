@@ -16,6 +16,7 @@ from torchrl_fe.laws.safety import ABSENT
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.models.safety import ReachAvoid
 from torchrl_fe.support.archives import Archive
+from torchrl_fe.support.checkpoints import over_time
 from torchrl_fe.support.errors import NotConverged
 
 _SETTLED = 0.1  # these four are in changes of the clearance over a cell
@@ -70,8 +71,8 @@ class Sweeps:
     def signature(self) -> Tensor:
         scheme = self.scheme
         times = range(scheme.steps + 1) if scheme.is_timed else range(1)
-        own = sum((1 + step) * self.own(step * scheme.dt).clamp(-1e9, 1e9) for step in times)
-        return torch.cat([scheme.signature(), own], 1)  # type: ignore[list-item]
+        own = over_time(self.own(step * scheme.dt).clamp(-1e9, 1e9) for step in times)
+        return torch.cat([scheme.signature(), own], 1)
 
 
 class SafeSetIteration(Iteration):
