@@ -63,7 +63,7 @@ def test_a_config_writes_a_policy_a_figure_and_a_record(command, tmp_path):
     config = 'algorithm = "vrl"\nseed = 3\n[source]\nsystem = "car_on_the_hill"\ntotal_steps = 20000\n'
     (tmp_path / "car.toml").write_text(config)
     record = command("run car.toml --out out --json")
-    assert record == json.loads((tmp_path / "out/record.json").read_text())
+    assert record.items() < json.loads((tmp_path / "out/record.json").read_text()).items()
     assert (record["seed"], record["results"]["episodes"]) == (3, 289)
     assert 0.3 < record["results"]["mean_return"] < 0.3569
     assert fe.load("out/policy.safetensors").gamma == 0.95

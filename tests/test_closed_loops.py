@@ -402,3 +402,8 @@ def test_substeps_follow_a_changed_parameter():
     fe.rollout([0], step, [1.0])
     rate[0] = 50.0
     assert fe.rollout([0], step, [1.0]).final_states.item() == pytest.approx(math.exp(-5), rel=1e-4)
+
+
+def test_a_policy_of_many_axes_is_traced():
+    problem = fe.systems.pendulum(3)
+    assert not fe.rollout(fe.solve_hjb(problem, 2), problem.simulator(0.1), [[0.1] * 6], 2).untraced

@@ -147,3 +147,17 @@ def test_global_state_is_left_alone():
     before = state()
     fe.evaluate(fe.fit_vrl(fe.collect("CartPole-v1", 200)), "CartPole-v1", episodes=2)
     assert state() == before
+
+
+def test_a_mesh_covers_its_box_and_a_periodic_axis_has_no_outside():
+    policy = fe.solve_hjb(fe.systems.pendulum(), 8, horizon=1)
+    assert policy.covers([[0, 4], [99, -4], [0, 4.01]]).tolist() == [True, True, False]
+
+
+def test_a_log_covers_where_it_went_and_not_the_gap_between():
+    states = (
+        torch.randn(600, 2, generator=torch.Generator().manual_seed(0))
+        + 20 * (torch.arange(600) % 2)[:, None]
+    )
+    policy = fe.fit_vrl(fe.Transitions(states, torch.arange(600) // 300, states[:, 0], states), neighbours=4)
+    assert policy.covers([[0, 0], [20, 20], [10, 10], [0, 20]]).tolist() == [True, True, False, False]

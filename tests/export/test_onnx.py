@@ -1,3 +1,4 @@
+import copy
 import math
 import subprocess
 import sys
@@ -6,45 +7,61 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from onnx.reference import ReferenceEvaluator
-from shipped import POLICIES
+from shipped import KINDS, agree, asked, inputs_for, made
 
 import torchrl_fe as fe
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", KINDS)
 def test_onnx_runtime_gives_the_same_answers(name, tmp_path):
-    policy, path, random = POLICIES[name](), tmp_path / "controller.onnx", np.random.default_rng(1)
+    policy, path, random = copy.deepcopy(made(name)), tmp_path / "controller.onnx", np.random.default_rng(2)
     policy.export(path)
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path)
-    for count in (1, 500):
-        x = (2.5 * random.normal(size=(count, policy.dimension))).astype(np.float32)
-        x[::2] = np.round(4 * x[::2]) / 4
-        t = random.integers(12, size=count).astype(np.float32) / 4
-        actions, values, q, valid = session.run(
-            None, {"state": x} | ({} if policy.horizon is None else {"t": t})
+    for count in (1, 400):
+        inputs = inputs_for(policy, count)
+        states = torch.from_numpy(inputs["state"])
+        if policy.memory is not None:
+            inputs["memory"] = random.normal(size=(count, policy.memory.size)).astype(np.float32)
+            states = policy.memory.state(states, torch.from_numpy(inputs["memory"]))
+        actions = asked(policy.act, inputs, states)
+        if isinstance(policy, fe.SafeSet):
+            inputs["proposed"] = random.normal(size=actions.shape).astype(np.float32)
+            actions = policy.filter(states, inputs["proposed"], t=inputs.get("t", 0))
+            # Where the time does not matter, the export holds only the layer that looks furthest ahead.
+            policy._remember(policy.filter_for(None).law)
+        found = dict(
+            zip((each.name for each in session.get_outputs()), session.run(None, inputs), strict=True)
         )
-        assert valid.all()
-        np.testing.assert_allclose(q, policy.q_values(x, t), rtol=0, atol=1e-10)
-        np.testing.assert_allclose(values, policy.value(x, t), rtol=0, atol=1e-10)
-        clear = np.diff(np.sort(q)[:, -2:].clip(-1e9))[:, 0]
-        clear = (clear > 1e-10) | (np.ptp(q.clip(-1e9), axis=1) == 0)
-        np.testing.assert_array_equal(actions[clear], policy.act(x, t)[clear])
-        assert actions.dtype == policy.actions.numpy().dtype
+        assert found["valid"].all()
+        assert found["covers"].tolist() == policy.covers(states).tolist()
+        q = asked(policy.q_values, inputs, states).numpy()
+        np.testing.assert_allclose(found["q_values"], q, rtol=1e-9, atol=1e-9)
+        np.testing.assert_allclose(found["value"], asked(policy.value, inputs, states), rtol=1e-9, atol=1e-9)
+        is_a_near_tie = np.diff(np.sort(q.clip(-1e9))[:, -2:])[:, 0] < 1e-10
+        assert (
+            agree(found["action"], actions, 1e-6) | is_a_near_tie & (np.ptp(q.clip(-1e9), axis=1) > 0)
+        ).all()
+        assert (found["action"].dtype, found["action"].shape) == (actions.numpy().dtype, actions.shape)
+        if policy.memory is not None:
+            given = (torch.from_numpy(each) for each in (inputs["state"], found["action"], inputs["memory"]))
+            assert agree(found["next_memory"], policy.memory.after(*given)).all()
 
 
 @pytest.mark.parametrize("runtime", [onnxruntime.InferenceSession, ReferenceEvaluator])
-@pytest.mark.parametrize(("name", "blank"), [("mesh with a horizon", math.nan), ("displacement", -(2**31))])
+@pytest.mark.parametrize(("name", "blank"), [("mesh with a horizon", math.nan), ("paper", -(2**31))])
 def test_bad_rows_are_marked_and_get_no_action(runtime, name, blank, tmp_path):
-    policy = POLICIES[name]()
+    policy = made(name)
     policy.export(tmp_path / "c.onnx")
     x, t = np.full((7, policy.dimension), 0.25, np.float32), np.float32([1, 0, 0, 0, 3, -1, math.nan])
     x[1:4, -1] = math.nan, math.inf, -math.inf
     with np.errstate(all="ignore"):
-        actions, values, q, valid = runtime(str(tmp_path / "c.onnx")).run(None, {"state": x, "t": t})
+        actions, values, q, valid, covered = runtime(str(tmp_path / "c.onnx")).run(None, {"state": x, "t": t})
     assert valid.tolist() == [True] + [False] * 6
     np.testing.assert_array_equal(actions, [policy.act(x[0], 1)] + [blank] * 6)
+    assert not covered[1:].any()
     assert np.isnan(values[1:]).all()
     assert np.isnan(q[1:]).all()
 

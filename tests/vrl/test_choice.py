@@ -10,6 +10,7 @@ from plants import Environment, Heater, Inventory, Pendulum, at_random, followin
 
 import torchrl_fe as fe
 from torchrl_fe.identification import study
+from torchrl_fe.methods.vrl.race import standing
 
 
 @cache
@@ -206,3 +207,9 @@ def test_whole_number_pwm_is_continuous_and_many_words_are_not():
     assert (len(policy.actions), policy.act([40.0, 41]).dtype) == (5, torch.int64)
     words = [f"word {number * 7 % 30}" for number in range(300)]
     assert len(fe.fit_vrl(data[:300].replace(actions=words), gamma=0.5).actions) == 30
+
+
+def test_a_lead_that_noise_would_explain_is_not_clear():
+    """Over 100 episodes, differences of 1 either way have a standard error of 0.1."""
+    noise = torch.tensor([1.0, -1.0]).repeat(50)
+    assert [standing(noise + lead, 0 * noise, 0).is_clear for lead in (0.1, 0.5)] == [False, True]

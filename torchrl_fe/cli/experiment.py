@@ -79,6 +79,7 @@ def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[
             "files": [str(out / name) for name in names],
         }
         (drafts / run_outputs.RECORD).write_text(as_json(record) + "\n", encoding="utf-8")
+        run_outputs.RECORD_FILE.seal(drafts / run_outputs.RECORD)
     return record
 
 

@@ -6,15 +6,14 @@ from pathlib import Path
 
 from torchrl_fe.plots.figures import PICTURE_FILE
 from torchrl_fe.support.archives import CHECKPOINT_FILE, POLICY_FILE
-from torchrl_fe.support.outputs import FileKind, publish, require_writable, starts_as, workspace
+from torchrl_fe.support.outputs import FileKind, publish, require_writable, workspace
+from torchrl_fe.support.seals import sealed_kind
 
 POLICY = "policy.safetensors"
 RECORD = "record.json"
 _FIGURES = ("policy.png", "trajectories.png", "coverage.png", "learning.png", "check.png")
-_RECORD_FILE = FileKind(
-    "the record of a run", ".json".__eq__, ".json", starts_as(rb'\{\s*"settings": \{\s*"algorithm": "')
-)
-_KINDS = {POLICY: POLICY_FILE, RECORD: _RECORD_FILE} | dict.fromkeys(_FIGURES, PICTURE_FILE)
+RECORD_FILE = sealed_kind("the record of a run", [".json"], ".json")
+_KINDS = {POLICY: POLICY_FILE, RECORD: RECORD_FILE} | dict.fromkeys(_FIGURES, PICTURE_FILE)
 
 
 def checkpoint_path(out: Path, key: str) -> Path:
@@ -36,7 +35,7 @@ def require_room_for(out: Path, names: Sequence[str]) -> None:
 def _figures_of_last_run(out: Path) -> list[str]:
     """A picture of the user's own may have the same name and format as one of these."""
     record = out / RECORD
-    if record.is_file() and _RECORD_FILE.is_in(record):
+    if record.is_file() and RECORD_FILE.is_in(record):
         listed = record.read_text(encoding="utf-8").rpartition('"files"')[2]
         return [name for name in _FIGURES if f'{name}"' in listed]
     # A run that was killed while it moved its files in has left its policy, and no record.

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh, vertex_shape
-from torchrl_fe.laws.action_table import FULL_SCALE, ActionTable
+from torchrl_fe.laws.action_table import FULL_SCALE, ActionTable, packed
 from torchrl_fe.laws.base import Time
 from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
-from torchrl_fe.laws.mesh import TAINTED, MeshLaw
+from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.laws.voronoi import VoronoiLaw
 from torchrl_fe.support.progress import chunks
 
@@ -40,16 +40,14 @@ class Tabulator:
         self._law = law
         self._decide = decide
         self._device = controller.actions.device
-        self._limits = None
-        if controller.is_continuous:
-            self._limits = law.imitation.limits if isinstance(law, CloneLaw) else law.steering.limits  # type: ignore[union-attr]
+        self._limits = controller.limits
         count = len(controller.actions)
         self._bits = (
-            16 if controller.is_continuous else next(bits for bits in (1, 2, 4, 8, 16) if count <= 1 << bits)
+            16 if self._limits is not None else next(bits for bits in (1, 2, 4, 8, 16) if count <= 1 << bits)
         )
         self._fields = (
             controller.actions[0].numel()
-            if controller.is_continuous
+            if self._limits is not None
             else count
             if controller.takes_mask
             else 1
@@ -64,8 +62,9 @@ class Tabulator:
         parts = [self._entries(mesh.states(part)) for part in chunks("Tabulating", mesh.size, _PART)]
         steering = getattr(self._law, "steering", None)
         is_smooth = self._limits is not None and not (steering and steering.periods.any())
+        words = packed(torch.cat(parts), self._bits)
         return ActionTable(
-            mesh, torch.cat(parts), self._bits, self._controller.actions, self._limits, is_smooth
+            mesh, words, self._fields, self._bits, self._controller.actions, self._limits, is_smooth
         )
 
     def agreement(self, table: ActionTable) -> float:
@@ -161,7 +160,7 @@ class Tabulator:
             commands = self._decide(states, t).double().view(len(states), -1)
             return ((commands - low) / (high - low).clamp(min=1e-300) * FULL_SCALE).round().int()
         law = self._law
-        q = law.imitation.preferences(states) if isinstance(law, CloneLaw) else law.q_values(states, t)
+        q = law.scores(states, t)
         if not self._controller.takes_mask:
             return q.argmax(1, keepdim=True).int()
         # Those that the law rules out come last, in the order that it would give them without that rule.
@@ -175,4 +174,4 @@ class Tabulator:
 def _keeps_limits(law: Any) -> bool:
     if not (isinstance(law, MeshLaw) and law.is_sampled):
         return False
-    return law.guard is not None or bool(law.mesh.domain.continuous and (law.q < TAINTED).any())
+    return law.guard is not None or bool(law.mesh.domain.continuous and (law.q < law.tainted).any())

@@ -1,28 +1,25 @@
 """Writes the format that a name ends in."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchrl_fe.export.c.interface import Interface
-from torchrl_fe.export.c.program import program_of
-from torchrl_fe.export.c.source import Source
+from torchrl_fe.export.calls import Calls
 from torchrl_fe.export.compacting import Decide, Tabulator
-from torchrl_fe.export.precision import require_float32_suffices
+from torchrl_fe.export.precision import require_float32_suits_the_actions, require_float32_suits_the_states
 from torchrl_fe.laws.action_table import ActionTable
+from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.support.options import as_count, refuse_options, require_choice
-from torchrl_fe.support.outputs import FileKind, FilePath, as_path, replacing, require_writable, starts_as
+from torchrl_fe.support.outputs import FilePath, as_path, replacing, require_writable
+from torchrl_fe.support.seals import sealed_kind
 
-# The first fields of the message are the version of the format and the name of its producer.
-ONNX_FILE = FileKind(
-    "an ONNX controller", ".onnx".__eq__, ".onnx or .c", starts_as(rb"\x08.\x12\ntorchrl_fe")
-)
-C_FILE = FileKind(
-    "a C controller", (".c", ".h").__contains__, ".c", starts_as(rb"/\* Written by torchrl_fe ")
-)
-# What a budget keeps for code. The tests hold a Cortex-M4's below these.
-_CODE_BYTES = 4096
-_COMPACT_CODE_BYTES = 1024
+ONNX_FILE = sealed_kind("an ONNX controller", [".onnx"], ".onnx or .c")
+C_FILE = sealed_kind("a C controller", [".c", ".h"], ".c")
+# An export that does not hold the log keeps an outline of it, for `covers`.
+_MOST_BYTES_OF_AN_OUTLINE = 4096
+_SHARE_OF_AN_OUTLINE = 1 / 16  # of a budget
 
 
 class Budget(NamedTuple):
@@ -36,61 +33,102 @@ class Budget(NamedTuple):
 def export(controller: Controller, path: FilePath, precision: str, budget: Budget | None) -> dict[str, Any]:
     """Returns what was written, and what it needs."""
     require_choice("precision", precision, ("float32", "float64"))
-    if as_path(path).suffix == ".c":
-        return _export_c(controller, path, precision, budget)
+    is_c = as_path(path).suffix == ".c"
+    require_writable(path, C_FILE if is_c else ONNX_FILE)
+    if precision == "float32":
+        require_float32_suits_the_states(controller)
+        if is_c or controller.filter is not None or controller.memory is not None:
+            require_float32_suits_the_actions(controller)
+    if is_c:
+        return _export_c(controller, as_path(path), precision, budget)
     from torchrl_fe.export.onnx.model import onnx_model  # it loads onnx
 
-    require_writable(path, ONNX_FILE)
     refuse_options("applies only to C", max_bytes=budget)
-    model = onnx_model(controller, precision)
+    model = onnx_model(Calls(controller, controller.acting(None, False), precision))
     with replacing(path, ONNX_FILE) as draft:
         draft.write_bytes(model.SerializeToString())
     return {"files": [str(path)]}
 
 
-def _export_c(
-    controller: Controller, path: FilePath, precision: str, budget: Budget | None
-) -> dict[str, Any]:
-    paths = as_path(path), as_path(path).with_suffix(".h")
-    for each in (path, paths[1]):
-        require_writable(each, C_FILE)
-    if precision == "float32":
-        require_float32_suffices(controller)
-    source = program_of(controller, precision)
-    cost: dict[str, Any] = {}
-    if budget is not None:
-        source, cost = _within(budget, controller, precision, source)
-    interface = Interface(paths[0], controller, source)
-    with replacing(paths[0], C_FILE) as code, replacing(paths[1], C_FILE) as header:
-        code.write_text(interface.code(), encoding="utf-8")
-        header.write_text(interface.header(), encoding="utf-8")
-    sizes = {"table_bytes": source.table_bytes, "stack_bytes": interface.stack_bytes}
-    return {"files": list(map(str, paths)), **sizes, **cost}
+def _export_c(controller: Controller, path: Path, precision: str, budget: Budget | None) -> dict[str, Any]:
+    header_path = path.with_suffix(".h")
+    require_writable(header_path, C_FILE)
+    programs = _Programs(controller, path, precision, budget and as_count("max_bytes", budget.max_bytes))
+    interface, cost = (programs.of(None), {}) if budget is None else _within(budget, controller, programs)
+    files = interface.files()
+    # The source goes first, since it is the one that refuses a header of another export.
+    with replacing(header_path, C_FILE) as header, replacing(path, C_FILE) as code:
+        code.write_bytes(files.code.encode())
+        header.write_bytes(files.header.encode())
+    source = interface.source
+    sizes = {
+        "table_bytes": source.table_bytes,
+        "code_bytes": source.code_bytes,
+        "stack_bytes": source.stack_bytes,
+    }
+    return {
+        "files": [str(path), str(header_path)],
+        **sizes,
+        **cost,
+        "covers_agreement": programs.covers_agreement,
+    }
 
 
-def _within(
-    budget: Budget, controller: Controller, precision: str, full: Source
-) -> tuple[Source, dict[str, Any]]:
+class _Programs:
+    """Of one controller, with or without a compact table."""
+
+    covers_agreement = 1.0  # of the latest
+
+    def __init__(self, controller: Controller, path: Path, precision: str, max_bytes: int | None) -> None:
+        self._controller = controller
+        self._path = path
+        self._precision = precision
+        room = _MOST_BYTES_OF_AN_OUTLINE if max_bytes is None else _SHARE_OF_AN_OUTLINE * max_bytes
+        self._outline_size = int(min(room, _MOST_BYTES_OF_AN_OUTLINE)) // (4 if precision == "float32" else 8)
+
+    def of(self, table: ActionTable | None) -> Interface:
+        controller = self._controller
+        if table is not None or isinstance(controller.law, CloneLaw):
+            outline, self.covers_agreement = controller.coverage.in_outline(self._outline_size)
+            controller = controller._replace(coverage=outline)
+        policy = controller.acting(table, self._precision == "float32")
+        return Interface(self._path, Calls(controller, policy, self._precision))
+
+
+def _flash_of(interface: Interface) -> int:
+    return interface.source.table_bytes + interface.source.code_bytes
+
+
+def _within(budget: Budget, controller: Controller, programs: _Programs) -> tuple[Interface, dict[str, Any]]:
     """The full controller if it fits, and otherwise a compact table, with what that costs."""
-    max_bytes = as_count("max_bytes", budget.max_bytes)
-    source = full
+    interface = programs.of(None)
     table = None
     cost: dict[str, Any] = {"is_compact": False, "agreement": 1.0}
-    if full.table_bytes + _CODE_BYTES > max_bytes:
-        tabulator = Tabulator(controller, budget.decide)
-        smallest = tabulator.table(0)
-        is_plain = controller.filter is None and controller.memory is None
-        least = program_of(controller, precision, smallest).table_bytes
-        least += _COMPACT_CODE_BYTES if is_plain else _CODE_BYTES
-        if max_bytes < least:
-            reason = "" if controller.filter is None else ", since a safety filter is never approximated"
-            raise ValueError(f"max_bytes is {max_bytes}, but this controller needs at least {least}{reason}")
-        table = tabulator.table(
-            (max_bytes - least) // 2 * 2 + smallest.entries.numel() * smallest.bits // 16 * 2
+    if _flash_of(interface) > budget.max_bytes:
+        table, interface, agreement = _finest(
+            Tabulator(controller, budget.decide), programs, budget.max_bytes
         )
-        source = program_of(controller, precision, table)
-        cost = {"is_compact": True, "cells": table.mesh.cells, "agreement": tabulator.agreement(table)}
+        cost = {"is_compact": True, "cells": table.mesh.cells, "agreement": agreement}
     if budget.score is not None:
         cost["full_score"] = budget.score(None)
         cost["score"] = cost["full_score"] if table is None else budget.score(table)
-    return source, cost
+    return interface, cost
+
+
+def _finest(
+    tabulator: Tabulator, programs: _Programs, max_bytes: int
+) -> tuple[ActionTable, Interface, float]:
+    """That fits, with its code and its agreement. The code of a larger table may be a little longer."""
+    least = _flash_of(programs.of(tabulator.table(0)))
+    if max_bytes < least:
+        raise ValueError(
+            f"max_bytes is {max_bytes}, but this controller needs at least {least}, for its code and any safety "
+            "filter; a safety filter is never approximated"
+        )
+    entry_bytes = max_bytes - least
+    while True:
+        table = tabulator.table(max(entry_bytes, 0))
+        interface = programs.of(table)
+        if _flash_of(interface) <= max_bytes:
+            return table, interface, tabulator.agreement(table)
+        entry_bytes = min(entry_bytes, table.nbytes) - (_flash_of(interface) - max_bytes)

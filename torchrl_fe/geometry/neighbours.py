@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torchrl_fe import kernels
 from torchrl_fe.geometry.reading import Reading
 from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.support.tracing import current_tracer
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Neighbours:
     def index(self) -> Any:
         """The backend's search structure."""
         wrapped = self.metric.wrap(self.points).contiguous()
-        return kernels.select(self.backend, self.points.device).Index(wrapped, self.members(), self.metric)
+        backend = kernels.select(self.backend, self.points.device, outlives_a_trace=True)
+        return backend.Index(wrapped, self.members(), self.metric)
 
     def search(self, queries: Tensor, k: int, ordered: bool = False) -> tuple[Tensor, Tensor]:
         """Rows (int32) and separations, both `[B, m, k]`, nearest first.
@@ -42,7 +44,19 @@ class Neighbours:
         queries come in `spatial_order`, which only affects speed.
         """
         queries = self.metric.wrap(queries.to(torch.promote_types(queries.dtype, self.points.dtype)))
-        return self.index.search(queries.contiguous(), k, ordered)
+        tracer = current_tracer.get()
+        if tracer is None:
+            return self.index.search(queries.contiguous(), k, ordered)
+        return tracer.kept_whole(
+            Search(self, k), lambda own: self.index.search(own, k, ordered), queries.contiguous()
+        )
+
+
+class Search(NamedTuple):
+    """`Neighbours.search` of wrapped queries, as an export knows it."""
+
+    among: Neighbours
+    count: int  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,8 @@ def _load(backend: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{_MODULES[backend]}")
 
 
-def select(backend: str, device: torch.device) -> ModuleType:
+def select(backend: str, device: torch.device, outlives_a_trace: bool = False) -> ModuleType:
     """The module that holds the kernels of a backend. A tracer can follow only the reference."""
-    return _load("torch" if current_tracer.get() else resolve_backend(backend, device))
+    return _load(
+        "torch" if current_tracer.get() and not outlives_a_trace else resolve_backend(backend, device)
+    )

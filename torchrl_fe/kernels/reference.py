@@ -168,12 +168,14 @@ def weigh(found: Tensor, separations: Tensor, metric: Metric, averaging: Averagi
         inverse = weights / (distances + SOFTENING * averaging.spacing)
         weights = torch.where(exact[..., :1].all(1, keepdim=True), exact, inverse)
     weights /= weights.sum(-1, keepdim=True)
+    costs = (weights * distances).sum(-1) * (averaging.penalty / averaging.spacing)
+    found.clamp_(min=0)
+    if averaging.support == math.inf:
+        return weights, costs
     counts = present.sum(-1)
     means = distances.sum(-1) / counts
     # A rare action has few neighbours, so it must not set the standard and rule out the others.
     standard = means.where(counts == counts.amax(-1, keepdim=True), math.inf).amin(-1, keepdim=True)
-    costs = (weights * distances).sum(-1) * (averaging.penalty / averaging.spacing)
-    found.clamp_(min=0)
     return weights, costs.masked_fill_((means > averaging.support * standard) & ~exact[..., 0], math.inf)
 
 

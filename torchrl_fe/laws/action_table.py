@@ -1,6 +1,8 @@
 """A law's decisions, written down at the vertices of a mesh in a few bits each."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,23 +21,53 @@ class ActionTable:
     """
 
     mesh: KuhnMesh
-    entries: Tensor  # [vertices, fields]
-    bits: int
+    words: Tensor  # as `packed` gives them
+    fields: int  # the entries of a vertex
+    bits: int  # of each
     actions: Tensor
     limits: Tensor | None  # [2, c]
     is_interpolated: bool
+
+    @property
+    def nbytes(self) -> int:
+        """In an export."""
+        return len(self.words) * max(1, self.bits // 8)
+
+    def on_the_cpu(self) -> "ActionTable":
+        tensors: dict[str, Any] = {
+            name: each.cpu() for name, each in vars(self).items() if isinstance(each, Tensor)
+        }
+        return dataclasses.replace(self, mesh=KuhnMesh(self.mesh.domain, self.mesh.cells), **tensors)
 
     def decide(self, states: Tensor, t: Time, allowed: Tensor | None = None) -> Tensor:
         points = states.double()
         if self.mesh.dimension > states.shape[1]:
             points = torch.column_stack([points, torch.zeros_like(points[:, 0]) + t])
-        points = self.mesh.domain.confined(points)
         if self.is_interpolated:
-            found = self.mesh.interpolate(self.entries, points)
+            vertices, weights = self.mesh.corners(points)
+            found = (self._entries(vertices) * weights[..., None]).sum(1)
         else:
-            found = self.entries[self.mesh.nearest_vertex(points)]
+            found = self._entries(self.mesh.nearest_vertex(self.mesh.domain.confined(points)))
         if self.limits is None:
             return self.actions[found[:, 0] if allowed is None else found.where(allowed, -1).argmax(1)]
         low, high = self.limits
         commands = torch.lerp(low, high, found.double() / FULL_SCALE).view(-1, *self.actions.shape[1:])
         return (commands if self.actions.is_floating_point() else commands.round()).to(self.actions.dtype)
+
+    def _entries(self, vertices: Tensor) -> Tensor:
+        """`[..., fields]`"""
+        units = _units(self.bits, vertices.device)
+        places = vertices[..., None] * self.fields + torch.arange(self.fields, device=vertices.device)
+        words = self.words[places // len(units)].long()
+        return words if len(units) == 1 else words // units[places % len(units)] % (1 << self.bits)
+
+
+def packed(entries: Tensor, bits: int) -> Tensor:
+    """Entries of under 8 bits share bytes, with the first in the lowest bits."""
+    units = _units(bits, entries.device)
+    padded = torch.nn.functional.pad(entries.flatten(), (0, -entries.numel() % len(units)))
+    return (padded.view(-1, len(units)) * units).sum(1)
+
+
+def _units(bits: int, device: torch.device) -> Tensor:
+    return 1 << torch.arange(0, 8, bits, device=device)

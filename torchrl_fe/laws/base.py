@@ -10,10 +10,13 @@ from torchrl_fe.models.constraints import Allowed, permitted, rule_out
 from torchrl_fe.support.tracing import seldom_any
 
 Time = float | Tensor  # since the start: one for all states, or one for each
+_EQUAL = 9  # roundings of a value
 
 
 class Law:
     """Scores each action at checked states `[B, d]`. It is immutable, and never waits for the device."""
+
+    rounding = torch.finfo(torch.float64).eps  # of its arithmetic
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
         """`[B, m]`. An action that is ruled out has -inf."""
@@ -35,15 +38,24 @@ class Law:
         relaxed = self.relaxed
         if relaxed is None:
             return rule_out(q, among, None)
-        return rule_out(q, among, lambda rows: relaxed.q_values(states[rows], times_of(t, rows)))
+        return rule_out(q, among, lambda: relaxed.q_values(states, t))
+
+    def scores(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
+        """`[B, m]`, in the order of `q_values_among`. A law may have a shorter way to that."""
+        return self.q_values_among(states, t, among)
+
+    def for_float32(self) -> "Law":
+        """One that decides alike, with numbers that suit that type. Its values may mean nothing."""
+        return self
 
     def final_values(self, states: Tensor) -> Tensor:
         """What is paid at the horizon."""
         return states.new_zeros(len(states), dtype=torch.float64)
 
     def choose(self, states: Tensor, q: Tensor, running: Tensor | None = None) -> Tensor:
-        """The column of the best action. Equal values go to the first."""
-        return q.argmax(1)
+        """The column of the best action. Equal values go to the first, and two means of the same numbers are equal."""
+        best = q.amax(1, keepdim=True)
+        return q.minimum(best.sub(best.abs(), alpha=_EQUAL * self.rounding)).argmax(1)
 
     @property
     def relaxed(self) -> "Law | None":
@@ -61,6 +73,9 @@ class ConstrainedLaw(Law):
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
         return self.law.q_values_among(states, t, permitted(self.allowed, states, self.action_count, t))
+
+    def scores(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
+        return self.law.scores(states, t, permitted(self.allowed, states, self.action_count, t))
 
     def values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
         mask = permitted(self.allowed, states, self.action_count, t)

@@ -60,9 +60,12 @@ class CloneLaw(Law):
     def q_values(self, states: Tensor, t: Time) -> Tensor:
         return self.q_values_among(states, t, None)
 
-    def q_values_among(self, states: Tensor, t: Time, among: Tensor | None) -> Tensor:
+    def scores(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
         preferences = self.imitation.preferences(states)
-        preferences = preferences if among is None else preferences.where(among, -math.inf)
+        return preferences if among is None else preferences.where(among, -math.inf)
+
+    def q_values_among(self, states: Tensor, t: Time, among: Tensor | None) -> Tensor:
+        preferences = self.scores(states, t, among)
         best, columns = preferences.max(1, keepdim=True)
         q = self.critic.q_values(states, t).gather(1, columns) + (preferences - best)
         return torch.where(best.isfinite(), q, -math.inf)

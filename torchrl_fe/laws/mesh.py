@@ -16,10 +16,10 @@ from torchrl_fe.simulation.limits import TOUCHING
 
 _REACH = 0.3  # of the interval
 IMPOSSIBLE = -1e300  # finite, so that a weight of 0 leaves it out
-ROUNDING = 1e-9  # a smaller weight counts as 0
-TAINTED = IMPOSSIBLE * ROUNDING / 2  # a mean below this has an impossible corner in it
-CLOCK_ROUNDING = 1e-4  # of a step
-NO_SAY = 1e-9  # the weight of a corner that counts only if no other does
+_ROUNDING = 1e-9  # a smaller weight counts as 0
+_IMPOSSIBLE_IN_FLOAT32 = -1e30
+_ROUNDING_IN_FLOAT32 = 1e-6
+_NO_SAY = 1e-9  # the weight of a corner that counts only if no other does
 
 
 class Steering(NamedTuple):
@@ -115,6 +115,28 @@ class MeshLaw(Law):
     dt: float | None = None
     control_period: float | None = None
     is_strict: bool = True
+    impossible: float = IMPOSSIBLE
+    clearance_rounding: float = 1e-13  # cells; nearer ones are equal
+    clock_rounding: float = 1e-4  # of a step
+
+    @property
+    def tainted(self) -> float:
+        """A mean of Q below this has an impossible corner in it."""
+        return self.impossible * _ROUNDING / 2
+
+    def for_float32(self) -> "MeshLaw":
+        """Q is less its best at each vertex, and scaled to 1, which leaves the digits to the differences."""
+        is_possible = self.q > self.tainted
+        gaps = (self.q - self.q.amax(2, keepdim=True)).where(is_possible, 0)
+        advantages = (gaps / (float(gaps.abs().max()) or 1.0)).where(is_possible, _IMPOSSIBLE_IN_FLOAT32)
+        clock = self.clock_rounding + 2 * self.steps * torch.finfo(torch.float32).eps
+        return dataclasses.replace(
+            self,
+            q=advantages,
+            impossible=_IMPOSSIBLE_IN_FLOAT32,
+            clearance_rounding=_ROUNDING_IN_FLOAT32,
+            clock_rounding=clock,
+        )
 
     @property
     def steps(self) -> int:
@@ -128,12 +150,12 @@ class MeshLaw(Law):
         if not self.is_sampled:
             return corners_in_time(self.mesh, states, t, self.horizon, self.steps)
         vertices, weights = self.mesh.corners(states)
-        weights = weights * (weights > ROUNDING)
+        weights = weights * (weights > _ROUNDING)
         weights /= weights.sum(1, keepdim=True)
         if self.horizon is None:
             return Corners(vertices, weights)
         times = torch.as_tensor(t, dtype=torch.float64, device=states.device).reshape(-1, 1)
-        done = (times * (self.steps / self.horizon) + CLOCK_ROUNDING).long().clamp(0, self.steps - 1)
+        done = (times * (self.steps / self.horizon) + self.clock_rounding).long().clamp(0, self.steps - 1)
         return Corners(vertices + (self.steps - done) * self.mesh.size, weights)
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
@@ -144,10 +166,9 @@ class MeshLaw(Law):
             return q
         if self.guard is not None:
             clearances = corners.interpolate(self.guard.clearances)
-            q = q.where(
-                clearances >= clearances.amax(1, keepdim=True).clamp(max=self.guard.margin), -math.inf
-            )
-        return q.where(q >= q.amax(1, keepdim=True).clamp(max=TAINTED), -math.inf)
+            least = (clearances.amax(1, keepdim=True) - self.clearance_rounding).clamp(max=self.guard.margin)
+            q = q.where(clearances >= least, -math.inf)
+        return q.where(q >= q.amax(1, keepdim=True).clamp(max=self.tainted), -math.inf)
 
     def commands(self, states: Tensor, t: Time) -> Tensor:
         """`[B, c]`, of an interval."""
@@ -160,6 +181,15 @@ class MeshLaw(Law):
             return actions
         inside = self.mesh.domain.confined(states.double())
         times = torch.as_tensor(t, dtype=torch.float64, device=states.device).expand(len(states))
+        if (
+            self.is_sampled and self.horizon is not None
+        ):  # a clock that is a sum of steps may be just short of one
+            starts = (
+                (times * (self.steps / self.horizon) + self.clock_rounding).floor()
+                * self.horizon
+                / self.steps
+            )
+            times = times.maximum(starts)
         low, high = self.bounds(torch.column_stack([inside, times])).chunk(2, 1)
         return actions.clamp(low.view_as(actions), high.view_as(actions))
 
@@ -172,7 +202,7 @@ class MeshLaw(Law):
         assert steering is not None
         places, weights = corners = self.corners(states, t)
         if steering.ended is not None:
-            weights = weights.where(~steering.ended[places % self.mesh.size], NO_SAY * weights)
+            weights = weights.where(~steering.ended[places % self.mesh.size], _NO_SAY * weights)
         found = corners.read(steering.commands)
         nearest = found.take_along_dim(weights.argmax(1)[:, None, None], 1)
         offsets = steering.shorter_way(found - nearest)

@@ -38,12 +38,12 @@ class SafetyLaw(Law):
     margin: float
     held: Tensor | None  # [1, vertices, m]: Q of the first layer, for a longer hold
 
-    def read(self, states: Tensor, t: Time, is_held: bool = False) -> Reading:
+    def read(self, states: Tensor, t: Time, is_held: bool = False, only_q: bool = False) -> Reading:
         """Beyond an open face a column goes on falling as it does there, but never rises."""
         mesh = self.mesh
         table = self.held if is_held and self.held is not None else self.table
         corners = corners_in_time(mesh, states, t, None if is_held else self.horizon, len(table) - 1)
-        flat = table.flatten(0, 1)
+        flat = table.flatten(0, 1)[:, : len(self.actions) if only_q else None]
         found = flat[corners.places]
         corrected = found.clone()
         bends = torch.zeros_like(found)
@@ -73,7 +73,7 @@ class SafetyLaw(Law):
         return Reading(values + losses, DOUBT * bend + (bend - JUMP * self.margin).clamp(min=0))
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
-        return self.read(states, t).values[:, :-2]
+        return self.read(states, t, only_q=True).values
 
     def values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
         return combined(self.read(states, t).values, among)
@@ -86,7 +86,7 @@ class SafetyLaw(Law):
 
     def filter(self, states: Tensor, proposed: Tensor, t: Time, is_held: bool = False) -> Tensor:
         """`[B, c]`. A proposal is safe if the nearest listed action is, and the next ones on its side of that."""
-        found, doubts = (field[:, : len(self.actions)] for field in self.read(states, t, is_held))
+        found, doubts = self.read(states, t, is_held, only_q=True)
         proposed = self._within_range(proposed)
         scaled = self.actions / self.widths
         gaps = proposed[:, None] / self.widths - scaled

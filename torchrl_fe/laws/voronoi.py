@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.assembly import rows_of
 from torchrl_fe.kernels import reference, resolve_backend
 from torchrl_fe.laws.base import Law, Time
 from torchrl_fe.models.predictors import Displacement, Predictor
-
-EQUAL = 2e-15  # of a value
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class VoronoiLaw(Law):
     predictor: Predictor
     node_values: Tensor  # [layers, nodes]: with a horizon, layer s has s steps to go; otherwise there is one
     horizon: float | None
+    rounding: float = torch.finfo(torch.float64).eps
 
     @property
     def steps(self) -> int:
@@ -46,10 +46,15 @@ class VoronoiLaw(Law):
             return self._low_latency(layer, states)
         return self.q_values_from(states, *self.predictor.sites.search(states), t)
 
-    def choose(self, states: Tensor, q: Tensor, running: Tensor | None = None) -> Tensor:
-        """Two means of the same numbers differ by rounding, and count as equal."""
-        best = q.amax(1, keepdim=True)
-        return q.minimum(best.sub(best.abs(), alpha=EQUAL)).argmax(1)
+    def for_float32(self) -> "VoronoiLaw":
+        """Every value is less a constant, which would only cost digits."""
+        steps = self.predictor.steps
+        baseline = self.node_values[-1].nan_to_num(0, 0, 0).median()
+        steps = steps._replace(rewards=steps.rewards + baseline * (steps.discounts - 1))
+        predictor = dataclasses.replace(self.predictor, steps=steps)
+        return VoronoiLaw(
+            predictor, self.node_values - baseline, self.horizon, torch.finfo(torch.float32).eps
+        )
 
     def q_values_from(self, states: Tensor, found: Tensor, separations: Tensor, t: Time) -> Tensor:
         """`q_values`, given the search of the sites."""

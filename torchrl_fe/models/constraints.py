@@ -54,9 +54,7 @@ class Constrained(Model):
         mask = permitted(self.allowed, states, len(self.actions), t)[:, self._columns(actions, states.device)]
         mask = mask.repeat_interleave(self.disturbance_count, 1)
         relaxed = self.model.relaxed
-        fallback = (
-            None if relaxed is None else lambda rows: relaxed.outcomes(states[rows], actions, t).rewards
-        )
+        fallback = None if relaxed is None else lambda: relaxed.outcomes(states, actions, t).rewards
         notes = {**outcomes.notes, PERMITTED: mask, UNCONSTRAINED_REWARDS: outcomes.rewards}
         return outcomes._replace(rewards=rule_out(outcomes.rewards, mask, fallback), notes=notes)
 
@@ -82,16 +80,16 @@ def permitted(allowed: Allowed, states: Tensor, action_count: int, t: float | Te
     return mask
 
 
-def rule_out(scores: Tensor, mask: Tensor, relaxed: Callable[[Tensor], Tensor] | None) -> Tensor:
+def rule_out(scores: Tensor, mask: Tensor, relaxed: Callable[[], Tensor] | None) -> Tensor:
     """`scores` `[B, m]`, with -inf outside the mask.
 
-    A model's own rule gives way where it would leave no allowed action: `relaxed` scores those rows without it.
+    A model's own rule gives way where it would leave no allowed action: `relaxed` gives the scores without it.
     """
     scores = scores.where(mask, -math.inf)
-    if relaxed is not None and seldom_any(is_stuck := (scores.amax(1) == -math.inf) & mask.any(1)):
-        stuck = is_stuck.nonzero()[:, 0]
-        scores[stuck] = relaxed(stuck).where(mask[stuck], -math.inf)
-    return scores
+    if relaxed is None:
+        return scores
+    is_stuck = (scores.amax(1, keepdim=True) == -math.inf) & mask.any(1, keepdim=True)
+    return relaxed().where(is_stuck & mask, scores) if seldom_any(is_stuck, is_an_error=False) else scores
 
 
 def on_observations(allowed: Allowed | None, observed: int) -> Allowed | None:

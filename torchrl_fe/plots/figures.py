@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from torchrl_fe.support.outputs import FileKind, FilePath, as_path, replacing, starts_as
+from torchrl_fe.support.outputs import FilePath, as_path, replacing
+from torchrl_fe.support.seals import sealed_kind
 from torchrl_fe.support.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Matplotlib names itself near the start of each format but PDF, where it has a mark of its own.
-PICTURE_FILE = FileKind(
-    "a picture",
-    (".png", ".jpg", ".jpeg", ".svg", ".pdf", ".eps").__contains__,
-    ".png, .jpg, .svg, .pdf or .eps",
-    starts_as(rb"(\x89PNG|\xff\xd8|<\?xml|%!PS).*Matplotlib|%PDF-...\n%\xac\xdc \xab\xba"),
+PICTURE_FILE = sealed_kind(
+    "a picture", [".png", ".jpg", ".jpeg", ".svg", ".pdf", ".eps"], ".png, .jpg, .svg, .pdf or .eps"
 )
 
 
@@ -37,9 +34,8 @@ def literal(text: str) -> str:
 def save_figure(figure: "Figure", path: FilePath) -> None:
     """Write a picture in the format that its name ends in."""
     suffix = as_path(path).suffix.lower()
-    signed: dict[str, Any] = {"pil_kwargs": {"comment": "Matplotlib"}} if suffix in (".jpg", ".jpeg") else {}
     with replacing(path, PICTURE_FILE) as draft:
-        figure.savefig(draft, format=suffix[1:], **signed)
+        figure.savefig(draft, format=suffix[1:])
 
 
 def state_labels(names: Sequence[str] | None, dimension: int) -> list[str]:

@@ -14,6 +14,7 @@ from torchrl_fe.interop.runner import Runner
 from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.base import ConstrainedLaw, Law, Time, times_of
 from torchrl_fe.laws.controller import Controller
+from torchrl_fe.laws.coverage import Coverage
 from torchrl_fe.laws.memory import Memory
 from torchrl_fe.models.constraints import Allowed, on_observations, permitted
 from torchrl_fe.policies.module import TensorsAndSettings
@@ -110,6 +111,25 @@ class Policy(TensorsAndSettings):
     def is_continuous(self) -> bool:
         """Whether it acts between `actions` too."""
         return False
+
+    @property
+    def period(self) -> float | None:
+        """The time from one action to the next that it was made for. None if it may be acted on at any."""
+        return self.settings.get("period")
+
+    def covers(self, x: Any) -> Tensor:
+        """Whether each state is inside the box, or the data. Outside, `act` answers all the same, from no knowledge."""
+        return self._answer(lambda states, t: self._coverage.covers(states), x, 0)
+
+    @property
+    def _coverage(self) -> Coverage:
+        self._derived()
+        snapshot: Any = self._cache.snapshot
+        snapshot.coverage = snapshot.coverage or self._derive_coverage()
+        return snapshot.coverage
+
+    def _derive_coverage(self) -> Coverage:
+        raise NotImplementedError
 
     def runner(self) -> Runner:
         """Something to call with each observation in turn. It keeps the history and the time for you."""
@@ -266,9 +286,32 @@ class Policy(TensorsAndSettings):
     def controller(self) -> Controller:
         """What an export is written from."""
         labels = {name: getattr(self, name) for name in ("state_names", "action_names", "gamma", "horizon")}
+        on_the_cpu = self if self.device.type == "cpu" else copy.copy(self).cpu()
         return Controller(
-            self.free_law, self.actions, self.bounds, self.horizon, self.constrained, labels, self.memory
+            acting=on_the_cpu._for_an_export,
+            law=self.free_law,
+            coverage=on_the_cpu._coverage,
+            actions=self.actions,
+            limits=None if self.constrained else self._limits,
+            bounds=self.bounds,
+            horizon=self.horizon,
+            period=self.period,
+            takes_mask=self.constrained,
+            labels=labels,
+            memory=self.memory,
         )
+
+    @property
+    def _limits(self) -> Tensor | None:
+        """`[2, c]`, of continuous actions."""
+        return None
+
+    def _for_an_export(self, table: ActionTable | None, is_float32: bool) -> Self:
+        twin = self._on_the_reference()
+        twin._table = table and table.on_the_cpu()
+        if is_float32:
+            twin._remember(twin.free_law.for_float32())
+        return twin
 
     def _require_only_data(self, use: str) -> None:
         """A file would silently lose a constraint that the policy was not made with."""
@@ -302,7 +345,7 @@ class Policy(TensorsAndSettings):
 
     def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
         law = self.law
-        return self.actions.index_select(0, law.choose(states, law.q_values(states, t), running))
+        return self.actions.index_select(0, law.choose(states, law.scores(states, t), running))
 
     def expired(self, times: Any) -> Any:
         """Whether each time is at or past the horizon."""

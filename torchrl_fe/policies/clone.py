@@ -55,6 +55,10 @@ class ClonePolicy(VoronoiPolicy):
     def is_continuous(self) -> bool:
         return self.settings["clone"]["is_continuous"] and self._allowed is None
 
+    @property
+    def _limits(self) -> Tensor | None:
+        return self._buffers.get("clone_limits") if self.settings["clone"]["is_continuous"] else None
+
     def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
         if self._allowed is not None:
             return super()._decide(states, t, running)

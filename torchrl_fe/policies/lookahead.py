@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.laws.base import ConstrainedLaw, Law, Time
+from torchrl_fe.laws.coverage import Coverage
 from torchrl_fe.models.base import Actions, OwnActions, every_pair
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.simulation.simulator import Simulator
@@ -61,6 +62,14 @@ class Lookahead(Policy):
     @property
     def steps(self) -> int:
         return self.policy.steps
+
+    @property
+    def period(self) -> float:
+        return self.simulator.dt
+
+    @property
+    def _coverage(self) -> Coverage:
+        return self.policy._coverage
 
     @property
     def free_law(self) -> Law:

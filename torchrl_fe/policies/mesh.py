@@ -11,7 +11,7 @@ from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.base import Time
-from torchrl_fe.laws.controller import Controller
+from torchrl_fe.laws.coverage import InTheBox
 from torchrl_fe.laws.mesh import Guard, MeshLaw, Steering
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.support.settings import given
@@ -128,18 +128,25 @@ class MeshPolicy(Policy):
     def is_continuous(self) -> bool:
         return "commands" in self._buffers and self._allowed is None
 
-    def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+    @property
+    def period(self) -> float | None:
         law = self._derived()
-        if self.is_continuous:
-            actions = law.commands(states, t).view(-1, *self.actions.shape[1:])
-        else:
-            actions = super()._decide(states, t, running)
-        return law.within_bounds(actions, states, t)
+        return law.control_period or (1.0 if law.is_sampled and law.dt is None else None)
 
-    def controller(self) -> Controller:
-        if "action_bounds" in self.settings:
-            raise ValueError("a policy whose Interval has functions for ends cannot be exported yet; use act")
-        return super().controller()
+    @property
+    def _limits(self) -> Tensor | None:
+        return self._buffers.get("command_limits")
+
+    def _derive_coverage(self) -> InTheBox:
+        return InTheBox(self.mesh.domain)
+
+    def decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+        return self._derived().within_bounds(super().decide(states, t, running), states, t)
+
+    def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+        if self.is_continuous:
+            return self._derived().commands(states, t).view(-1, *self.actions.shape[1:])
+        return super()._decide(states, t, running)
 
     def is_feasible(self, x: Any, t: Any = 0) -> Tensor:
         """Whether the task can be done from each state. Where it cannot, `value` is -inf."""

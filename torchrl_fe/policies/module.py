@@ -22,6 +22,7 @@ class _Snapshot:
     def __init__(self, derived: Any, tensors: Iterable[Any], backend: str) -> None:
         self.derived = derived
         self.compiled: Any = None
+        self.coverage: Any = None
         self._backend = backend
         self._tensors = list(tensors)  # held, so that their ids cannot be reused
         self._ids = list(map(id, self._tensors))

@@ -12,6 +12,7 @@ from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.base import Law, Time, times_of
 from torchrl_fe.laws.controller import Controller, Filter
+from torchrl_fe.laws.coverage import Both, Coverage, InTheBox
 from torchrl_fe.laws.safety import SafetyLaw
 from torchrl_fe.policies.base import Policy, common_settings
 from torchrl_fe.statement.user_functions import call_on_batch, require_function, with_time
@@ -136,17 +137,29 @@ class SafeSet(Policy):
         dt: float | None = None,
     ) -> dict[str, Any]:
         """Write the filter for the control period `dt`. It also takes the `proposed` action."""
-        chosen = self.filter_for(dt)
-        controller = self.controller()._replace(
-            law=chosen.law, horizon=chosen.law.horizon, filter=chosen, takes_proposal=True
-        )
+        twin = copy.copy(self).cpu()._on_the_reference()
+        chosen = twin.filter_for(dt)
+        twin._remember(chosen.law)
+        facts = {"horizon": chosen.law.horizon, "period": self.period_for(dt)}
+        controller = self.controller()._replace(acting=lambda *_: twin, filter=chosen, **facts)  # type: ignore[arg-type]
         return self._export(lambda: controller, path, precision, max_bytes, score)
+
+    @property
+    def period(self) -> float:
+        return self.settings["dt"]
+
+    def period_for(self, dt: float | None) -> float:
+        """That of a filter which was given this one."""
+        return self.period if dt is None else as_number("dt", dt)
+
+    def _derive_coverage(self) -> InTheBox:
+        return InTheBox(self._derived().mesh.domain)
 
     def filter_for(self, dt: float | None) -> Filter:
         """The plain data of the filter for a control period."""
         own = self.settings["dt"]
         longest = own * (HOLDS if "held" in self._buffers else 1)
-        period = own if dt is None else as_number("dt", dt)
+        period = self.period_for(dt)
         if period > _ROUNDING * longest:
             raise ValueError(
                 f"dt = {period:g} is longer than {longest:g}, for which this set knows what an action does; "
@@ -190,8 +203,16 @@ class Guarded(Policy):
 
     @property
     def steps(self) -> int:
-        period = self.settings["guard_period"] or self.safe.settings["dt"]
-        return max(1, round((self.horizon or 0) / period))
+        return max(1, round((self.horizon or 0) / self.period))
+
+    @property
+    def period(self) -> float:
+        return self.safe.period_for(self.settings["guard_period"])
+
+    @property
+    def _coverage(self) -> Coverage:
+        box = self.safe._derive_coverage()
+        return Both(self.inner._coverage, box) if isinstance(self.inner, Policy) else box
 
     @property
     def is_traceable(self) -> bool:
@@ -228,8 +249,14 @@ class Guarded(Policy):
 
     def controller(self) -> Controller:
         assert isinstance(self.inner, Policy)
-        chosen = self.safe.filter_for(self.settings["guard_period"])
-        return self.inner.controller()._replace(horizon=self.horizon, filter=chosen)
+        own = self.inner.controller()
+        safe = copy.copy(self.safe).cpu()
+
+        def acting(table: ActionTable | None, is_float32: bool) -> Guarded:
+            return Guarded(safe, own.acting(table, is_float32), self.settings["guard_period"])  # type: ignore[arg-type]
+
+        coverage = Both(own.coverage, safe._derive_coverage())
+        return own._replace(acting=acting, coverage=coverage, horizon=self.horizon, period=self.period)
 
     def _acting_by(self, table: ActionTable | None) -> Self:
         assert isinstance(self.inner, Policy)

@@ -10,11 +10,12 @@ from torchrl_fe.geometry.neighbours import NeighbourAverage, Neighbours
 from torchrl_fe.kernels.averaging import Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.laws.base import Time
+from torchrl_fe.laws.coverage import NearTheLog
 from torchrl_fe.laws.voronoi import VoronoiLaw
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.models.predictors import Displacement, Jumps, Predictor, SiteSteps
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.policies.explanation import Explanation, remoteness
+from torchrl_fe.policies.explanation import Explanation
 from torchrl_fe.policies.trajectories import Recorder, Trajectories
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count
@@ -120,11 +121,14 @@ class VoronoiPolicy(Policy):
     def remoteness(self, x: Any) -> Tensor:
         """How far each state is from the logged ones, as a multiple of what counts as outside the data."""
         states, batch = self._as_states("x", x)
+        return self._coverage.remoteness(states).reshape(batch)  # type: ignore[attr-defined]
+
+    def _derive_coverage(self) -> NearTheLog:
         sites = self.predictor.sites.neighbours
         if count := self.settings.get("logged_sites"):  # the others fill the gaps among the ids of a table
             groups = self.get_buffer("site_columns")[:count]
             sites = dataclasses.replace(sites, points=sites.points[:count], groups=groups)
-        return remoteness(sites, self.bounds, states, self.settings.get("site_copies", 1)).reshape(batch)
+        return NearTheLog(sites, self.bounds, self.settings.get("site_copies", 1))
 
     @ignoring_the_default_device
     def explain(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Explanation:
@@ -138,7 +142,7 @@ class VoronoiPolicy(Policy):
             self.act(x, t, allowed=allowed),
             self.q_values(x, t, allowed=allowed),
             *(field.reshape(batch + field.shape[1:]) for field in evidence),
-            outside=self.remoteness(x) > 1,  # type: ignore[misc]
+            outside=~self.covers(x),  # type: ignore[misc]
         )
 
     @ignoring_the_default_device

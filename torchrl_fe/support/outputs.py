@@ -1,7 +1,6 @@
-"""The one rule for writing: an output replaces only a file of its own kind, whole or not at all."""
+"""The one rule for writing: an output replaces only an unedited one of its own kind, whole or not at all."""
 
 import os
-import re
 import shutil
 import stat
 import uuid
@@ -13,7 +12,6 @@ from typing import NamedTuple
 FilePath = str | os.PathLike[str]
 
 _WORKSPACE = ".torchrl_fe-unfinished-"
-_HEAD_BYTES = 4096  # every format that is written here says who wrote it within this many
 
 
 class FileKind(NamedTuple):
@@ -23,16 +21,7 @@ class FileKind(NamedTuple):
     suits_suffix: Callable[[str], bool]
     suggested_suffix: str
     is_in: Callable[[Path], bool]
-
-
-def starts_as(pattern: bytes) -> Callable[[Path], bool]:
-    """A test for files whose first bytes match a regular expression."""
-
-    def matches(path: Path) -> bool:
-        with path.open("rb") as file:
-            return re.match(pattern, file.read(_HEAD_BYTES), re.DOTALL) is not None
-
-    return matches
+    seal: Callable[[Path], None] = lambda path: None  # makes `is_in` true of a finished file
 
 
 def as_path(path: FilePath, name: str = "path") -> Path:
@@ -65,7 +54,7 @@ def _require_replaceable(path: Path, kind: FileKind) -> None:
     elif not (status.st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
         fault = "is read-only"
     elif status.st_size and not kind.is_in(path):
-        fault = f"is not {kind.noun} that torchrl_fe wrote"
+        fault = f"is not {kind.noun} that torchrl_fe wrote, or has been edited since"
     else:
         return
     raise ValueError(f"will not overwrite {path}, which {fault}; choose another name, or delete it")
@@ -76,8 +65,9 @@ def replacing(path: FilePath, kind: FileKind) -> Iterator[Path]:
     """Yield a temporary name, whose file takes the place of `path` once it is whole and on the disk."""
     target = require_writable(path, kind)
     with workspace(target.parent) as folder:
-        draft = folder / target.name
+        draft = folder / as_path(path).name
         yield draft
+        kind.seal(draft)
         publish(draft, target)
 
 

@@ -14,7 +14,7 @@ from torchrl_fe.version import __version__
 _OPSET = 17
 _IR_VERSION = 8
 _MOST_BYTES = 2**31 - 2**20  # of one protobuf message
-_COMPARISONS = ("Less", "Equal")
+_COMPARISONS = ("Less", "LessOrEqual", "Equal")
 
 
 def _onnx_type(dtype: Any) -> int:
@@ -38,11 +38,8 @@ class Value:
     __add__ = _binary("Add")
     __sub__ = _binary("Sub")
     __mul__ = _binary("Mul")
-    __truediv__ = _binary("Div")
     __rsub__ = _binary("Sub", reflected=True)
-    __rtruediv__ = _binary("Div", reflected=True)
     __lt__ = _binary("Less")
-    __gt__ = _binary("Less", reflected=True)
     __and__ = _binary("And")
     __or__ = _binary("Or")
     equals = _binary("Equal")
@@ -53,18 +50,15 @@ class Value:
         return self.graph.op("Not", self)
 
     def to(self, dtype: Any) -> "Value":
-        return self if self.dtype == dtype else self.graph.op("Cast", self, to=_onnx_type(dtype), dtype=dtype)
+        return (
+            self if self.dtype == dtype else self.graph.op("Cast", self, to=_onnx_type(dtype), result=dtype)
+        )
 
     def double(self) -> "Value":
         return self.to(np.float64)
 
     def long(self) -> "Value":
         return self.to(np.int64)
-
-    def floor(self) -> "Value":
-        """By way of whole numbers, since older runtimes have no Floor for float64."""
-        whole = self.long().to(self.dtype)
-        return whole - (self < whole).to(self.dtype)
 
     def where(self, condition: "Value", otherwise: Any) -> "Value":
         return self.graph.op("Where", condition, self, otherwise, dtype=self.dtype)
@@ -74,9 +68,6 @@ class Value:
 
     def _shaped_by(self, operator: str, numbers: Sequence[int], **attributes: Any) -> "Value":
         return self.graph.op(operator, self, self.graph.lift(numbers, np.int64), **attributes)
-
-    def unsqueeze(self, axis: int) -> "Value":
-        return self._shaped_by("Unsqueeze", [axis])
 
     def reshape(self, *shape: int) -> "Value":
         return self._shaped_by("Reshape", shape)
@@ -88,21 +79,16 @@ class Value:
         """How many flags are set."""
         return self.double().sum(axis, keepdim)
 
-    def narrowed_by(self, other: "Value") -> "Value":
-        """The flags that `other` has too; or all of these, in a row of the last axis where there are none."""
-        both = self & other
-        return both | (self & both.count(-1, keepdim=True).equals(0))
-
     def amax(self, axis: int, keepdim: bool = False) -> "Value":
         return self.graph.op("ReduceMax", self, axes=[axis], keepdims=int(keepdim))
 
     def amin(self, axis: int, keepdim: bool = False) -> "Value":
         return self.graph.op("ReduceMin", self, axes=[axis], keepdims=int(keepdim))
 
-    def topk(self, k: int, largest: bool) -> tuple["Value", "Value"]:
-        """Along the last axis. Of equals the first comes first, which is this library's tie rule too."""
+    def topk(self, k: int) -> tuple["Value", "Value"]:
+        """The least along the last axis. Of equals the first comes first, which is this library's tie rule too."""
         count = self.graph.lift([k], np.int64)
-        values, places = self.graph.node("TopK", [self, count], [self.dtype, np.int64], largest=int(largest))
+        values, places = self.graph.node("TopK", [self, count], [self.dtype, np.int64], largest=0)
         return values, places
 
 
@@ -117,6 +103,7 @@ class Graph:
         self._outermost: Graph = outer._outermost if outer else self
         self._numbers = itertools.count()
         self._constant_bytes = 0
+        self._tables: dict[Any, Value] = {}
 
     def _fresh(self, dtype: Any) -> Value:
         return Value(self, f"v{next(self._outermost._numbers)}", dtype)
@@ -130,7 +117,7 @@ class Graph:
         self._outputs.append(helper.make_tensor_value_info(name, _onnx_type(value.dtype), shape))
 
     def constant(self, data: Any) -> Value:
-        array = data.cpu().numpy() if isinstance(data, Tensor) else np.asarray(data)
+        array = np.asarray(data)
         self._outermost._constant_bytes += array.nbytes
         if self._outermost._constant_bytes > _MOST_BYTES:
             raise ValueError(
@@ -139,6 +126,15 @@ class Graph:
         value = self._fresh(array.dtype)
         self._constants.append(numpy_helper.from_array(array, value.name))
         return value
+
+    def table(self, data: Tensor) -> Value:
+        """A constant that the file holds once, however often it is used."""
+        array = data.cpu().numpy()
+        key = array.dtype, array.tobytes()
+        outermost = self._outermost
+        if key not in outermost._tables:
+            outermost._tables[key] = outermost.constant(array)
+        return Value(self, outermost._tables[key].name, array.dtype)
 
     def lift(self, operand: Any, dtype: Any) -> Value:
         return operand if isinstance(operand, Value) else self.constant(np.asarray(operand, dtype))
@@ -151,10 +147,13 @@ class Graph:
         self._nodes.append(helper.make_node(operator, takes, gives, **attributes))
         return results
 
-    def op(self, operator: str, *operands: Any, dtype: Any = None, **attributes: Any) -> Value:
+    def op(
+        self, operator: str, *operands: Any, dtype: Any = None, result: Any = None, **attributes: Any
+    ) -> Value:
+        """Plain operands take `dtype`, which is by default that of the first value. So does the `result`."""
         shared = next(operand.dtype for operand in operands if isinstance(operand, Value))
         inputs = [self.lift(operand, dtype or shared) for operand in operands]
-        result = np.bool_ if operator in _COMPARISONS else dtype or shared
+        result = np.bool_ if operator in _COMPARISONS else result or dtype or shared
         return self.node(operator, inputs, [result], **attributes)[0]
 
     def for_each_row(self, rows: Value, body: Callable[[Value], Sequence[Value]]) -> list[Value]:

@@ -30,7 +30,7 @@ from torchrl_fe.graph.tracing.symbols import Symbols
 from torchrl_fe.support.tracing import current_tracer
 
 # Operators that do not read the entries of their first argument.
-_IGNORING_THE_FIRST = {
+IGNORING_THE_FIRST = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "copy", "fill", "zero"),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
     "_linalg_check_errors",  # the rules exclude the rows that would fail
@@ -41,7 +41,7 @@ _REFUSED_OPERATORS = {
     **dict.fromkeys(("_unique2", "unique_dim", "unique_consecutive", "repeat_interleave"), SHAPED_BY_DATA),
 }
 # Methods that get at a tensor's entries without an operator.
-_REFUSED_METHODS = {
+REFUSED_METHODS = {
     **dict.fromkeys(("item", "tolist", "__bool__", "__int__", "__float__", "__index__"), TO_PYTHON),
     **dict.fromkeys(("apply_", "map_", "map2_"), TO_PYTHON),
     **dict.fromkeys(
@@ -53,13 +53,14 @@ _SEQUENCES = (list, tuple)
 _PLACE_OF_THE_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 
 
-def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Those among the values, and in any lists of them."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, _SEQUENCES):
-            found += _tensors_in(value)
+            found += tensors_in(value)
     return found
 
 
@@ -91,7 +92,7 @@ class Recorder:
         }
         self._special |= {"__setitem__": self._assign, "tensor_split": self._split}
         self._special |= dict.fromkeys(_PLACE_OF_THE_DATA, self._from_data)
-        self._special |= dict.fromkeys(_REFUSED_METHODS, self._refused_method)
+        self._special |= dict.fromkeys(REFUSED_METHODS, self._refused_method)
 
     def run(self, function: Callable[..., Sequence[Any]], arguments: list[Tensor]) -> list[Any]:
         """The function's results, with tensors in place of traced arrays."""
@@ -121,7 +122,11 @@ class Recorder:
         with hooks.unobserved():
             return self._symbols.is_traced(value)
 
-    def exclude(self, mask: Tensor) -> None:
+    def kept_whole(self, meaning: Any, work: Callable[[Tensor], Any], argument: Tensor) -> Any:
+        return work(argument)
+
+    def may_be_set(self, mask: Tensor, is_an_error: bool) -> bool:
+        """No, since the graph does not hold for the rows in which it is."""
         flags = mask.reshape(len(mask), -1).any(1)
         try:
             with hooks.unobserved():
@@ -129,6 +134,7 @@ class Recorder:
         except Untraceable as error:
             raise self.refuse(error) from None
         self._symbols.graph.require(~flag)
+        return False
 
     def as_tensor(self, value: Any) -> Any:
         return arrays.as_tensor(value) if arrays.holds_traced(value) else value
@@ -153,7 +159,7 @@ class Recorder:
 
     def _refused_method(self, method: Any, *arguments: Any, **options: Any) -> Any:
         if any(map(self.is_traced, arguments)):
-            raise self._refusal_for(Untraceable(_REFUSED_METHODS[method.__name__]), arguments)
+            raise self._refusal_for(Untraceable(REFUSED_METHODS[method.__name__]), arguments)
         return method(*arguments, **options)
 
     def _assign(self, method: Any, tensor: Tensor, *arguments: Any) -> None:
@@ -183,7 +189,7 @@ class Recorder:
 
     def _from_data(self, factory: Any, *arguments: Any, **options: Any) -> Any:
         def unwrapped(value: Any) -> Any:
-            if isinstance(value, list | tuple) and any(map(self.is_traced, _tensors_in(value))):
+            if isinstance(value, list | tuple) and any(map(self.is_traced, tensors_in(value))):
                 raise self.refuse(Untraceable("makes a tensor from a list of tensors; use torch.stack"))
             return self.as_tensor(value)
 
@@ -210,7 +216,7 @@ class Recorder:
     def _refusal_for(self, error: Exception, arguments: Iterable[Any]) -> Exception:
         """State often shows first as a clash of shapes, or as a question in Python."""
         with hooks.unobserved():
-            reads_state = any(map(self._memory.is_stale, _tensors_in(arguments)))
+            reads_state = any(map(self._memory.is_stale, tensors_in(arguments)))
         return self.refuse(KeepsState() if reads_state else error)
 
     def _on_operator(self, operator: Operator, arguments: tuple, options: dict[str, Any]) -> Any:
@@ -220,7 +226,7 @@ class Recorder:
                     return self._follow(operator, arguments, options)
                 result = operator.run(*arguments, **options)
                 if self._memory.is_shadowed(arguments[0]):
-                    for view in _tensors_in([result]):
+                    for view in tensors_in([result]):
                         self._mark(view)
                 return result
         except Exception as error:
@@ -234,11 +240,11 @@ class Recorder:
         if operator.name == "set":
             raise no_rule("aten.set_")
         inputs = options
-        written = _tensors_in(arguments[:1]) if operator.is_in_place else []
+        written = tensors_in(arguments[:1]) if operator.is_in_place else []
         if operator.outs:
             inputs = {name: value for name, value in options.items() if name not in operator.outs}
-            written = _tensors_in(map(options.get, operator.outs))
-        read = _tensors_in([*arguments[operator.name in _IGNORING_THE_FIRST :], *inputs.values()])
+            written = tensors_in(map(options.get, operator.outs))
+        read = tensors_in([*arguments[operator.name in IGNORING_THE_FIRST :], *inputs.values()])
         for tensor in written:
             memory.require_writable(tensor)
         if not any(map(memory.is_shadowed, read)):
@@ -256,7 +262,7 @@ class Recorder:
         before = self._kept(arguments, written) if written else arguments
         dtype = _type_before_writing(operator, arguments, inputs, read, written) if written else None
         result = operator.run(*arguments, **options)
-        outputs = _tensors_in([result])
+        outputs = tensors_in([result])
         for output in outputs:
             if output.dtype not in DTYPES:
                 raise Untraceable(f"computes in {output.dtype}")
@@ -307,6 +313,6 @@ def _type_before_writing(
 ) -> torch.dtype:
     """An operator that writes to an argument still computes in the type that its inputs promote to."""
     dtype = written[0].dtype
-    if operator.name in _IGNORING_THE_FIRST or all(tensor.dtype == dtype for tensor in read):
+    if operator.name in IGNORING_THE_FIRST or all(tensor.dtype == dtype for tensor in read):
         return dtype
-    return _tensors_in([operator.functional(*arguments, **inputs)])[0].dtype
+    return tensors_in([operator.functional(*arguments, **inputs)])[0].dtype

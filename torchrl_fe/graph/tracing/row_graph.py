@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,12 +71,15 @@ class RowGraph(Graph):
         requirements: the flags that are set in each row for which the graph holds, as an ordered set.
     """
 
-    def __init__(self) -> None:
+    most_operations: float = MOST_OPERATIONS
+    divides_in_reals = True  # since vectors divide nothing else
+
+    def __init__(self, expansions: Mapping[str, Callable[..., Node]] | None = None) -> None:
         self.nodes: list[Node] = []
         self.requirements: dict[Node, None] = {}
         self._spans: dict[Node, Span] = {}
         self._singles: set[Node] = set()
-        super().__init__()
+        super().__init__(expansions)
 
     def leaf(self, op: str, kind: Kind, detail: Any, block: Block, is_uniform: bool = False) -> Node:
         node = super().leaf(op, kind, detail, block, is_uniform)
@@ -88,7 +91,7 @@ class RowGraph(Graph):
         node = super().node(op, kind, operands, detail)
         if self.size == size:
             return node
-        if len(self.top.statements) > MOST_OPERATIONS:
+        if len(self.top.statements) > self.most_operations:
             raise Untraceable(TOO_LARGE)
         if kind is INTEGER:
             span = self._derived_span(node)

@@ -16,7 +16,9 @@ from torchrl_fe.models.predictors import Displacement
 from torchrl_fe.models.step_rewards import Rewarded
 from torchrl_fe.policies.base import common_settings
 from torchrl_fe.policies.voronoi import VoronoiPolicy
+from torchrl_fe.support.discounting import usual_duration
 from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.settings import given
 
 
 def plan(task: Task, settings: VoronoiSettings) -> VoronoiPolicy:
@@ -72,6 +74,7 @@ def _as_policy(task: Task, settings: VoronoiSettings, solved: Solved) -> Voronoi
     }
     discount, horizon, _ = task.timing
     stored = common_settings(discount, horizon, data.state_names, data.action_names, task.allowed is not None)
+    stored |= given(period=usual_duration(data.durations, data.terminated))
     if task.memory is not None:
         stored["memory"] = dataclasses.asdict(task.memory)
     return VoronoiPolicy.from_law(solved.law, task.actions, stored, report, solved.cells)

@@ -1,50 +1,63 @@
 #ifdef __GNUC__
 #define HELPER static inline __attribute__((unused))
+#define RESTRICT __restrict__
 #else
 #define HELPER static inline
+#define RESTRICT
 #endif
 
-#define HALF ((real)0.5)
-
-/* NaN gives `low`, so the result can always become an index. */
-HELPER real clamp(real x, real low, real high)
+/* Tables stay in flash, and are read through REAL or WHOLE. An AVR has instructions of its own for that. */
+#ifdef __AVR__
+#include <avr/pgmspace.h>
+#if TABLE_BYTES > 65000
+#error "An AVR reads only 64 KB of tables; export with max_bytes"
+#endif
+#define FLASH PROGMEM
+#define REAL(entry) from_flash(&(entry))
+#define WHOLE(entry) ((int32_t)(sizeof(entry) == 1 ? pgm_read_byte(&(entry)) \
+    : sizeof(entry) == 2 ? pgm_read_word(&(entry)) : pgm_read_dword(&(entry))))
+#define NEAREST(x) (MATH(fabs, x) < (real)1e9 ? (real)lrint(x) : (x))
+HELPER real from_flash(const real *entry)
 {
-    return x > low ? (x < high ? x : high) : low;
+    real copy;
+    if (sizeof(real) == sizeof(float))
+        return (real)pgm_read_float(entry);
+    memcpy_P(&copy, entry, sizeof copy);
+    return copy;
 }
+#else
+#define FLASH
+#define REAL(entry) (entry)
+#define WHOLE(entry) ((int32_t)(entry))
+#define NEAREST(x) MATH(rint, x)
+#endif
 
-HELPER real larger(real a, real b)
-{
-    return a > b ? a : b;
-}
+HELPER real smaller(real a, real b) { return b < a ? b : a; }
+HELPER real larger(real a, real b) { return b > a ? b : a; }
+HELPER real clamp(real x, real low, real high) { return smaller(larger(x, low), high); }
+HELPER int32_t smaller_whole(int32_t a, int32_t b) { return b < a ? b : a; }
+HELPER int32_t larger_whole(int32_t a, int32_t b) { return b > a ? b : a; }
+HELPER int32_t clamp_whole(int32_t x, int32_t low, int32_t high) { return smaller_whole(larger_whole(x, low), high); }
 
-HELPER real smaller(real a, real b)
-{
-    return a < b ? a : b;
-}
+/* Towards 0. It is defined for every number. */
+HELPER int32_t to_whole(real x) { return x < (real)2e9 ? (x > (real)-2e9 ? (int32_t)x : -2000000000) : 2000000000; }
 
-/* Into half a period on either side of 0. A period of 0 stands for none. */
-HELPER real wrap(real x, real period)
+/* By their bits, since -ffast-math removes a comparison with NaN. */
+static int are_finite(const real *numbers, int count)
 {
-    return period > 0 ? x - period * MATH(floor)(x / period + HALF) : x;
-}
-
-/* The first best choice. A rule that would leave none of the allowed ones gives way. Either mask may be NULL. */
-HELPER int best_of(const real *scores, int count, const unsigned char *allowed, const unsigned char *by_rule)
-{
-    int best = -1;
-    for (int choice = 0; choice < count; choice++) {
-        if (allowed && !allowed[choice])
-            continue;
-        if (best >= 0 && by_rule && by_rule[choice] != by_rule[best])
-            best = by_rule[choice] ? choice : best;
-        else if (best < 0 || scores[choice] > scores[best])
-            best = choice;
+    for (int i = 0; i < count; i++) {
+        BITS_TYPE bits;
+        memcpy(&bits, &numbers[i], sizeof bits);
+        if ((bits & EXPONENT_BITS) == EXPONENT_BITS)
+            return 0;
     }
-    return best < 0 ? 0 : best;
+    return 1;
 }
 
-HELPER void copy_row(const real *rows, int row, real *command)
+HELPER int is_any_set(const unsigned char *flags, int count)
 {
-    for (int number = 0; number < NUMBERS; number++)
-        command[number] = rows[row * NUMBERS + number];
+    for (int i = 0; i < count; i++)
+        if (flags[i])
+            return 1;
+    return 0;
 }

@@ -3,19 +3,8 @@ struct forest {
     const real *boxes;
     const int32_t *children; /* of each node: the first, and how many */
     const real *points;
-    const int32_t *rows; /* which break ties. A point that only fills its leaf has -1 */
+    const ROW_TYPE *rows; /* counted from 1. A point that only fills its leaf has 0 */
     int levels;
-    int wanted;
-    int is_uniform;
-    real softening;
-    real cost_of_distance;
-};
-
-/* Nearest first. `length` is a separation during the search, then a distance, and then a weight. */
-struct neighbours {
-    int count;
-    int32_t point[MOST_NEIGHBOURS];
-    real length[MOST_NEIGHBOURS];
 };
 
 HELPER real joined(real separation, real gap)
@@ -23,117 +12,96 @@ HELPER real joined(real separation, real gap)
     return NORM == 2 ? separation + gap * gap : NORM == 1 ? separation + gap : larger(separation, gap);
 }
 
-static void measure_boxes(const struct forest *forest, int32_t node, const real *query, real *restrict bounds)
+static void measure_boxes(const struct forest *forest, int32_t node, const real *query, real *RESTRICT bounds)
 {
-    const real *restrict low = forest->boxes + node * 2 * DIMENSION * FAN;
+    const real *RESTRICT low = forest->boxes + node * 2 * AXES * FAN;
     real sums[FAN] = {0};
-    for (int i = 0; i < DIMENSION; i++, low += 2 * FAN) {
+    for (int i = 0; i < AXES; i++, low += 2 * FAN) {
         const real x = query[i];
         for (int child = 0; child < FAN; child++) {
-            real gap = larger(low[child] - x, x - low[FAN + child]);
+            const real below = REAL(low[child]) - x;
+            const real above = x - REAL(low[FAN + child]);
+            real gap = larger(below, above);
 #if WRAPS
-            gap = smaller(gap, circles[i] - larger(x - low[child], low[FAN + child] - x));
+            gap = smaller(gap, REAL(AXIS_PERIODS[i]) + smaller(below, above));
 #endif
-            sums[child] = joined(sums[child], HALF * (gap + MATH(fabs)(gap)) * axis_weights[i]);
+            sums[child] = joined(sums[child], (gap + MATH(fabs, gap)) / 2 * REAL(AXIS_WEIGHTS[i]));
         }
     }
     for (int child = 0; child < FAN; child++)
         bounds[child] = sums[child];
-    for (int child = forest->children[2 * node + 1]; child < FAN; child++)
-        bounds[child] = VISITED;
+    for (int32_t child = WHOLE(forest->children[2 * node + 1]); child < FAN; child++)
+        bounds[child] = ENDLESS;
 }
 
-/* Returns the separation beyond which nothing more is wanted. */
-static real search_leaf(const struct forest *forest, int32_t leaf, const real *query, real worst, struct neighbours *near)
+/* Puts each point of a leaf in its place among the nearest. Of two as near, the lower row comes first. */
+static void search_leaf(const struct forest *forest, int32_t leaf, const real *query, int wanted, int32_t *rows, real *nearest)
 {
-    const real *restrict points = forest->points + leaf * DIMENSION * LEAF;
+    const real *RESTRICT points = forest->points + leaf * AXES * LEAF;
     real separations[LEAF] = {0};
-    for (int i = 0; i < DIMENSION; i++, points += LEAF) {
+    for (int i = 0; i < AXES; i++, points += LEAF) {
         const real x = query[i];
         for (int lane = 0; lane < LEAF; lane++) {
-            real gap = MATH(fabs)(points[lane] - x);
+            real gap = MATH(fabs, REAL(points[lane]) - x);
 #if WRAPS
-            gap = smaller(gap, MATH(fabs)(circles[i] - gap));
+            gap = smaller(gap, MATH(fabs, REAL(AXIS_PERIODS[i]) - gap));
 #endif
-            separations[lane] = joined(separations[lane], gap * axis_weights[i]);
+            separations[lane] = joined(separations[lane], gap * REAL(AXIS_WEIGHTS[i]));
         }
     }
     for (int lane = 0; lane < LEAF; lane++) {
         const real separation = separations[lane];
-        const int32_t *rows = forest->rows;
-        const int32_t point = leaf * LEAF + lane;
-        int place = near->count;
-        if (separation > worst || rows[point] < 0)
+        int place = wanted;
+        int32_t row;
+        if (separation > nearest[wanted - 1])
             continue;
-        if (place < forest->wanted)
-            near->count++;
-        else if (separation < worst || rows[point] < rows[near->point[place - 1]])
-            place--;
-        else
-            continue;
-        for (; place > 0 && near->length[place - 1] >= separation; place--) {
-            if (near->length[place - 1] <= separation && rows[near->point[place - 1]] < rows[point])
+        row = WHOLE(forest->rows[leaf * LEAF + lane]) - 1;
+        for (; row >= 0 && place > 0 && nearest[place - 1] >= separation; place--) {
+            if (nearest[place - 1] <= separation && rows[place - 1] < row)
                 break;
-            near->length[place] = near->length[place - 1];
-            near->point[place] = near->point[place - 1];
+            if (place < wanted) {
+                nearest[place] = nearest[place - 1];
+                rows[place] = rows[place - 1];
+            }
         }
-        near->length[place] = separation;
-        near->point[place] = point;
-        worst = near->count == forest->wanted ? near->length[near->count - 1] : worst;
+        if (place < wanted) {
+            nearest[place] = separation;
+            rows[place] = row;
+        }
     }
-    return worst;
 }
 
-/* Depth first, and the nearest child first. */
-static void search(const struct forest *forest, int32_t root, const real *x, struct neighbours *near)
+/* Depth first, and the nearest child first. Where a tree has too few points, the row is -1. */
+static void search(const struct forest *forest, int32_t root, const real *query, int wanted, int32_t *rows, real *nearest)
 {
-    real query[DIMENSION];
     real bounds[MOST_LEVELS][FAN];
     int32_t path[MOST_LEVELS];
-    real worst = HALF * VISITED;
     int level = 0;
-    for (int i = 0; i < DIMENSION; i++) /* so that no separation overflows */
-        query[i] = clamp(wrap(x[i], axis_periods[i]), -farthest[i], farthest[i]);
-    near->count = 0;
+    for (int place = 0; place < wanted; place++) {
+        rows[place] = -1;
+        nearest[place] = ENDLESS;
+    }
     path[0] = root;
     measure_boxes(forest, root, query, bounds[0]);
     while (level >= 0) {
-        real least = bounds[level][0];
-        int child = 0;
+        real least = ENDLESS;
+        int child = -1;
         int32_t next;
-        for (int other = 1; other < FAN; other++) {
+        for (int other = 0; other < FAN; other++) {
             child = bounds[level][other] < least ? other : child;
-            least = smaller(bounds[level][other], least);
+            least = smaller(least, bounds[level][other]);
         }
-        if (least > worst) {
+        if (child < 0 || least > nearest[wanted - 1]) {
             level--;
             continue;
         }
-        bounds[level][child] = VISITED;
-        next = forest->children[2 * path[level]] + child;
+        bounds[level][child] = ENDLESS;
+        next = WHOLE(forest->children[2 * path[level]]) + child;
         if (level + 1 < forest->levels && level + 1 < MOST_LEVELS) {
             path[++level] = next;
             measure_boxes(forest, next, query, bounds[level]);
         } else {
-            worst = search_leaf(forest, next, query, worst, near);
+            search_leaf(forest, next, query, wanted, rows, nearest);
         }
     }
-    for (int n = 0; NORM == 2 && n < near->count; n++)
-        near->length[n] = MATH(sqrt)(near->length[n]);
-}
-
-/* Turns distances into weights, and returns what they cost. Exact matches may take all the weight. */
-static real weigh(const struct forest *forest, struct neighbours *near, int is_logged)
-{
-    real total = 0;
-    real distance = 0;
-    for (int n = 0; n < near->count; n++) {
-        const real length = near->length[n];
-        near->length[n] = forest->is_uniform ? 1 : is_logged ? (real)(length <= 0) : 1 / (length + forest->softening);
-        total += near->length[n];
-        distance += near->length[n] * length;
-    }
-    for (int n = 0; n < near->count; n++)
-        near->length[n] /= total;
-    return distance / total * forest->cost_of_distance;
 }

@@ -70,7 +70,7 @@ def _divided_integers(a: Node, b: Node, rounds_down: bool) -> tuple[Node, Node]:
         rest = a - quotient * b
         is_over = (rest != 0) & ((rest ^ b) < 0) & rounds_down
         return quotient - is_over, rest + b.where(is_over, 0)
-    if _EXACT_IN_REALS.holds(dividends) and _EXACT_IN_REALS.holds(divisors):  # vectors divide only reals
+    if graph.divides_in_reals and _EXACT_IN_REALS.holds(dividends) and _EXACT_IN_REALS.holds(divisors):
         ratio = a / graph.cast(b, REAL.value)
         quotient = (ratio.floor() if rounds_down else ratio).long()
     else:

@@ -23,7 +23,6 @@ from torchrl_fe.graph.tracing.rules.reductions import dot, total
 from torchrl_fe.graph.tracing.rules.step import Rule, Step
 from torchrl_fe.graph.tracing.symbols import Symbols, require_few
 
-_SIGN_BIT = -(2**63)
 _MOST_NESTED_CHOICES = 64
 _MASKS = (torch.bool, torch.uint8)
 _COMBINATIONS: dict[str | None, Callable[[Node, Node], Node] | None] = {
@@ -53,10 +52,7 @@ def _in_bounds(index: Node, size: int, wraps: bool) -> Node:
     low, high = graph.span(index)
     if low >= 0 and high < size:
         return index
-    # With the sign bits flipped, one comparison tests both ends.
-    is_inside = (
-        index < graph.whole(size) if low >= 0 else (index ^ _SIGN_BIT) < graph.setting(size + _SIGN_BIT)
-    )
+    is_inside = (index < graph.whole(size)) & (low >= 0 or index >= 0)
     graph.require(is_inside)
     return graph.bounded(index.where(is_inside, 0), 0, size - 1)
 
