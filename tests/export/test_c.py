@@ -108,7 +108,7 @@ def test_the_filter_takes_a_proposal(game, holds, tmp_path):
 
 
 def test_the_filter_distrusts_the_whole_cell_that_holds_a_jump(tmp_path):
-    """The last action is worth 1 up to a vertex and -0.2 from the next, so it reads well above 0 just past the first."""
+    """An action is worth 1 up to a vertex and -0.2 from the next, so just past the first it reads well above 0."""
     safe, path = copy.deepcopy(made("safe set")), tmp_path / "ctl.c"
     mesh = safe.free_law.mesh
     middle = mesh.states()[:, 0].unique()[12]

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,15 +48,19 @@ class Neighbours:
         if tracer is None:
             return self.index.search(queries.contiguous(), k, ordered)
         return tracer.kept_whole(
-            Search(self, k), lambda own: self.index.search(own, k, ordered), queries.contiguous()
+            Search(self, k, (self.points.data_ptr(), len(self.points))),
+            lambda own: self.index.search(own, k, ordered),
+            queries.contiguous(),
         )
 
 
-class Search(NamedTuple):
-    """`Neighbours.search` of wrapped queries, as an export knows it."""
+@dataclass(frozen=True)
+class Search:
+    """`Neighbours.search` of wrapped queries, as an export knows it. Those among the same points are equal."""
 
-    among: Neighbours
-    count: int  # type: ignore[assignment]
+    among: Neighbours = dataclasses.field(compare=False)
+    count: int
+    points: tuple[int, int]  # their address and their number
 
 
 @dataclass(frozen=True)

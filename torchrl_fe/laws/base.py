@@ -16,8 +16,6 @@ _EQUAL = 9  # roundings of a value
 class Law:
     """Scores each action at checked states `[B, d]`. It is immutable, and never waits for the device."""
 
-    rounding = torch.finfo(torch.float64).eps  # of its arithmetic
-
     def q_values(self, states: Tensor, t: Time) -> Tensor:
         """`[B, m]`. An action that is ruled out has -inf."""
         raise NotImplementedError
@@ -53,9 +51,8 @@ class Law:
         return states.new_zeros(len(states), dtype=torch.float64)
 
     def choose(self, states: Tensor, q: Tensor, running: Tensor | None = None) -> Tensor:
-        """The column of the best action. Equal values go to the first, and two means of the same numbers are equal."""
-        best = q.amax(1, keepdim=True)
-        return q.minimum(best.sub(best.abs(), alpha=_EQUAL * self.rounding)).argmax(1)
+        """The column of the best action. Equal values go to the first."""
+        return q.argmax(1)
 
     @property
     def relaxed(self) -> "Law | None":
@@ -93,6 +90,12 @@ class ConstrainedLaw(Law):
                 f"no action is allowed at the state {states[stuck][0].tolist()}; allow at least one there"
             )
         return self.law.choose(states, q, running)
+
+
+def first_of_the_best(q: Tensor, rounding: float = torch.finfo(torch.float64).eps) -> Tensor:
+    """The column. Two means of the same numbers differ by rounding, and count as equal."""
+    best = q.amax(1, keepdim=True)
+    return q.minimum(best.sub(best.abs(), alpha=_EQUAL * rounding)).argmax(1)
 
 
 def times_of(t: Time, rows: Tensor | slice) -> Time:

@@ -89,11 +89,17 @@ class InBalls(Coverage):
 
 @dataclass(frozen=True)
 class NearTheLog(Coverage):
-    """`copies` says how many sites lie at each state, if a model made them."""
+    """Of a law's sites.
+
+    Attributes:
+        copies: how many lie at each state, if a model made them.
+        searched: how many the law itself looks for. An export can then serve both with one search.
+    """
 
     sites: Neighbours
     bounds: Tensor
-    copies: int = 1
+    copies: int
+    searched: int
 
     @cached_property
     def usual_distance(self) -> float:
@@ -132,7 +138,8 @@ class NearTheLog(Coverage):
 
     def _distances(self, queries: Tensor, skipped: int) -> Tensor:
         sites = self.sites
-        separations = sites.search(queries, _NEAREST + 1)[1].flatten(1).sort().values[:, :: self.copies]
+        separations = sites.search(queries, max(self.searched, _NEAREST + 1))[1][..., : _NEAREST + 1]
+        separations = separations.flatten(1).sort().values[:, :: self.copies]
         return sites.metric.distance(
             separations[:, skipped : min(_NEAREST + skipped, len(sites.points))]
         ).mean(1)

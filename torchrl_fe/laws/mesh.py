@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.graph.stored import StoredFunction
-from torchrl_fe.laws.base import Law, Time
+from torchrl_fe.laws.base import Law, Time, first_of_the_best
 from torchrl_fe.simulation.limits import TOUCHING
 
 _REACH = 0.3  # of the interval
@@ -169,6 +169,10 @@ class MeshLaw(Law):
             least = (clearances.amax(1, keepdim=True) - self.clearance_rounding).clamp(max=self.guard.margin)
             q = q.where(clearances >= least, -math.inf)
         return q.where(q >= q.amax(1, keepdim=True).clamp(max=self.tainted), -math.inf)
+
+    def choose(self, states: Tensor, q: Tensor, running: Tensor | None = None) -> Tensor:
+        """Under a guard, which of two equal actions is taken must not hang on rounding. Elsewhere speed counts more."""
+        return q.argmax(1) if self.guard is None else first_of_the_best(q)
 
     def commands(self, states: Tensor, t: Time) -> Tensor:
         """`[B, c]`, of an interval."""

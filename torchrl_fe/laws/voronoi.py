@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_fe.bellman.assembly import rows_of
 from torchrl_fe.kernels import reference, resolve_backend
-from torchrl_fe.laws.base import Law, Time
+from torchrl_fe.laws.base import Law, Time, first_of_the_best
 from torchrl_fe.models.predictors import Displacement, Predictor
 
 
@@ -45,6 +45,9 @@ class VoronoiLaw(Law):
         if isinstance(layer, int) and self._low_latency is not None:
             return self._low_latency(layer, states)
         return self.q_values_from(states, *self.predictor.sites.search(states), t)
+
+    def choose(self, states: Tensor, q: Tensor, running: Tensor | None = None) -> Tensor:
+        return first_of_the_best(q, self.rounding)
 
     def for_float32(self) -> "VoronoiLaw":
         """Every value is less a constant, which would only cost digits."""

@@ -29,10 +29,9 @@ class Searches:
     def lines(self, search: Search, query_size: int, queries: str, rows: str, separations: str) -> list[str]:
         """A block that fills those two arrays."""
         among = search.among
-        key = among.points.data_ptr(), len(among.points)
-        if key not in self._forests:
-            self._forests[key] = len(among.members()), self._forest(among)
-        trees, fields = self._forests[key]
+        if search.points not in self._forests:
+            self._forests[search.points] = len(among.members()), self._forest(among)
+        trees, fields = self._forests[search.points]
         self._source.code_bytes += _CODE_BYTES_OF_A_CALL
         first = f"(i * {trees} + j) * {search.count}"
         results = f"{rows} + {first}, {separations} + {first}"

@@ -13,9 +13,10 @@ from torchrl_fe.kernels.metric import Metric
 
 def searched(search: Search, queries: Value, form: Variable) -> tuple[Value, Value]:
     """The rows and the separations, each `[B, queries * groups * count]`, for queries `[B, queries * d]`."""
-    among, count = search
+    among = search.among
+    count = search.count
     members = among.members()
-    points = among.metric.wrap(among.points)
+    points = among.metric.wrap(among.points).to(form.dtype)
 
     def nearest(query: Value) -> list[Value]:
         graph = query.graph
@@ -38,7 +39,7 @@ def _separations(query: Value, points: Tensor, metric: Metric) -> Value:
     graph = query.graph
     terms = []
     for axis, (weight, period) in enumerate(zip(metric.weights, metric.periods, strict=True)):
-        gap = graph.table(points[:, axis]).to(query.dtype) - query.take(axis)
+        gap = graph.table(points[:, axis]) - query.take(axis)
         if math.isfinite(period) or metric.norm != 2:
             gap = graph.op("Abs", gap)
         if math.isfinite(period):

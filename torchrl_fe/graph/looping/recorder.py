@@ -176,7 +176,10 @@ class Recorder:
         if not target.is_contiguous() or target.numel() < stored.numel():
             like = stored if before is None else stored.view(before.shape)
             pieces.insert(0, self._copied_to(like, like))
-        self._hold(target, self._new(like, pieces=pieces))
+        key = like.dtype, like.shape, *(piece[:4] for piece in pieces)
+        if key not in self._made:
+            self._made[key] = [self._new(like, pieces=pieces)]
+        self._hold(target, self._made[key][0])
         return target.copy_(found)
 
     def _new(self, like: Tensor, **fields: Any) -> Array:
