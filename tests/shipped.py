@@ -37,7 +37,15 @@ def bounded(low, high, **options):
 def curved_bound(x):
     x = x[:, 0]
     waves = x.tanh() + torch.atan2(x - 0.5, 0.3 - x) / 9 + x.erf() * (3 * x).cos() + (7 * x % 1.3).sqrt()
-    return 3 + waves - x.expm1() * x.log1p() + (5 * x).ceil() * (x + 1) ** -1.7 - (-4 * x).trunc() / 9
+    return (
+        3
+        + x // 0.3
+        - (x - 0.4).asinh()
+        + waves
+        - x.expm1() * x.log1p()
+        + (5 * x).ceil() * (x + 1) ** -1.7
+        - (-4 * x).trunc() / 9
+    )
 
 
 def scheduled_bound(x, t):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from compiled import STRICT, UNTOUCHED, needs, run_c
-from shipped import KINDS, agree, asked, inputs_for, log, made, states_with_a_history
+from shipped import KINDS, agree, asked, bounded, inputs_for, log, made, states_with_a_history
 
 import torchrl_fe as fe
 
@@ -187,3 +187,28 @@ def test_actions_that_float32_would_merge_are_refused(actions, tmp_path):
         policy.export(path)
     policy.export(path, precision="float64")
     assert run_c(path, state=[0.0, 1.0])[1][:, 0] - 1e7 == pytest.approx([0, 0.4], abs=1e-3)
+
+
+def test_a_bound_keeps_the_digits_of_a_small_logarithm(tmp_path):
+    policy = bounded(0, lambda x: 1e7 * (1e-7 * x[:, 0]).log1p() * (x[:, 0] > 0.5))
+    policy.export(tmp_path / "ctl.c")
+    assert run_c(tmp_path / "ctl.c", state=[0.602])[1].item() == pytest.approx(0.602, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"rewards": 1e37}, {"rewards": 1e-45}, {"states": 1e30, "next_states": 1e30}]
+)
+def test_units_beyond_float32_are_refused(changes, tmp_path):
+    data = log(np.float64, False)
+    data = data.replace(**{name: getattr(data, name).double() * factor for name, factor in changes.items()})
+    with pytest.raises(ValueError, match="cannot compute with"):
+        fe.fit_vrl(data, neighbours=2).export(tmp_path / "ctl.c")
+
+
+def test_names_that_would_clash_are_told_apart_or_refused(tmp_path):
+    for name in ("电机", "阀门"):
+        made("mesh").export(tmp_path / f"{name}.c")
+    (tmp_path / "main.c").write_text("int main(void) { return 0; }\n")
+    subprocess.run(["cc", "main.c", "电机.c", "阀门.c", "-lm"], cwd=tmp_path, check=True)
+    with pytest.raises(ValueError, match="standard header"):
+        made("mesh").export(tmp_path / "math.c")

@@ -53,9 +53,10 @@ def test_it_compiles_as_cpp(name, tmp_path):
 
 
 @needs(CORTEX_M4[0])
+@pytest.mark.parametrize("precision", ["float32", "float64"])
 @pytest.mark.parametrize("name", OF_EACH_LAW)
-def test_it_keeps_to_its_stated_stack_and_flash_on_a_cortex_m4(name, tmp_path):
-    report = made(name).export(tmp_path / "ctl.c")
+def test_it_keeps_to_its_stated_stack_and_flash_on_a_cortex_m4(name, precision, tmp_path):
+    report = made(name).export(tmp_path / "ctl.c", precision=precision)
     for level in ("-O0", "-O2", "-Os"):
         flash, stack = flash_and_stack(tmp_path / "ctl.c", level)
         assert stack <= report["stack_bytes"]
@@ -114,6 +115,22 @@ def test_it_runs_on_an_arduino_uno_with_its_tables_in_flash(name, max_bytes, tmp
     assert found[:, 0].tolist() == [0] * len(states) + [2]
     assert found[:, 1].tolist() == [*covered, 0]
     assert agree(found[:-1, 2:], actions).mean() >= 0.95
+
+
+@needs("avr-gcc", "simavr")
+def test_tables_that_a_large_avr_cannot_reach_give_a_status_and_no_action(tmp_path):
+    made("mesh").export(tmp_path / "ctl.c")
+    (tmp_path / "main.c").write_text(SKETCH % "{0}")
+    ballast = "".join(f'const char {name}[32700] __attribute__((progmem)) = "{name}";\n' for name in "ab")
+    (tmp_path / "ballast.c").write_text(ballast)
+    build(["avr-gcc", "-mmcu=atmega1284p", "-Os", *STRICT, "-c", "ctl.c"], tmp_path)
+    build(
+        ["avr-gcc", "-mmcu=atmega1284p", "-Os", "-std=gnu99", "main.c", "ballast.c", "ctl.o", "-lm"], tmp_path
+    )
+    command = ["simavr", "-m", "atmega1284p", "-f", "16000000", "a.out"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=60)
+    (printed,) = re.findall(r"<(\w+)>", (ran.stdout + ran.stderr).decode())
+    assert np.frombuffer(bytes.fromhex(printed), np.float32).tolist() == [5, 0, 0]
 
 
 @needs("avr-gcc")

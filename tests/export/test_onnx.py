@@ -98,3 +98,13 @@ def test_the_horizon_is_too_late_even_where_float32_rounds_it_down(tmp_path):
         True,
         False,
     ]
+
+
+def test_equal_values_go_to_the_first_action_in_any_batch(tmp_path):
+    box = fe.Box([0, 0, 0], [1, 1, 1], "wall")
+    policy = fe.solve_dp(
+        fe.System(lambda x, u: (0.5 * x, (3 * x).sin().sum(1), False), range(7), box, 0.9), 5
+    )
+    policy.export(tmp_path / "c.onnx")
+    inputs = {"state": inputs_for(policy, 501)["state"]}
+    assert not onnxruntime.InferenceSession(tmp_path / "c.onnx").run(["action"], inputs)[0].any()

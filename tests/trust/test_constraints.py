@@ -107,7 +107,7 @@ def test_an_exported_policy_asks_for_the_mask(from_a_log, tmp_path):
     )
     policy.export(tmp_path / "c.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "c.onnx")
-    _, values, q, _ = session.run(None, {"state": x.numpy(), "allowed": allowed(x).numpy()})
+    _, values, q, _, _ = session.run(None, {"state": x.numpy(), "allowed": allowed(x).numpy()})
     assert not session.run(["valid"], {"state": [[0.5]], "allowed": [[False, False]]})[0]
     np.testing.assert_allclose(q, policy.q_values(x, allowed=allowed), atol=1e-9)
     np.testing.assert_allclose(values, policy.value(x, allowed=allowed), atol=1e-9)

@@ -63,7 +63,7 @@ def _export_c(controller: Controller, path: Path, precision: str, budget: Budget
     source = interface.source
     sizes = {
         "table_bytes": source.table_bytes,
-        "code_bytes": source.code_bytes,
+        "code_bytes": source.most_code_bytes,
         "stack_bytes": source.stack_bytes,
     }
     return {
@@ -96,7 +96,7 @@ class _Programs:
 
 
 def _flash_of(interface: Interface) -> int:
-    return interface.source.table_bytes + interface.source.code_bytes
+    return interface.source.table_bytes + interface.source.most_code_bytes
 
 
 def _within(budget: Budget, controller: Controller, programs: _Programs) -> tuple[Interface, dict[str, Any]]:

@@ -5,19 +5,41 @@ from torch import Tensor
 
 from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
+from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.laws.voronoi import VoronoiLaw
 
 # Of the width of the known region. A line across it meets some tens of switches, so a few actions in 1,000 change.
 _COARSEST_ROUNDING = 5e-5
+_LARGEST_SIZE = 1e17  # whose square still fits
 _REMEDY = "export with precision='float64' (--precision float64), or subtract an offset"
 
 
 def require_float32_suits_the_states(controller: Controller) -> None:
     """Refuse states that lie so far from 0, for their spread, that float32 cannot tell them apart."""
     law = controller.law
-    if isinstance(law, VoronoiLaw | CloneLaw) and law.predictor.sites.points.dtype == torch.float32:
-        return  # it never knew more digits
-    _require_fine_enough("state variable", controller.bounds[0], controller.bounds[2])
+    low, _, high = controller.bounds.cpu()
+    _require_in_range("states", torch.cat([low, high]))
+    if isinstance(law, VoronoiLaw | CloneLaw):
+        sites = law.predictor.sites
+        _require_in_range("distances between states", (high - low) * torch.tensor(sites.metric.weights))
+        _require_in_range("rewards", law.predictor.steps.rewards)
+        if sites.points.dtype == torch.float32:
+            return  # it never knew more digits
+    elif isinstance(law, MeshLaw):
+        is_exact = torch.tensor([axis.is_whole for axis in law.mesh.domain.axes]) & (
+            low.abs().maximum(high) < 2**24
+        )
+        high = high.where(~is_exact, low)
+    _require_fine_enough("state variable", low, high)
+
+
+def _require_in_range(what: str, numbers: Tensor) -> None:
+    size = float(numbers.abs().max())
+    if size and not 1 / _LARGEST_SIZE <= size <= _LARGEST_SIZE:
+        raise ValueError(
+            f"float32 cannot compute with {what} of about {size:.0e}; "
+            "export with precision='float64' (--precision float64), or change their unit"
+        )
 
 
 def require_float32_suits_the_actions(controller: Controller) -> None:

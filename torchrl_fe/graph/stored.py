@@ -34,7 +34,12 @@ class StoredFunction:
         inputs = [number for part in recipe.arguments for number in part.numbers]
         places = {number: place for place, number in enumerate(inputs)}
         instructions = []
+        of_bits = {}
         for number, op, operands, detail in recipe.instructions:
+            if op == "bits":
+                of_bits[number] = operands[0]
+            elif op == "lt":  # a test of the sign, which needs no bits but for -0
+                operands = tuple(of_bits.get(each, each) for each in operands)
             instructions.append(
                 ["constant" if op == "setting" else op, [places[each] for each in operands], detail]
             )

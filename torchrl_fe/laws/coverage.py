@@ -92,13 +92,13 @@ class NearTheLog(Coverage):
     """Of a law's sites.
 
     Attributes:
-        copies: how many lie at each state, if a model made them.
+        has_copies: whether every action has one at each state, as where a model made them.
         searched: how many the law itself looks for. An export can then serve both with one search.
     """
 
     sites: Neighbours
     bounds: Tensor
-    copies: int
+    has_copies: bool
     searched: int
 
     @cached_property
@@ -139,7 +139,8 @@ class NearTheLog(Coverage):
     def _distances(self, queries: Tensor, skipped: int) -> Tensor:
         sites = self.sites
         separations = sites.search(queries, max(self.searched, _NEAREST + 1))[1][..., : _NEAREST + 1]
-        separations = separations.flatten(1).sort().values[:, :: self.copies]
+        separations = separations[:, 0] if self.has_copies else separations.flatten(1)
+        separations = separations.topk(_NEAREST + skipped, largest=False).values
         return sites.metric.distance(
             separations[:, skipped : min(_NEAREST + skipped, len(sites.points))]
         ).mean(1)

@@ -128,9 +128,8 @@ class VoronoiPolicy(Policy):
         if count := self.settings.get("logged_sites"):  # the others fill the gaps among the ids of a table
             groups = self.get_buffer("site_columns")[:count]
             sites = dataclasses.replace(sites, points=sites.points[:count], groups=groups)
-        return NearTheLog(
-            sites, self.bounds, self.settings.get("site_copies", 1), self.predictor.sites.averaging.neighbours
-        )
+        searched = self.predictor.sites.averaging.neighbours
+        return NearTheLog(sites, self.bounds, "site_copies" in self.settings, searched)
 
     @ignoring_the_default_device
     def explain(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Explanation:

@@ -10,12 +10,7 @@ from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import FLAG, INTEGER, REAL
 
 TYPES = {REAL: "real", INTEGER: "int32_t", FLAG: "unsigned char"}
-# For what small libraries lack.
-EXPANSIONS: dict[str, Callable[..., Node]] = {
-    "fma": lambda a, b, c: c + a * b,
-    "expm1": lambda x: x.exp() - 1,
-    "log1p": lambda x: (1 + x).log(),
-}
+EXPANSIONS: dict[str, Callable[..., Node]] = {"fma": lambda a, b, c: c + a * b}
 
 # How tightly each binds. All that is looser than a sum gets brackets wherever it is an operand.
 _ATOM, _PRODUCT, _SUM, _LOOSE = range(4)
@@ -27,7 +22,7 @@ _OF_BITS = {"and": "&", "or": "|", "xor": "^"}
 _LIBRARY = {
     name: name for name in ("sqrt", "floor", "ceil", "trunc", "sin", "cos", "exp", "log", "tanh", "erf")
 }
-_LIBRARY |= {"abs": "fabs", "pow": "pow", "atan2": "atan2", "fmod": "fmod"}
+_LIBRARY |= {"abs": "fabs"} | {name: name for name in ("pow", "atan2", "fmod", "expm1", "log1p")}
 _EXTREMES = {"minimum": "smaller", "maximum": "larger"}
 
 # Of code on a Cortex-M4, fitted from above to every kind of policy. Loads and calls are shared out among them.

@@ -17,7 +17,8 @@ _RESERVED = """
     state t allowed proposed memory action real forest search joined smaller larger clamp
     and auto bool break case catch char class const default delete do double else explicit far float for if inline int
     long near new not operator or private public register return short signed static struct switch template this try
-    union unsigned using virtual void while xor ceil cos erf exp fabs floor fmod log lrint pow rint sin sqrt tanh trunc
+    union unsigned using virtual void while xor ceil cos erf exp fabs floor fmod log lrint
+    expm1 log1p atan2 pow rint sin sqrt tanh trunc
 """
 _LINE_WIDTH = 116
 # Of code on a Cortex-M4, and of stack where nothing is optimised. The tests hold both to these.
@@ -36,6 +37,7 @@ class FunctionWriter:
         self._listing = listing
         self._expressions = Expressions(source, self._entry)
         self._names = {variable: name for name, variable in listing.inputs.items()}
+        self._origin = ""
         self._read: set[Variable] = set()
         self._taken = {*_COUNTERS, *_RESERVED.split()}
         calls = [each for each in listing.statements if isinstance(each, WholeCall)]
@@ -50,6 +52,7 @@ class FunctionWriter:
         """
         lines = []
         for origin, statements in itertools.groupby(self._listing.statements, lambda each: each.origin):
+            self._origin = origin
             lines += ["", f"/* {origin} */"] * bool(origin)
             for statement in statements:
                 lines += self._fill(statement) if isinstance(statement, Fill) else self._call(statement)
@@ -70,7 +73,7 @@ class FunctionWriter:
 
     def _entry(self, variable: Variable, place: str) -> str:
         if variable.constant is not None:
-            table = self._source.table(f"{variable.name}_table", variable.constant.numpy())
+            table = self._source.table(f"{variable.name}_table", variable.constant.numpy(), use=self._origin)
             return f"{'REAL' if kind_of(variable.dtype) is REAL else 'WHOLE'}({table}[{place}])"
         self._read.add(variable)
         name = self._names[variable]

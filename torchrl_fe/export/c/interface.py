@@ -16,12 +16,14 @@ from torchrl_fe.version import __version__
 
 _SIGNATURE = f"/* Written by torchrl_fe {__version__}."
 _BYTES_OF_THE_CHECKS = 100  # in each function, on a Cortex-M4
+_INCLUDED = ("float", "math", "stddef", "stdint", "string")
 _STATUSES = {
     "OK": "`action` is written",
     "NULL_POINTER": "an argument is NULL",
     "NOT_FINITE": "an input is NaN or infinite",
     "OUT_OF_TIME": "t is negative, or not below the horizon",
     "NONE_ALLOWED": "`allowed` is all zeros",
+    "OUT_OF_REACH": "on an AVR, the tables were linked beyond the first 64 KB of flash",
 }
 _INPUTS = {
     "act": ("state", "t", "allowed", "memory"),
@@ -53,7 +55,10 @@ class Interface:
             raise ValueError(
                 f"{path.name!r} cannot be included in C; name it with letters, digits and underscores"
             )
+        if path.stem in _INCLUDED:
+            raise ValueError(f"{path.stem}.h would hide the standard header of that name; choose another")
         prefix = re.sub(r"\W", "_", path.stem, flags=re.ASCII)
+        prefix = prefix if prefix.strip("_") else f"_{path.stem.encode().hex()}"
         self._prefix = prefix if prefix[0].isalpha() else f"policy_{prefix.lstrip('_')}"
         self._macro = self._prefix.upper()
         self._header_name = path.with_suffix(".h").name
@@ -73,9 +78,7 @@ class Interface:
         self.source.define(TABLE_BYTES=f"{self._macro}_TABLE_BYTES")
         text = self.source.text()
         stamp = f"0x{zlib.crc32((self._header('') + text).encode()):08x}"
-        includes = "".join(
-            f"#include <{name}.h>\n" for name in ("float", "math", "stddef", "stdint", "string")
-        )
+        includes = "".join(f"#include <{name}.h>\n" for name in _INCLUDED)
         checks = {f"{self._macro}_EXPORT != {stamp}": "This file and its header are from different exports"}
         if self._real == "double":
             checks["DBL_MANT_DIG < 53"] = "Here a double is only a float; export with precision float32"
@@ -171,7 +174,8 @@ class Interface:
         for status, fault in self._faults(function, listing):
             refusal = f"return {'0' if function == 'covers' else f'{self._macro}_{status}'};"
             if function == "act" and "memory" in listing.inputs:
-                gap = ["    if (memory)", "        memory[0] = 0; /* the history now has a gap */"]
+                forget = f"memset(memory, 0, {self._macro}_MEMORY_SIZE * sizeof *memory);"
+                gap = ["    if (memory) /* the history now has a gap */", f"        {forget}"]
                 lines += [f"if ({fault}) {{", *gap, f"    {refusal}", "}"]
             else:
                 lines += [f"if ({fault})", f"    {refusal}"]
@@ -194,7 +198,7 @@ class Interface:
             faults.append(("OUT_OF_TIME", f"!are_finite(&t, 1) || t < 0 || t >= {self._macro}_TIME_LIMIT"))
         if "allowed" in sizes:
             faults.append(("NONE_ALLOWED", f"!is_any_set(allowed, {sizes['allowed']})"))
-        return faults
+        return [*faults, ("OUT_OF_REACH", "!TABLES_ARE_IN_REACH")]
 
 
 def _strings(names: list[str]) -> str | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 _MOST_ENTRIES = 2**31 - 1
 _PER_LINE = 8
+_LONGER_IN_DOUBLES = 1.6  # on a Cortex-M4, which calls a function for each operation on them
 _WHOLE_TYPES = ("uint8", "uint16", "int32")
 _OF_PRECISION: dict[str, dict[str, Any]] = {
     "float32": {
@@ -32,7 +33,7 @@ class Source:
     """`real` is float or double. Tables are spelled out only by `text`, so their size is cheap to learn.
 
     Attributes:
-        code_bytes: an estimate from above, for a Cortex-M4.
+        code_bytes: an estimate from above, for floats on a Cortex-M4.
     """
 
     def __init__(self, precision: str) -> None:
@@ -47,13 +48,18 @@ class Source:
         self._pieces = ["basics"]
         self._functions: list[str] = []
 
+    @property
+    def most_code_bytes(self) -> int:
+        """In its own precision."""
+        return int(self.code_bytes * (1 if self.real == np.float32 else _LONGER_IN_DOUBLES))
+
     def define(self, **macros: Any) -> None:
         """Whole numbers and flags, or code."""
         self._macros |= {
             name: value if isinstance(value, str) else int(value) for name, value in macros.items()
         }
 
-    def table(self, name: str, values: np.ndarray, whole_type: str | None = None) -> str:
+    def table(self, name: str, values: np.ndarray, whole_type: str | None = None, use: str = "") -> str:
         """The name of a flat `const` array of those values. Whole numbers take the least room that they can."""
         if values.size > _MOST_ENTRIES:
             raise ValueError(f"a table of {values.size:,} numbers is too large for C; give max_bytes")
@@ -65,7 +71,7 @@ class Source:
         if key not in self._tables:
             self._tables[key] = unused_name(name, self._tables.values())
             self.table_bytes += -(-array.nbytes // 4) * 4
-            self._spellings.append(partial(self._spelled, self._tables[key], array))
+            self._spellings.append(partial(self._spelled, self._tables[key], array, use or "the search"))
         return self._tables[key]
 
     def piece(self, name: str, code_bytes: int, stack_bytes: int) -> None:
@@ -91,13 +97,15 @@ class Source:
         macros = "".join(f"#define {name} {value}\n" for name, value in self._macros.items())
         folder = files(__package__) / "pieces"
         basics, *others = ((folder / f"{name}.c").read_text(encoding="ascii") for name in self._pieces)
-        return "\n".join([macros, basics, *(spell() for spell in self._spellings), *others, *self._functions])
+        reaches = "".join(f" && IS_IN_REACH({name})" for name in self._tables.values())
+        tables = [*(spell() for spell in self._spellings), f"#define TABLES_ARE_IN_REACH (1{reaches})\n"]
+        return "\n".join([macros, basics, *tables, *others, *self._functions])
 
     @property
     def _suffix(self) -> str:
         return "f" * (self.real == np.float32)
 
-    def _spelled(self, name: str, array: np.ndarray) -> str:
+    def _spelled(self, name: str, array: np.ndarray, use: str) -> str:
         is_real = array.dtype.kind == "f"
         suffix = self._suffix * is_real
         cells = array.astype(str).tolist()
@@ -106,7 +114,7 @@ class Source:
         )
         body = f"{suffix},\n    ".join(lines) + suffix
         kind = "real" if is_real else f"{array.dtype.name}_t"
-        return f"static const {kind} {name}[{len(cells)}] FLASH = {{\n    {body}\n}};\n"
+        return f"/* For {use} */\nstatic const {kind} {name}[{len(cells)}] FLASH = {{\n    {body}\n}};\n"
 
 
 def whole_type_of(least: int, most: int) -> str:

@@ -18,6 +18,7 @@ _TYPES = {REAL: np.float64, INTEGER: np.int64, FLAG: np.bool_}
 _OPERATORS = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "quotient": "Div", "neg": "Neg"}
 _OPERATORS |= {"lt": "Less", "le": "LessOrEqual", "eq": "Equal", "minimum": "Min", "maximum": "Max"}
 _OPERATORS |= {name: name.title() for name in ("abs", "sqrt", "round", "sin", "exp", "log", "pow")}
+_SMALL = 1e-5  # below which two terms of a series have more digits than 1 + x
 _OF_FLAGS = {"and": "And", "or": "Or", "xor": "Xor"}
 _ONLY_IN_FLOAT32 = {"erf": "Erf", "atan": "Atan"}
 
@@ -44,8 +45,8 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "fmod": lambda a, b: a - b * (a / b).trunc(),
     "cos": lambda x: (x + math.pi / 2).sin(),
     "tanh": lambda x: 1 - 2 / ((2 * x).exp() + 1),
-    "expm1": lambda x: x.exp() - 1,
-    "log1p": lambda x: (1 + x).log(),
+    "expm1": lambda x: (x + x * x / 2).where(x.abs() < _SMALL, x.exp() - 1),
+    "log1p": lambda x: (x - x * x / 2).where(x.abs() < _SMALL, (1 + x).log()),
     "atan2": _atan2,
 }
 
@@ -190,4 +191,6 @@ def _reduced(value: Value, reduction: str) -> Value:
     """Over the last axis. Whole numbers and flags go by way of reals, which every runtime can reduce."""
     if reduction == "argmax":
         return value.graph.op("ArgMax", value.double(), axis=-1, keepdims=0, result=np.int64)
+    if reduction == "sum":  # ReduceSum may add equal rows in different orders, and so break their tie
+        return value.graph.op("CumSum", value.double(), value.graph.constant(-1)).take(-1, -1).to(value.dtype)
     return getattr(value.double(), reduction)(-1).to(value.dtype)

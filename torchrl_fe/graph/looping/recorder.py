@@ -110,7 +110,10 @@ class Recorder:
             if operator.name in REWRITINGS:
                 with self._following():
                     return REWRITINGS[operator.name](*arguments, **options)
-            result = operator.run(*arguments, **options).contiguous()
+            result = operator.run(*arguments, **options)
+            if not isinstance(result, Tensor):
+                raise no_rule(f"aten.{operator.name}")
+            result = result.contiguous()
             if not result.numel():
                 return result
             key = operator.name, self._key_of([arguments, list(options.items())])
@@ -199,6 +202,8 @@ class Recorder:
     def _view(self, tensor: Tensor) -> View:
         shape = tuple(tensor.shape)
         if self.is_traced(tensor):
+            if tensor.dtype != self._held[_address(tensor)].dtype:
+                raise Untraceable("works on the bits of a number")
             return View(self._held[_address(tensor)], shape, tensor.stride(), int(tensor.storage_offset()))
         unrepeated = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
         entries = unrepeated.contiguous()

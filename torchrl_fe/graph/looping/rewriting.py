@@ -60,6 +60,17 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
     return line.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
 
 
+def _first_few(x: Tensor, count: int, axis: int = -1, largest: bool = True, *_: Any) -> tuple[Tensor, Tensor]:
+    """`topk`, by taking out one extreme after another."""
+    rest = x if largest else -x
+    places = []
+    for _round in range(count):
+        places.append(rest.argmax(axis, keepdim=True))
+        rest = rest.scatter(axis, places[-1], -math.inf)
+    order = torch.cat(places, axis)
+    return x.gather(axis, order), order
+
+
 def _extreme(x: Tensor, sign: int, axis: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return (x.amax if sign > 0 else x.amin)(axis, keepdim), (x if sign > 0 else -x).argmax(axis, keepdim)
 
@@ -100,6 +111,7 @@ REWRITINGS: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "cumsum": _cumsum,
     "sort": _sort,
+    "topk": _first_few,
     "max": lambda x, *others: _extreme(x, 1, *others),
     "min": lambda x, *others: _extreme(x, -1, *others),
     "argmin": lambda x, *others: (-x).argmax(*others),

@@ -12,6 +12,9 @@
 #if TABLE_BYTES > 65000
 #error "An AVR reads only 64 KB of tables; export with max_bytes"
 #endif
+#if FLASHEND > 0xffff /* the tables of a whole program may then lie beyond what those instructions reach */
+#define IS_IN_REACH(table) (__extension__ pgm_get_far_address(table) + sizeof(table) <= 0x10000)
+#endif
 #define FLASH PROGMEM
 #define REAL(entry) from_flash(&(entry))
 #define WHOLE(entry) ((int32_t)(sizeof(entry) == 1 ? pgm_read_byte(&(entry)) \
@@ -30,6 +33,9 @@ HELPER real from_flash(const real *entry)
 #define REAL(entry) (entry)
 #define WHOLE(entry) ((int32_t)(entry))
 #define NEAREST(x) MATH(rint, x)
+#endif
+#ifndef IS_IN_REACH
+#define IS_IN_REACH(table) 1
 #endif
 
 HELPER real smaller(real a, real b) { return b < a ? b : a; }

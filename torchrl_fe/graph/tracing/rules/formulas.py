@@ -12,7 +12,6 @@ from torchrl_fe.graph.tracing.row_graph import Span, known, row_graph_of
 _LARGEST_ANGLE = 2.0**40  # that the polynomials reduce accurately
 _EXACT_IN_REALS = Span(-(2**52), 2**52)
 _SQUARE_SWAMPS_ONE = 2.0**28
-_SIGN_BIT = -(2**63)
 _ERFC_TAIL = 2.5  # from here on, 1 - erf has lost more digits than the continued fraction
 _ERFC_TERMS = 14
 
@@ -42,7 +41,7 @@ def signbit(x: Node) -> Node:
 
 def copysign(x: Node, signed: Node) -> Node:
     """The size of one with the sign of the other."""
-    return (x.abs().bits() | (signed.bits() & _SIGN_BIT)).from_bits()
+    return (-x.abs()).where(signbit(signed), x.abs())
 
 
 def isinf(x: Node) -> Node:
