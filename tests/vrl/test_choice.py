@@ -55,7 +55,7 @@ def test_a_clone_plans_explains_saves_exports_and_is_drawn(fitted, tmp_path):
     assert torch.equal(fe.load(tmp_path / "clone").act(x), policy.act(x))
     policy.export(tmp_path / "c.onnx")
     x[0, 0] = np.nan
-    actions, values, q, valid = onnxruntime.InferenceSession(tmp_path / "c.onnx").run(
+    actions, values, q, valid, _ = onnxruntime.InferenceSession(tmp_path / "c.onnx").run(
         None, {"state": x.numpy()}
     )
     assert valid.tolist() == [False] + [True] * (len(x) - 1)
