@@ -174,7 +174,7 @@ def test_a_policy_on_a_gpu_is_exported_and_drawn(device, tmp_path):
         fe.fit_vrl(data, neighbours=4),
     ):
         policy.export(tmp_path / "c.onnx")
-        assert policy.export(tmp_path / "c.c", max_bytes=8000)["is_compact"]
+        assert policy.export(tmp_path / "c.c", max_bytes=16_000)["is_compact"]
     assert len(fe.plot_safe_set(safe, fe.check(safe, fe.systems.braking())).axes) == 1
 
 

@@ -202,9 +202,9 @@ ENTRY_POINTS = {
     "filter": (
         fe.SafeSet.filter,
         lambda _, **o: fe.solve_safety(fenced(target=lambda x: x[:, 0] - 0.5), 9, 2).filter(
-            LOG.states[:, :1], -1, **o
+            LOG.states[:, :1], -0.9, **o
         ),
-        {"dt": Refused(9), "t": 1.9},
+        {"dt": Refused(9), "t": 1.9, "listed": True, "tell": True},
     ),
     "plot_safe_set": (
         fe.plot_safe_set,

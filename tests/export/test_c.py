@@ -114,10 +114,10 @@ def test_the_filter_distrusts_the_whole_cell_that_holds_a_jump(tmp_path):
     middle = mesh.states()[:, 0].unique()[12]
     safe.values[..., : len(safe.actions)] = 2.0
     safe.values[..., len(safe.actions) - 1] = torch.where(mesh.states()[:, 0] <= middle, 1.0, -0.2)
-    safe.export(path)
+    safe.export(path, listed=True)
     states = [[middle + cells * mesh.widths[0], 0.0] for cells in (-3, 0.02)]
     expected = safe.actions[[-1, 0]].tolist()
-    assert safe.filter(states, safe.actions[-1]).tolist() == expected
+    assert safe.filter(states, safe.actions[-1], listed=True).tolist() == expected
     assert run_c(path, "filter", state=states, proposed=[expected[0]] * 2)[1][:, 0].tolist() == expected
 
 

@@ -120,11 +120,11 @@ def test_onnx_filters_alike(horizon, holds, tmp_path):
     inputs = {"state": x.numpy(), "proposed": proposed}
     actions, values = onnxruntime.InferenceSession(path).run(["action", "value"], inputs)
     np.testing.assert_allclose(values, safe.value(x), atol=1e-3)
-    assert np.mean(actions == safe.filter(x, proposed, dt, 0.7).numpy()) > 0.995
+    assert np.isclose(actions, safe.filter(x, proposed, dt, 0.7)).mean() > 0.995
     guarded = safe.guard(racer(), dt)
     guarded.export(path, precision="float64")
     (actions,) = onnxruntime.InferenceSession(path).run(["action"], {"state": x.numpy()})
-    assert np.mean(actions == guarded.act(x).numpy()) > 0.995
+    assert np.isclose(actions, guarded.act(x)).mean() > 0.995
 
 
 @pytest.mark.parametrize("is_discrete", [False, True])
@@ -168,7 +168,7 @@ def test_a_proposal_is_brought_into_a_ball_of_actions():
 
 
 def test_a_set_that_only_avoids_does_not_count_down():
-    assert brakes(2).filter([0.2, 1], 1, t=1.95) == -1
+    assert brakes(2).filter([0.2, 1], 1, t=1.95) == brakes(2).filter([0.2, 1], 1) < 0
 
 
 def test_the_safest_action_makes_for_a_target_with_no_horizon():

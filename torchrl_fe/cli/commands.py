@@ -132,9 +132,10 @@ def export(
     ] = None,
     allowed: AllowedName = None,
     dt: Annotated[float | None, Option(help="For a safe set, the control period of its filter.")] = None,
+    listed: Annotated[bool, Option("--listed", help="For a safe set, give only its listed actions.")] = False,
     json: Json = False,
 ) -> None:
     """Write a policy as a controller in C or ONNX."""
     from torchrl_fe.cli import exporting
 
-    exporting.export(policy_file, output, precision, max_bytes, system, env, allowed, dt, json)
+    exporting.export(policy_file, output, precision, max_bytes, system, env, allowed, dt, listed, json)

@@ -25,6 +25,7 @@ def export(
     env: str | None,
     allowed: str | None,
     dt: float | None,
+    listed: bool,
     json: bool,
 ) -> None:
     """Write a policy as a controller in C or ONNX."""
@@ -33,11 +34,12 @@ def export(
     if env is None:
         refuse_flags("an export without --env", allowed=allowed)
     policy = load(policy_file, allowed=optional_function(allowed))
+    of_a_filter = given(dt=dt, listed=listed or None)
     if not isinstance(policy, SafeSet):
-        refuse_flags("a policy that is no safe set", dt=dt)
+        refuse_flags("a policy that is no safe set", **of_a_filter)
     with show_progress():
         report = policy.export(
-            output, precision=precision, max_bytes=max_bytes, score=_score(system, env), **given(dt=dt)
+            output, precision=precision, max_bytes=max_bytes, score=_score(system, env), **of_a_filter
         )
     show({"saved": str(output)} | report, json)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,100 +10,163 @@ from torch import Tensor
 from torchrl_fe.evaluation.adversary import worst_case
 from torchrl_fe.evaluation.check_results import PATHS_KEPT, SafetyCheck
 from torchrl_fe.evaluation.rollout import closed_loop
+from torchrl_fe.evaluation.starts import starts_within
+from torchrl_fe.graph.control import repeat
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.randomness import Stream
 from torchrl_fe.graph.trees import Vector
 from torchrl_fe.laws.safety import SafetyLaw
-from torchrl_fe.models.safety import ReachAvoid, SafetyModel
+from torchrl_fe.models.safety import Extremes, ReachAvoid, SafetyModel
+from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.safety import Guarded, SafeSet
 from torchrl_fe.problems.safety import SafetyProblem
-from torchrl_fe.simulation.closed_loop import Observer
+from torchrl_fe.simulation.closed_loop import ClosedLoop, Observer, Records, Trajectory
 from torchrl_fe.simulation.paths import Path
 from torchrl_fe.simulation.plants import Move, Plant, Seeding
-from torchrl_fe.simulation.time_steps import time_step
+from torchrl_fe.simulation.time_steps import steps_in, time_step
 from torchrl_fe.statement.inputs import Inputs
-from torchrl_fe.support.checks import as_states
+from torchrl_fe.statement.problem import Problem
 from torchrl_fe.support.discounting import NO_DISCOUNT
 from torchrl_fe.support.options import as_number
 
 _STARTS = 512
-_MOST_STEPS = 3000
+MOST_STEPS = 3000  # of an attack with no horizon
 _FINER = 4  # substeps, for each of the solver's
 _FOLLOWED = 0.1  # of the box, beyond an open face
 
 
 def check_safety(policy: Any, stated: SafetyProblem, starts: Any, dt: float | None, seed: int) -> SafetyCheck:
-    """By default from states that the set contains, for as long as it was solved."""
-    problem = stated.as_problem()
+    """By default from states that the set contains."""
     safe: Any = policy.safe if isinstance(policy, Guarded) else policy
-    if not isinstance(safe, SafeSet) or safe.dimension != problem.domain.dimension:
+    if not isinstance(safe, SafeSet) or safe.dimension != stated.domain.dimension:
         raise ValueError(
             "the worst disturbance is known only from this problem's safe set; pass safe.guard(policy)"
         )
     starts = stated.starts if starts is None else starts
     if starts is None:
-        starts = problem.domain.sample(64 * _STARTS, torch.Generator().manual_seed(seed)).to(safe.device)
+        starts = stated.domain.sample(64 * _STARTS, torch.Generator().manual_seed(seed)).to(safe.device)
         inside = safe.contains(starts)
         starts = (starts[inside] if inside.any() else starts)[:_STARTS]
-    states = as_states("starts", starts, safe.dimension, safe.device)[0].double()
-    period = policy.settings.get("guard_period") or safe.settings["dt"]
-    period = period if dt is None else as_number("dt", dt)
-    duration = min(safe.horizon or safe.settings["sweeps"] * safe.settings["dt"], policy.horizon or math.inf)
-    steps = max(1, int(duration / period + 1e-6))
-    steps = steps if safe.horizon else min(steps, _MOST_STEPS)
-    problem.compilation.offer(states)
-    functions = ReachAvoid(problem, safe.settings["limit_units"], safe.settings["target_scale"])
-    plant = _Attacked(functions, safe, period)
-    loop = closed_loop(policy.obeying(None), plant, states, NO_DISCOUNT, _Judge(functions))
-    trajectory, records = loop.run(states, steps, min(len(states), PATHS_KEPT))
+    states = starts_within(stated.domain, starts, safe.device)
+    period = policy.period if dt is None else as_number("dt", dt)
+    attack = Attack(stated.as_problem(), safe)
+    trajectory, records = attack.run(policy, states, period, min(len(states), PATHS_KEPT))
     assert records is not None
     least, reached = trajectory.notes
-    arrived = reached >= 0
-    failed = (least < 0) & ~arrived
+    ending = attack.ending(trajectory)
     return SafetyCheck(
         starts=states,
         promised=safe.value(states),
-        earned=reached if problem.target.is_given else least,
-        ended=arrived,
-        unfinished=~arrived & ~failed & problem.target.is_given,
-        violated=failed,
+        earned=least if stated.target is None else reached,
+        **ending._asdict(),
         on_a_wall=torch.zeros_like(least),
         standard_error=0.0,
         dt=period,
         paths=records.states,
-        untraced=loop.untraced,
+        untraced=attack.loop(policy, states, period).untraced,
     )
 
 
-class _Attacked(Plant):
-    """Each period, the disturbance that leaves the safe set's best Q lowest. A move's notes are its `Extremes`."""
+class Ending(NamedTuple):
+    """Of each start, `[B]`."""
 
-    def __init__(self, functions: ReachAvoid, safe: SafeSet, dt: float) -> None:
-        problem = functions.problem
+    ended: Tensor  # in the target
+    violated: Tensor
+    unfinished: Tensor  # short of the target
+
+
+class Attack:
+    """The true model, under the disturbance that a set's own values show to be the worst."""
+
+    def __init__(self, problem: Problem, safe: SafeSet) -> None:
+        self.problem = problem
+        self.safe = safe
+        self.functions = ReachAvoid(problem, safe.settings["limit_units"], safe.settings["target_scale"])
+        law = self._law()
+        self._best = dataclasses.replace(law, table=law.table[..., :-2].amax(2, keepdim=True))
+        self._loops: dict[tuple[Policy, float], ClosedLoop] = {}
+
+    def follow_a_repair(self) -> None:
+        """After the set's table was written in place. Kernels read it where it lies, and need not be built again."""
+        self._best.table.copy_(self._law().table[..., :-2].amax(2, keepdim=True))
+
+    def run(
+        self, policy: Policy, starts: Tensor, period: float, recorded: int = 0, t: float = 0.0
+    ) -> tuple[Trajectory, Records | None]:
+        """For as long as the set was solved. The notes are the least clearance, and the best reach."""
+        safe = self.safe
+        duration = min(safe.horizon or safe.settings["sweeps"] * safe.period, policy.horizon or math.inf)
+        steps = max(1, int((duration - t) / period + 1e-6))
+        steps = steps if safe.horizon or self.problem.target.is_given else min(steps, MOST_STEPS)
+        return self.loop(policy, starts, period).run(starts, steps, recorded, t)
+
+    def defeats(self, policy: Policy, starts: Tensor, period: float, t: float) -> Tensor:
+        """`[B]`: whether each start fails, or misses the target."""
+        ending = self.ending(self.run(policy, starts, period, t=t)[0])
+        return ending.violated | ending.unfinished
+
+    def ending(self, trajectory: Trajectory) -> Ending:
+        least, reached = trajectory.notes
+        arrived = reached >= 0
+        failed = (least < 0) & ~arrived
+        return Ending(arrived, failed, ~arrived & ~failed & self.problem.target.is_given)
+
+    def loop(self, policy: Policy, starts: Tensor, period: float) -> ClosedLoop:
+        if (policy, period) not in self._loops:
+            self.problem.compilation.offer(starts)
+            plant = _Attacked(self, period)
+            judge = _Judge(self.functions)
+            self._loops[policy, period] = closed_loop(policy.obeying(None), plant, starts, NO_DISCOUNT, judge)
+        return self._loops[policy, period]
+
+    def best_q(self, states: Tensor, t: Tensor) -> list[Tensor]:
+        return [self._best.read(states, t).values[:, 0]]
+
+    def _law(self) -> SafetyLaw:
+        law = self.safe.free_law
+        assert isinstance(law, SafetyLaw)
+        return law if self.safe.is_timed else law.from_the_start
+
+
+class _Attacked(Plant):
+    """At each of the solver's steps, the disturbance that leaves the best Q lowest. Notes are `Extremes`."""
+
+    def __init__(self, attack: Attack, dt: float) -> None:
+        problem = attack.problem
+        settings = attack.safe.settings
         super().__init__(problem.compilation.untraced, Seeding(0))
         self.action_shape = problem.actions.shape[1:]
         self._problem = problem
-        step = time_step(dt, _FINER * safe.settings["substeps"] / safe.settings["dt"])
-        self._model = SafetyModel(problem, step, functions)
-        law = safe.free_law
-        assert isinstance(law, SafetyLaw)
-        law = law if safe.is_timed else law.from_the_start
-        self._best = dataclasses.replace(law, table=law.table[..., :-2].amax(2, keepdim=True))
+        self._best_q = attack.best_q
+        self._period = dt
+        self._pieces = steps_in(dt, settings["dt"] / settings.get("holds", 1))
+        per_time = (1 - 1e-9) * settings["substeps"] / settings["dt"]
+        self._foreseen, self._true = (
+            SafetyModel(problem, time_step(dt / self._pieces, finer * per_time), attack.functions)
+            for finer in (1, _FINER)
+        )
 
     def begin(self, at: Inputs, stream: Stream) -> Move:
-        path = self._followed(worst_case(self._problem, at, self._outlook)[1])
-        return Move(path.x, 0.0, False, self._model.time_step.dt, 0.0, False, notes=path.notes)
+        def opposed(number: Node, so_far: tuple[Vector, Extremes]) -> tuple[Vector, Extremes]:
+            x, notes = so_far
+            here = at._replace(x=x, t=at.t + number * self._true.time_step.dt)
+            path = _followed(self._true, worst_case(self._problem, here, self._outlook)[1])
+            least = notes.least.minimum(path.notes.least)
+            return path.x, Extremes(
+                least, notes.reached.maximum(path.notes.reached.minimum(notes.least)), 0.0
+            )
 
-    def _followed(self, at: Inputs) -> Path:
-        return self._model.integrator().follow(at, self._model.time_step)
+        x, notes = repeat(self._pieces, opposed, (at.x, self._true.functions.begin(at)))
+        return Move(x, 0.0, False, self._period, 0.0, False, notes=notes)
 
     def _outlook(self, at: Inputs) -> Node:
-        path = self._followed(at)
+        path = _followed(self._foreseen, at)
         best_q = self._problem.compilation.on_nodes("the safe set", self._best_q, "xt", "all")
-        return best_q(path.x, at.t + self._model.time_step.dt)[0].where(path.notes.least >= 0, -math.inf)
+        return best_q(path.x, at.t + self._true.time_step.dt)[0].where(path.notes.least >= 0, -math.inf)
 
-    def _best_q(self, states: Tensor, t: Tensor) -> list[Tensor]:
-        return [self._best.read(states, t).values[:, 0]]
+
+def _followed(model: SafetyModel, at: Inputs) -> Path:
+    return model.integrator().follow(at, model.time_step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,5 +184,9 @@ class _Judge(Observer):
         return least.minimum(move.notes.least), reached.maximum(move.notes.reached.minimum(least))
 
     def goes_on(self, notes: tuple[Node, Node], x: Vector) -> Node:
-        domain = self.functions.problem.domain
-        return (notes[1] < 0) & domain.holds(x, _FOLLOWED * (domain.high - domain.low))
+        """A path that has left the box may still come to a target."""
+        problem = self.functions.problem
+        if problem.target.is_given:
+            return notes[1] < 0
+        domain = problem.domain
+        return domain.holds(x, _FOLLOWED * (domain.high - domain.low))

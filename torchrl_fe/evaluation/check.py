@@ -11,12 +11,12 @@ from torch import Tensor
 from torchrl_fe.evaluation.attack import check_safety
 from torchrl_fe.evaluation.check_results import Check
 from torchrl_fe.evaluation.controllers import require_controller
+from torchrl_fe.evaluation.starts import starts_within
 from torchrl_fe.evaluation.trial import Trial
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.problems.system import System
-from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count, as_number, refuse_options
 
@@ -129,7 +129,7 @@ def _suited(controller: Any, problem: ControlProblem | System) -> Any:
 def _starts(problem: ControlProblem | System, given: Any, seed: int, device: torch.device | None) -> Tensor:
     given = problem.starts if given is None else given
     if given is not None:
-        return as_states("starts", given, problem.domain.dimension, device)[0].double()
+        return starts_within(problem.domain, given, device)
     drawn = problem.domain.sample(16 * _STARTS, torch.Generator().manual_seed(seed)).to(device)
     free = ~problem.as_problem().is_terminal(drawn)
     return (drawn[free] if free.any() else drawn)[:_STARTS]

@@ -57,10 +57,10 @@ class Calls:
 
     def filter(self, state: Tensor, proposed: Tensor, t: Any = 0.0) -> Results:
         assert self.controller.filter is not None
-        action = self.controller.filter.apply(
+        found = self.controller.filter.apply(
             self._full(state, None), proposed.double().view(1, -1), _as_time(t)
         )
-        return {"action": action.view_as(proposed)}
+        return {"action": found.actions.view_as(proposed), "intervened": found.intervened}
 
     def values(self, state: Tensor, t: Any = 0.0, allowed: Any = None, memory: Any = None) -> Results:
         law = self._under(allowed).law

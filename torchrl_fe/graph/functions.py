@@ -11,6 +11,7 @@ from torchrl_fe.graph.control import call, require
 from torchrl_fe.graph.kernel import Kernel, Retraced
 from torchrl_fe.graph.one_row import OneRow
 from torchrl_fe.graph.operations import Kind, kind_of
+from torchrl_fe.graph.subroutines import as_a_subroutine
 from torchrl_fe.graph.tracing import KeepsState, Trace, Untraceable, trace
 from torchrl_fe.graph.trees import all_finite, graph_of
 from torchrl_fe.support.tracing import current_tracer
@@ -87,6 +88,10 @@ class RowFunction:
         if current_tracer.get() is not None or self.trace is None:
             return self.function(*arguments)
         return self._kernel(*arguments)
+
+    def as_a_subroutine(self, *arguments: Tensor) -> Sequence[Tensor]:
+        """`on_batch`, which an export writes only once."""
+        return as_a_subroutine(self.name, self.on_batch, *arguments)
 
     @cached_property
     def on_one_row(self) -> OneRow | None:

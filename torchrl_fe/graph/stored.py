@@ -35,7 +35,10 @@ class StoredFunction:
         places = {number: place for place, number in enumerate(inputs)}
         instructions = []
         of_bits = {}
-        for number, op, operands, detail in recipe.instructions:
+        needed = {number for part in recipe.results for number in part.numbers}
+        for number, _, operands, _ in reversed(recipe.instructions):
+            needed.update(operands if number in needed else ())
+        for number, op, operands, detail in (each for each in recipe.instructions if each.number in needed):
             if op == "bits":
                 of_bits[number] = operands[0]
             elif op == "lt":  # a test of the sign, which needs no bits but for -0
@@ -79,4 +82,4 @@ class StoredFunction:
                 values.append(entries.double() if table.is_floating_point() else entries)
             else:
                 values.append(OPERATIONS[op].eager(*operands))
-        return torch.stack([values[number].double().expand(len(inputs)) for number in self.results], 1)
+        return torch.stack([values[number].double().expand(inputs.shape[0]) for number in self.results], 1)

@@ -12,11 +12,11 @@ class SafeActions(gymnasium.Wrapper):
     """In a discrete space, action i stands for row i of the `listed` ones.
 
     Args:
-        filtered: from a state, a proposed action and the number of steps so far.
+        filtered: from a state, a proposed action, the number of steps so far, and whether it must be listed.
     """
 
     def __init__(
-        self, env: Any, filtered: Callable[[Any, NDArray, int], NDArray], listed: NDArray, state: Any
+        self, env: Any, filtered: Callable[[Any, NDArray, int, bool], NDArray], listed: NDArray, state: Any
     ) -> None:
         if not isinstance(env, gymnasium.Env):
             raise ValueError("env must be one Gymnasium environment; wrap each one of a vector")
@@ -46,7 +46,7 @@ class SafeActions(gymnasium.Wrapper):
             if self._is_discrete
             else np.reshape(action, self._listed.shape[1:])
         )
-        chosen = self._filtered(self._state(self._observation), proposed, self._steps)
+        chosen = self._filtered(self._state(self._observation), proposed, self._steps, self._is_discrete)
         intervened = not np.allclose(chosen, proposed, rtol=1e-6, atol=0)  # a float32 limit may be clipped
         if intervened and self._is_discrete:
             action = space.start + int(

@@ -8,19 +8,9 @@ from torch import Tensor
 from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.base import Law, Time
 from torchrl_fe.laws.coverage import Coverage
+from torchrl_fe.laws.filter import Filter
 from torchrl_fe.laws.memory import Memory
-from torchrl_fe.laws.safety import SafetyLaw
 from torchrl_fe.models.constraints import Allowed
-
-
-class Filter(NamedTuple):
-    """A safety filter for one control period."""
-
-    law: SafetyLaw
-    is_held: bool  # whether the period is longer than the law's time step
-
-    def apply(self, states: Tensor, proposed: Tensor, t: Time) -> Tensor:
-        return self.law.filter(states, proposed, t, self.is_held)
 
 
 class Acting(Protocol):

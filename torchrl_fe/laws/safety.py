@@ -1,7 +1,8 @@
-"""How safe each action is, and the filter that follows from that."""
+"""How safe each state and action is."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,14 +11,17 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.graph.functions import RowFunction
 from torchrl_fe.laws.base import Law, Time
+from torchrl_fe.laws.flow import Flow
 from torchrl_fe.laws.mesh import corners_in_time
 
 ABSENT = 1e30  # stands for the clearance where there is none, and its negative for the target's function
 DOUBT = 0.6  # of the second differences, by which a sharp bend may be misread
 JUMP = 10.0  # margins; a second difference beyond this is a jump, which may lie anywhere in its cell
-SAME_ACTION = 1e-6  # of the actions' range
-ROUND_ENOUGH = 0.97  # a polygon of 16 corners reaches this share of its circle
+_DOUBT_IF_TRIED = (
+    0.25  # of it, for what lies between the starts of the attack. All would cost a pendulum a fifth
+)
 
 
 class Reading(NamedTuple):
@@ -37,6 +41,9 @@ class SafetyLaw(Law):
     actions: Tensor  # [m, c]
     margin: float
     held: Tensor | None  # [1, vertices, m]: Q of the first layer, for a longer hold
+    flow: Flow | None = None
+    shown: Tensor | None = None  # `table` in the user's units, if that is in others
+    is_tried: bool = True  # whether V has survived an attack from half the margin
 
     def read(self, states: Tensor, t: Time, is_held: bool = False, only_q: bool = False) -> Reading:
         """Beyond an open face a column goes on falling as it does there, but never rises."""
@@ -73,41 +80,72 @@ class SafetyLaw(Law):
         return Reading(values + losses, DOUBT * bend + (bend - JUMP * self.margin).clamp(min=0))
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
-        return self.read(states, t, only_q=True).values
+        q = self.scores(states, t)
+        return q if self.shown is None else _with_the_sign_of(q, self._as_shown.scores(states, t))
+
+    def scores(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
+        q = self.read(states, t, only_q=True).values
+        return q if among is None else q.where(among, -math.inf)
 
     def values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
-        return combined(self.read(states, t).values, among)
+        values = combined(self.read(states, t).values, among)
+        return (
+            values
+            if self.shown is None
+            else _with_the_sign_of(values, self._as_shown.values(states, t, among))
+        )
 
     def contains(self, states: Tensor, t: Time) -> Tensor:
         """Beyond an open face nothing is known."""
         found, doubts = self.read(states, t)
         is_known = self.mesh.domain.holds(states, torch.zeros(self.mesh.dimension))
-        return (combined(found - doubts) >= self.margin) & is_known
+        return (combined(found - self._doubt_of_v * doubts) >= self.margin) & is_known
 
-    def filter(self, states: Tensor, proposed: Tensor, t: Time, is_held: bool = False) -> Tensor:
-        """`[B, c]`. A proposal is safe if the nearest listed action is, and the next ones on its side of that."""
-        found, doubts = self.read(states, t, is_held, only_q=True)
-        proposed = self._within_range(proposed)
-        scaled = self.actions / self.widths
-        gaps = proposed[:, None] / self.widths - scaled
-        distances = gaps.norm(dim=2)
-        nearest = distances.argmin(1)
-        offsets = proposed / self.widths - scaled[nearest]
-        is_on_its_side = ((scaled - scaled[nearest, None]) * offsets[:, None]).sum(2) > SAME_ACTION
-        counts = (is_on_its_side & (distances < self.spacing)).scatter_(1, nearest[:, None], True)
-        is_unsafe = (counts & (found - doubts < self.margin)).any(1, keepdim=True)
-        return self.actions[found.argmax(1)].where(is_unsafe, proposed)
+    def sure_values(self, states: Tensor, times: Tensor) -> Tensor:
+        """V less its doubt, which is the least that it may be."""
+        return self._compiled_sure_values.as_a_subroutine(states, times)[0]
 
-    def _within_range(self, proposed: Tensor) -> Tensor:
-        """In the box round the list, and no further out than some listed action, which rounds off a ball."""
-        proposed = proposed.clamp(*self.actions.aminmax(dim=0))
-        centre = self.actions.mean(0)
-        offsets = (proposed - centre) / self.widths
-        reach = (offsets @ ((self.actions - centre) / self.widths).T).amax(1, keepdim=True)
-        size = offsets.square().sum(1, keepdim=True)
-        return (centre + (proposed - centre) * reach / size).where(
-            reach < ROUND_ENOUGH * size - SAME_ACTION, proposed
-        )
+    def safest_actions(self, states: Tensor, times: Tensor, is_held: bool) -> Tensor:
+        """`[B, c]`."""
+        return self.actions[self._compiled_q[is_held].as_a_subroutine(states, times)[0].argmax(1)]
+
+    def sure_q(self, states: Tensor, times: Tensor, is_held: bool) -> Tensor:
+        """`[B, m]`: Q less its doubt."""
+        found, doubts = self._compiled_q[is_held].as_a_subroutine(states, times)
+        return found - doubts
+
+    @cached_property
+    def _compiled_sure_values(self) -> RowFunction:
+        best = dataclasses.replace(self, table=combined(self.table)[..., None])
+
+        def sure(states: Tensor, t: Tensor) -> list[Tensor]:
+            found, doubts = best.read(states, t)
+            return [(found - self._doubt_of_v * doubts)[:, 0]]
+
+        return self._compiled("sure value", sure)
+
+    @property
+    def _doubt_of_v(self) -> float:
+        return _DOUBT_IF_TRIED if self.is_tried else 1.0
+
+    @cached_property
+    def _compiled_q(self) -> dict[bool, RowFunction]:
+        return {
+            is_held: self._compiled(
+                "q values", lambda states, t, is_held=is_held: [*self.read(states, t, is_held, only_q=True)]
+            )
+            for is_held in (False, True)
+        }
+
+    def _compiled(self, name: str, reading: Callable[..., list[Tensor]]) -> RowFunction:
+        states = self.mesh.some_states()
+        times = torch.linspace(0, self.horizon or 0, len(states), dtype=torch.float64, device=states.device)
+        return RowFunction(name, reading, lambda: [states, times])
+
+    @cached_property
+    def _as_shown(self) -> "SafetyLaw":
+        assert self.shown is not None
+        return dataclasses.replace(self, table=self.shown, shown=None)
 
     @cached_property
     def widths(self) -> Tensor:
@@ -116,27 +154,17 @@ class SafetyLaw(Law):
         return (high - low).where(high > low, 1)
 
     @cached_property
-    def spacing(self) -> float:
-        """The widest gap in the list: the longest edge of its minimum spanning tree, in `widths`."""
-        scaled = (self.actions / self.widths).cpu()
-        gaps = torch.full_like(scaled[:, 0], math.inf)
-        is_joined = torch.zeros_like(gaps, dtype=torch.bool)
-        widest = 0.0
-        joining = 0
-        for _ in range(len(scaled) - 1):
-            is_joined[joining] = True
-            gaps = gaps.minimum((scaled - scaled[joining]).norm(dim=1)).masked_fill(is_joined, math.inf)
-            joining = int(gaps.argmin())
-            widest = max(widest, float(gaps[joining]))
-        return widest
-
-    @cached_property
     def from_the_start(self) -> "SafetyLaw":
         """The law that always looks the whole horizon ahead."""
-        return dataclasses.replace(self, table=self.table[-1:], horizon=None)
+        shown = None if self.shown is None else self.shown[-1:]
+        return dataclasses.replace(self, table=self.table[-1:], shown=shown, horizon=None)
 
 
 def combined(columns: Tensor, among: Tensor | None = None) -> Tensor:
     """V = min(clearance, max(target, the best Q))."""
-    q = columns[:, :-2] if among is None else columns[:, :-2].where(among, -math.inf)
-    return q.amax(1).maximum(columns[:, -1]).minimum(columns[:, -2])
+    q = columns[..., :-2] if among is None else columns[..., :-2].where(among, -math.inf)
+    return q.amax(-1).maximum(columns[..., -1]).minimum(columns[..., -2])
+
+
+def _with_the_sign_of(deciding: Tensor, shown: Tensor) -> Tensor:
+    return shown.clamp(min=0).where(deciding >= 0, shown.clamp(max=-math.ulp(1.0)))

@@ -62,7 +62,7 @@ class ReachAvoid:
         depth = filled(point, -math.inf)
         shifts = []
         if self.problem.has_limits:
-            room, shift = self._extended(self.clearance, point, t)
+            room, shift = self._extended_clearance(point, t)
             room = room if self.depth_scale == 1 else room.minimum(self.depth_scale * room)
             shifts.append(shift)
         if self.problem.target.is_given:
@@ -79,6 +79,19 @@ class ReachAvoid:
         room, depth, shift = self.at(self.problem.domain.held(end), t)
         least = notes.least.minimum(room)
         return Extremes(least, notes.reached.maximum(depth.minimum(least)), shift)
+
+    def _extended_clearance(self, point: Vector, t: Node) -> tuple[Node, Node]:
+        """The room to a limit goes on by itself. Its mirror image would be 0 all along a face, beyond the next."""
+        domain = self.problem.domain
+        room = domain.room_to_limits(point, self.limit_units)
+        within = domain.room_to_limits(domain.confined(point), self.limit_units)
+        if self.problem.clearance.is_given:
+            own, shift = self._extended(self.problem.clearance, point, t)
+            if not any("limit" in faces for faces in domain.faces):
+                return own, shift
+            room = room.minimum(own)
+            within = within.minimum(own - shift)
+        return room, room - within
 
     def _extended(self, function: Callable[..., Node], point: Vector, t: Node) -> tuple[Node, Node]:
         """l(y) = 2 l(c) - l(2 c - y), and l(y) - l(c), where c is the nearest state in the box."""

@@ -17,7 +17,9 @@ from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.coverage import Coverage
 from torchrl_fe.laws.memory import Memory
 from torchrl_fe.models.constraints import Allowed, on_observations, permitted
+from torchrl_fe.policies.files import version_for
 from torchrl_fe.policies.module import TensorsAndSettings
+from torchrl_fe.policies.traces import decision_of
 from torchrl_fe.statement.compilation import spread_rows
 from torchrl_fe.statement.user_functions import require_function
 from torchrl_fe.support.archives import POLICY_FILE, Archive, write_archive
@@ -29,20 +31,8 @@ from torchrl_fe.support.outputs import FilePath
 from torchrl_fe.support.tracing import current_tracer
 
 _CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
-# A reader of version 1 would overlook these, and act wrongly.
-_SINCE_VERSION_2 = {
-    "anchor",
-    "clearance",
-    "clone",
-    "commands",
-    "guard_period",
-    "integer",
-    "memory",
-    "stepwise",
-}
 _PAIRS_PER_PART = 1 << 16
 _PAIRS_PER_DEVICE_PART = 1 << 21
-_TRIED_STATES = 128
 
 
 class Policy(TensorsAndSettings):
@@ -185,23 +175,7 @@ class Policy(TensorsAndSettings):
         return snapshot.compiled
 
     def _new_trace(self, *starts: Tensor) -> RowFunction:
-        twin = self._on_the_reference()
-
-        @ignoring_the_default_device
-        def examples() -> list[Tensor]:
-            generator = torch.Generator().manual_seed(0)
-            shares = torch.rand(_TRIED_STATES, twin.dimension, generator=generator, dtype=torch.float64)
-            low, _, high = twin.bounds.cpu().double()
-            states = torch.cat([*starts, torch.lerp(low, high, shares)]).to(twin.device)
-            times = torch.arange(len(states), dtype=torch.float64, device=twin.device) / len(states)
-            return [states, times * (twin.horizon or 0.0)]
-
-        return RowFunction(
-            "the policy",
-            lambda states, t: [twin.decide(states, t)],
-            examples,
-            fails_where_excluded=self._holds_only_data,
-        )
+        return decision_of(self._on_the_reference(), starts, self._holds_only_data)
 
     def value(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Tensor:
         """The model's estimate of the return from each state."""
@@ -234,8 +208,7 @@ class Policy(TensorsAndSettings):
         """Write a safetensors file that `fe.load` reads. It replaces only a policy, whole or not at all."""
         self._require_only_data("saved")
         archive = self.archive()
-        version = 1 if _SINCE_VERSION_2.isdisjoint([*archive.tensors, *archive.contents["settings"]]) else 2
-        write_archive(path, POLICY_FILE, archive, 3 if _has_bounds(archive.contents) else version)
+        write_archive(path, POLICY_FILE, archive, version_for(archive))
 
     def archive(self) -> Archive:
         """What a file holds."""
@@ -403,29 +376,6 @@ class Policy(TensorsAndSettings):
     def extra_repr(self) -> str:
         horizon = "" if self.horizon is None else f", horizon={self.horizon:g}"
         return f"dimension={self.dimension}, actions={len(self.actions)}, gamma={self.gamma:g}{horizon}"
-
-
-def _has_bounds(contents: dict[str, Any]) -> bool:
-    """A reader of version 2 would overlook them, in a policy or in the one that a filter guards."""
-    return "action_bounds" in contents["settings"] or ("inner" in contents and _has_bounds(contents["inner"]))
-
-
-def common_settings(
-    discount: Discount,
-    horizon: float | None,
-    state_names: list[str] | None,
-    action_names: list[str] | None = None,
-    constrained: bool = False,
-) -> dict[str, Any]:
-    """The settings of every policy, under their names in a file."""
-    return {
-        "gamma": discount.gamma,
-        "discount_rate": discount.rate,
-        "horizon": horizon,
-        "state_names": state_names,
-        "action_names": action_names,
-        "constrained": constrained,
-    }
 
 
 def require_policy(policy: Any) -> None:

@@ -45,12 +45,13 @@ def _policy_from(kind: str, tensors: dict[str, Tensor], contents: dict[str, Any]
             name: report[name] for name in _ONCE_IN_THE_REPORT.get(kind, ()) if report.get(name) is not None
         }
         policy = _KINDS[kind](tensors, moved | contents["settings"], report)
-        if "action_bounds" in policy.settings:
-            policy.free_law  # noqa: B018  # which checks them
+        if not policy.settings.keys().isdisjoint(["action_bounds", "flow"]):
+            policy.free_law  # noqa: B018  # which checks their graphs
         return policy
 
     def part(name: str) -> Any:
         own = {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
         return _policy_from(contents[name]["kind"], own, contents[name])
 
-    return Guarded(part("safe"), part("inner"), contents["settings"]["guard_period"])
+    settings = contents["settings"]
+    return Guarded(part("safe"), part("inner"), settings["guard_period"], settings.get("is_listed", False))

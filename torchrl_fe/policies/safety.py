@@ -9,22 +9,28 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.base import Law, Time, times_of
-from torchrl_fe.laws.controller import Controller, Filter
+from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.coverage import Both, Coverage, InTheBox
+from torchrl_fe.laws.filter import Filter, Filtered
+from torchrl_fe.laws.flow import Flow
 from torchrl_fe.laws.safety import SafetyLaw
-from torchrl_fe.policies.base import Policy, common_settings
+from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.files import common_settings
 from torchrl_fe.statement.user_functions import call_on_batch, require_function, with_time
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import NO_DISCOUNT
-from torchrl_fe.support.options import as_number
+from torchrl_fe.support.options import as_number, as_switch
 from torchrl_fe.support.outputs import FilePath
+from torchrl_fe.support.settings import given
 
-HOLDS = 3  # time steps, that the table for a long control period holds each action for
+_HELD_IN_VERSION_2 = 3  # time steps; such a file does not give its longest period
 _ROUNDING = 1 + 1e-6
+_FLOW_TABLE = "flow_table_"
 
 
 class SafeSet(Policy):
@@ -55,7 +61,12 @@ class SafeSet(Policy):
             **solved_with,
             "margin": law.margin,
         }
-        safe = cls(tensors if law.held is None else tensors | {"held": law.held}, settings, report)
+        tensors |= given(held=law.held, shown_values=law.shown)
+        if law.flow is not None:
+            tensors["disturbances"] = law.flow.disturbances
+            tensors |= {f"{_FLOW_TABLE}{number}": table for number, table in enumerate(law.flow.rates.tables)}
+            settings |= {"flow": law.flow.rates.settings(), "flow_substep": law.flow.substep}
+        safe = cls(tensors, settings, report)
         safe.backend = law.mesh.backend
         safe._remember(law)
         return safe
@@ -65,9 +76,22 @@ class SafeSet(Policy):
         domain = Box(self.bounds[0], self.bounds[2], settings["boundary"], settings["integer"])
         mesh = KuhnMesh(domain, settings["cells"], self.device, self.backend)
         actions = self.actions.view(len(self.actions), -1)
-        return SafetyLaw(
-            mesh, self.values, self.horizon, actions, settings["margin"], self._buffers.get("held")
-        )
+        stored = self._buffers
+        flow = None
+        if "flow" in settings:
+            count = sum(name.startswith(_FLOW_TABLE) for name in stored)
+            tables = [self.get_buffer(f"{_FLOW_TABLE}{number}") for number in range(count)]
+            rates = StoredFunction.from_settings(settings["flow"], tables, self.device)
+            flow = Flow(mesh, rates, actions, self.get_buffer("disturbances"), settings["flow_substep"])
+        others = stored.get("held"), flow, stored.get("shown_values"), "longest_period" in settings
+        return SafetyLaw(mesh, self.values, self.horizon, actions, settings["margin"], *others)
+
+    def acting_by(self, q: Tensor) -> "SafeSet":
+        """The same set, but that `act` takes the best of that Q, `[1, vertices, m]`, at any time."""
+        twin = copy.copy(self)
+        twin.values = torch.cat([q, self.values[-1:, :, -2:]], 2)
+        twin._adopt(self.settings | {"horizon": None})
+        return twin
 
     @property
     def steps(self) -> int:
@@ -87,26 +111,41 @@ class SafeSet(Policy):
         return self._answer(self._derived().contains, x, t)
 
     @ignoring_the_default_device
-    def filter(self, x: Any, proposed: Any, dt: float | None = None, t: Any = 0) -> Tensor:
-        """Each proposed action if it is safe, and otherwise the safest. It is first clipped to the actions' range.
+    def filter(
+        self,
+        x: Any,
+        proposed: Any,
+        dt: float | None = None,
+        t: Any = 0,
+        *,
+        listed: bool = False,
+        tell: bool = False,
+    ) -> Any:
+        """Each proposed action if it is safe, and otherwise the nearest that is. It is first clipped to their range.
 
         Args:
             dt: the control period, which may be up to `report["longest_period"]`; by default `report["dt"]` or less.
             t: the time, which matters only to a set that has a target or depends on the time.
+            listed: give only listed actions, as a relay needs.
+            tell: return the actions and, for each, whether it intervened.
         """
-        chosen = self.filter_for(dt)
+        chosen = self.filter_for(dt, listed)
         states, batch = self._as_states("x", x)
         actions = self.as_proposed("proposed", proposed, batch)
         times = self._checked_time(t, batch)
-        parts = []
+        parts = [Filtered(actions[:0], states.new_zeros(0, dtype=torch.bool))]
         for start in range(0, len(states), size := self._part_size(states)):
             rows = slice(start, start + size)
             parts.append(chosen.apply(states[rows], actions[rows], times_of(times, rows)))
-        return torch.cat(parts or [actions]).reshape(batch + self.actions.shape[1:])
+        found, intervened = map(torch.cat, zip(*parts, strict=True))
+        found = found.reshape(batch + self.actions.shape[1:])
+        return Filtered(found, intervened.reshape(batch)) if as_switch("tell", tell) else found
 
-    def guard(self, policy: Policy | Callable[..., Any], dt: float | None = None) -> "Guarded":
+    def guard(
+        self, policy: Policy | Callable[..., Any], dt: float | None = None, *, listed: bool = False
+    ) -> "Guarded":
         """A policy that filters the actions of another, or of any function of a batch of states, such as a network."""
-        return Guarded(self, policy, dt)
+        return Guarded(self, policy, dt, listed)
 
     def wrap(self, env: Any, dt: float | None = None, state: Callable[[Any], Any] | None = None) -> Any:
         """A Gymnasium environment whose actions are filtered. `info["intervened"]` says when one was changed.
@@ -122,7 +161,7 @@ class SafeSet(Policy):
         period = (dt or 0.0) * self.is_timed
         return SafeActions(
             env,
-            lambda x, u, steps: self.filter(x, u, dt, steps * period).cpu().numpy(),
+            lambda x, u, steps, listed: self.filter(x, u, dt, steps * period, listed=listed).cpu().numpy(),
             self.actions.cpu().numpy(),
             state,
         )
@@ -135,10 +174,11 @@ class SafeSet(Policy):
         max_bytes: int | None = None,
         score: Callable[[Any], Any] | None = None,
         dt: float | None = None,
+        listed: bool = False,
     ) -> dict[str, Any]:
         """Write the filter for the control period `dt`. It also takes the `proposed` action."""
         twin = copy.copy(self).cpu()._on_the_reference()
-        chosen = twin.filter_for(dt)
+        chosen = twin.filter_for(dt, listed)
         twin._remember(chosen.law)
         facts = {"horizon": chosen.law.horizon, "period": self.period_for(dt)}
         controller = self.controller()._replace(acting=lambda *_: twin, filter=chosen, **facts)  # type: ignore[arg-type]
@@ -155,10 +195,12 @@ class SafeSet(Policy):
     def _derive_coverage(self) -> InTheBox:
         return InTheBox(self._derived().mesh.domain)
 
-    def filter_for(self, dt: float | None) -> Filter:
+    def filter_for(self, dt: float | None, listed: bool = False) -> Filter:
         """The plain data of the filter for a control period."""
         own = self.settings["dt"]
-        longest = own * (HOLDS if "held" in self._buffers else 1)
+        longest = self.settings.get("longest_period") or own * (
+            _HELD_IN_VERSION_2 if "held" in self._buffers else 1
+        )
         period = self.period_for(dt)
         if period > _ROUNDING * longest:
             raise ValueError(
@@ -166,11 +208,14 @@ class SafeSet(Policy):
                 f"act more often, or solve with dt={period:g}"
             )
         law = self._derived()
-        return Filter(law if self.is_timed else law.from_the_start, period > _ROUNDING * own)
+        is_listed = as_switch("listed", listed) or law.flow is None
+        return Filter(
+            law if self.is_timed else law.from_the_start, period, period > _ROUNDING * own, is_listed
+        )
 
-    def as_proposed(self, name: str, given: Any, batch: torch.Size) -> Tensor:
+    def as_proposed(self, name: str, stated: Any, batch: torch.Size) -> Tensor:
         """`[B, c]`, checked."""
-        actions = as_floats(name, given, self.device).double()
+        actions = as_floats(name, stated, self.device).double()
         shape = self.actions.shape[1:]
         if actions.shape not in (batch + shape, shape) and (shape or actions.shape != (*batch, 1)):
             raise ValueError(
@@ -184,9 +229,11 @@ class Guarded(Policy):
 
     kind = "guarded"
 
-    def __init__(self, safe: SafeSet, inner: Policy | Callable[..., Any], dt: float | None) -> None:
+    def __init__(
+        self, safe: SafeSet, inner: Policy | Callable[..., Any], dt: float | None, listed: bool = False
+    ) -> None:
         require_function("policy", inner)
-        safe.filter_for(dt)
+        safe.filter_for(dt, listed)
         source = inner if isinstance(inner, Policy) else safe
         if source.observed != safe.dimension or source.actions[0].numel() != safe.actions[0].numel():
             raise ValueError("policy has other states or actions than the safe set")
@@ -194,7 +241,11 @@ class Guarded(Policy):
         horizons = [
             each for each in (own_horizon, safe.horizon if safe.is_timed else None) if each is not None
         ]
-        settings = source.settings | {"horizon": min(horizons, default=None), "guard_period": dt}
+        settings = source.settings | {
+            "horizon": min(horizons, default=None),
+            "guard_period": dt,
+            "is_listed": listed,
+        }
         actions = source.actions.double().view(-1, *safe.actions.shape[1:])
         super().__init__({"actions": actions, "bounds": source.bounds}, settings, dict(source.report))
         self._allowed = source._allowed
@@ -216,8 +267,8 @@ class Guarded(Policy):
 
     @property
     def is_traceable(self) -> bool:
-        """A function inside it is not promised to be pure."""
-        return isinstance(self.inner, Policy) and self.inner.is_traceable
+        """A function inside it is not promised to be pure, and a filter that flies has kernels of its own."""
+        return isinstance(self.inner, Policy) and self.inner.is_traceable and self._filter.is_listed
 
     @property
     def _holds_only_data(self) -> bool:
@@ -238,9 +289,13 @@ class Guarded(Policy):
             )
         else:
             proposed = self.safe.as_proposed("the policy's action", self._called(states, t), states.shape[:1])
-        chosen = self.safe.filter_for(self.settings["guard_period"])
-        actions = chosen.apply(states[:, : self.observed], proposed, t)
-        return actions.view(-1, *self.actions.shape[1:])
+        return self._filter.apply(states[:, : self.observed], proposed, t).actions.view(
+            -1, *self.actions.shape[1:]
+        )
+
+    @property
+    def _filter(self) -> Filter:
+        return self.safe.filter_for(self.settings["guard_period"], self.settings["is_listed"])
 
     def _called(self, states: Tensor, t: Time) -> Any:
         weights = next(self.inner.parameters(), states) if isinstance(self.inner, torch.nn.Module) else states
@@ -253,7 +308,8 @@ class Guarded(Policy):
         safe = copy.copy(self.safe).cpu()
 
         def acting(table: ActionTable | None, is_float32: bool) -> Guarded:
-            return Guarded(safe, own.acting(table, is_float32), self.settings["guard_period"])  # type: ignore[arg-type]
+            inner: Any = own.acting(table, is_float32)
+            return Guarded(safe, inner, self.settings["guard_period"], self.settings["is_listed"])
 
         coverage = Both(own.coverage, safe._derive_coverage())
         return own._replace(acting=acting, coverage=coverage, horizon=self.horizon, period=self.period)
@@ -278,7 +334,9 @@ class Guarded(Policy):
         }
         contents = {part: {"kind": each.kind, **each.contents} for part, each in parts.items()}
         return Archive(
-            self.kind, tensors, contents | {"settings": {"guard_period": self.settings["guard_period"]}}
+            self.kind,
+            tensors,
+            contents | {"settings": {name: self.settings[name] for name in ("guard_period", "is_listed")}},
         )
 
     def _load_from_state_dict(self, *torchs_own: Any) -> None:

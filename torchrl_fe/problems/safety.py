@@ -56,6 +56,7 @@ class SafetyProblem:
         self.starts = None if starts is None else as_states("starts", starts, domain.dimension, "cpu")[0]
         self.state_names = as_names("state_names", state_names, domain.dimension)
         Disturbances(disturbances).require_felt_by("dynamics", dynamics)
+        Disturbances(disturbances).require_listed_for("dynamics", dynamics)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some constructor arguments changed."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl_fe.geometry.axis import Column
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.graph.columns import States, filled
+from torchrl_fe.simulation.distances import evened_clearance
 from torchrl_fe.statement.inputs import Inputs, sampled_times
 from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.user_functions import UserFunction
@@ -41,6 +42,7 @@ class Limits:
     mesh: KuhnMesh
     final_clearance: UserFunction
     units: tuple[float, float]
+    clearance: UserFunction  # the problem's, with its parts made alike
 
     @classmethod
     def on(cls, problem: Problem, mesh: KuhnMesh, final: UserFunction, horizon: float | None) -> Self | None:
@@ -52,8 +54,9 @@ class Limits:
             changes = (changes_over_a_cell(partial(function, t=t), mesh) for t in times if function.is_given)
             return max((float(each.mean()) for each in changes), default=0.0) or 1.0
 
-        always = unit(problem.clearance, sampled_times(horizon, problem.clearance.takes_time))
-        return cls(problem, mesh, final, (always, unit(final, [horizon or 0.0])))
+        clearance = evened_clearance(problem, mesh)
+        always = unit(clearance, sampled_times(horizon, problem.clearance.takes_time))
+        return cls(problem, mesh, final, (always, unit(final, [horizon or 0.0])), clearance)
 
     @cached_property
     def _widths(self) -> list[float]:
@@ -67,7 +70,7 @@ class Limits:
         """At the nearest states in the box."""
         if not self.problem.clearance.is_given:
             return filled(points, FAR)
-        return (self.problem.clearance(self.mesh.domain.confined(points), t=t) / self.units[0]).clamp(max=FAR)
+        return (self.clearance(self.mesh.domain.confined(points), t=t) / self.units[0]).clamp(max=FAR)
 
     def at(self, points: States, t: Any) -> Column:
         return self.of_faces(points).minimum(self.of_function(points, t))

@@ -13,6 +13,7 @@ from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count, as_number, as_switch
 
+_ENCLOSURE = "enclosure_of_the_ball"  # an attribute of a tensor
 _DIRECTIONS = 4096  # in which the reach of a list is measured
 
 
@@ -31,7 +32,7 @@ def points_in_ball(
     """The centre of a disc or a ball, and `count` points spread over its surface: 16 in 2-D and 48 in 3-D.
 
     Args:
-        enclosing: move them out until their hull holds the whole ball, which is the cautious side for disturbances.
+        enclosing: move them out until their hull holds the whole ball, as is done unasked for disturbances.
     """
     middle = as_floats("centre", centre, "cpu").double()
     if middle.shape not in ((2,), (3,)):
@@ -42,9 +43,19 @@ def points_in_ball(
         (16 if len(middle) == 2 else 48) if count is None else as_count("count", count, least=2 * len(middle))
     )
     directions = _spread(count, len(middle))
-    if as_switch("enclosing", enclosing):
-        directions /= (_spread(_DIRECTIONS, len(middle)) @ directions.T).amax(1).min()
-    return torch.cat([middle[None], middle + as_number("radius", radius) * directions])
+    reach = (_spread(_DIRECTIONS, len(middle)) @ directions.T).amax(1).min()
+    on_it, round_it = (
+        torch.cat([middle[None], middle + as_number("radius", radius) * each])
+        for each in (directions, directions / reach)
+    )
+    points = round_it if as_switch("enclosing", enclosing) else on_it
+    setattr(points, _ENCLOSURE, round_it.clone())
+    return points
+
+
+def enclosure_of(given: Any) -> Any:
+    """Points whose hull holds the ball that `points_in_ball` made these for. Anything else stays as it is."""
+    return getattr(given, _ENCLOSURE, given)
 
 
 def _spread(count: int, dimension: int) -> Tensor:

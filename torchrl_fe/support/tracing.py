@@ -10,6 +10,8 @@ from torch import Tensor
 class Tracer(Protocol):
     """Follows a function of a batch, to learn what it does to one row."""
 
+    keeps_loops: bool  # as an export does. Any other unrolls them
+
     def is_traced(self, value: Any) -> bool:
         """Whether it is a tensor that depends on the function's arguments."""
 

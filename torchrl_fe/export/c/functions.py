@@ -5,16 +5,17 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
-from torchrl_fe.export.c.expressions import TYPES, Expressions, operands_in_c
+from torchrl_fe.export.c.expressions import EXPANSIONS, TYPES, Expressions, operands_in_c
 from torchrl_fe.export.c.search import Searches
 from torchrl_fe.export.c.source import Source, unused_name
-from torchrl_fe.graph.looping import Fill, Listing, Variable, WholeCall, nodes_of
+from torchrl_fe.graph.looping import Fill, Listing, Variable, WholeCall, listing_of_a_subroutine, nodes_of
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import FLAG, REAL, kind_of
+from torchrl_fe.graph.subroutines import Subroutine
 
 _COUNTERS = ("i", "j", "k", "l", "m", "n")
 _RESERVED = """
-    state t allowed proposed memory action real forest search joined smaller larger clamp
+    state t allowed proposed memory action intervened row results real forest search joined smaller larger clamp
     and auto bool break case catch char class const default delete do double else explicit far float for if inline int
     long near new not operator or private public register return short signed static struct switch template this try
     union unsigned using virtual void while xor ceil cos erf exp fabs floor fmod log lrint
@@ -23,6 +24,7 @@ _RESERVED = """
 _LINE_WIDTH = 116
 # Of code on a Cortex-M4, and of stack where nothing is optimised. The tests hold both to these.
 _BYTES_OF_A_LOOP = 2
+_BYTES_OF_A_CALL = 40
 _BYTES_OF_A_RUNNING_EXTREME = 38
 _BYTES_OF_A_FRAME = 256
 _BYTES_OF_A_SCALAR = 8
@@ -66,7 +68,7 @@ class FunctionWriter:
     def _delivered(self, output: Variable, destination: str | None) -> list[str]:
         if destination is None:
             return [f"return {self._entry(output, '0')};"]
-        cast = "" if kind_of(output.dtype) is REAL else "(real)"
+        cast = "" if kind_of(output.dtype) is REAL or destination == "intervened" else "(real)"
         if output.size == 1:
             return [f"{destination}[0] = {cast}{self._entry(output, '0')};"]
         return [self._loop("i", output.size), f"    {destination}[i] = {cast}{self._entry(output, 'i')};"]
@@ -103,7 +105,28 @@ class FunctionWriter:
         declarations = [line for result in call.results for line in self._declared(result)]
         self._read.add(call.argument)
         names = [self._names[each] for each in (call.argument, *call.results)]
-        return declarations + self._searches.lines(call.meaning, call.argument.size, *names)
+        if not isinstance(call.meaning, Subroutine):
+            return declarations + self._searches.lines(call.meaning, call.argument.size, *names)
+        function = self._written(call.meaning)
+        rows = call.argument.size // call.meaning.example.numel()
+        self._source.code_bytes += _BYTES_OF_A_CALL
+        if rows == 1:
+            return [*declarations, f"{function}({', '.join(names)});"]
+        sizes = call.argument.size // rows, call.results[0].size // rows
+        places = ", ".join(f"{name} + i * {size}" for name, size in zip(names, sizes, strict=True))
+        return declarations + _block(self._loop("i", rows), [f"{function}({places});"])
+
+    def _written(self, subroutine: Subroutine) -> str:
+        """Its name. It stands before the function that first calls it."""
+        names = self._source.subroutines
+        if subroutine not in names:
+            name = names[subroutine] = unused_name(f"find {subroutine.name}", names.values())
+            writer = FunctionWriter(
+                self._source, self._searches, listing_of_a_subroutine(subroutine, EXPANSIONS)
+            )
+            body = textwrap.indent("\n".join(writer.body({"results": "results"})).lstrip("\n"), "    ")
+            self._source.function(f"static void {name}(const real *row, real *results)\n{{\n{body}\n}}\n")
+        return names[subroutine]
 
     def _fill(self, fill: Fill) -> list[str]:
         expressions = self._expressions

@@ -11,6 +11,7 @@ from torchrl_fe.export.c.functions import FunctionWriter
 from torchrl_fe.export.c.search import Searches
 from torchrl_fe.export.c.source import Source
 from torchrl_fe.export.calls import Calls
+from torchrl_fe.geometry.neighbours import Search
 from torchrl_fe.graph.looping import Listing, WholeCall
 from torchrl_fe.version import __version__
 
@@ -27,10 +28,10 @@ _STATUSES = {
 }
 _INPUTS = {
     "act": ("state", "t", "allowed", "memory"),
-    "filter": ("state", "t", "proposed"),
+    "filter_and_tell": ("state", "t", "proposed"),
     "covers": ("state", "memory"),
 }
-_DESTINATIONS = {"action": "action", "next_memory": "memory", "covers": None}
+_DESTINATIONS = {"action": "action", "next_memory": "memory", "intervened": "intervened", "covers": None}
 _PLAIN = re.compile(
     rb"[\w !#%&'()*+,./:;<=>\[\]^{|}~-]"
 )  # in every C character set, and in no escape or trigraph
@@ -65,13 +66,18 @@ class Interface:
         self._controller = calls.controller
         self._real = "float" if calls.precision == "float32" else "double"
         self._listings = {
-            name: calls.listing(getattr(calls, name), _INPUTS[name], EXPANSIONS) for name in self._meanings()
+            name: calls.listing(getattr(calls, name.removesuffix("_and_tell")), _INPUTS[name], EXPANSIONS)
+            for name in self._meanings()
+            if name in _INPUTS
         }
         self.source = Source(calls.precision)
         statements = [each for listing in self._listings.values() for each in listing.statements]
-        searches = Searches(self.source, [each.meaning for each in statements if isinstance(each, WholeCall)])
+        meanings = [each.meaning for each in statements if isinstance(each, WholeCall)]
+        searches = Searches(self.source, [each for each in meanings if isinstance(each, Search)])
         for name, listing in self._listings.items():
             self.source.function(self._defined(name, listing, searches))
+        if self._controller.filter is not None:
+            self.source.function(self._untold_filter())
 
     def files(self) -> Files:
         """Both hold a number that tells this export from any other."""
@@ -155,15 +161,22 @@ class Interface:
             return {"act": "The action at a state."} | covers
         return {
             "act": "The safest action at a state.",
-            "filter": "The proposed action if it is safe, or else the safest.",
+            "filter": "The proposed action if it is safe, or else the nearest that is.",
+            "filter_and_tell": "The same. It sets `intervened` to 1 if the proposal was not safe, and else to 0.",
         } | covers
 
     def _parameters(self, function: str) -> dict[str, str]:
         real = self._real
         types = {"t": f"{real} ", "allowed": "const unsigned char *"}
         types |= {"memory": f"{real} *"} if function == "act" else {}
-        given = {name: types.get(name, f"const {real} *") for name in self._listings[function].inputs}
-        return given if function == "covers" else given | {"action": f"{real} *"}
+        inputs = self._listings["filter_and_tell" if function == "filter" else function].inputs
+        given = {name: types.get(name, f"const {real} *") for name in inputs}
+        given |= {} if function == "covers" else {"action": f"{real} *"}
+        return given | ({"intervened": "int *"} if function == "filter_and_tell" else {})
+
+    def _untold_filter(self) -> str:
+        call = f"{self._prefix}_filter_and_tell({', '.join(self._parameters('filter'))}, &intervened)"
+        return f"{self._declared('filter')}\n{{\n    int intervened;\n    return {call};\n}}\n"
 
     def _declared(self, function: str) -> str:
         parameters = ", ".join(kind + name for name, kind in self._parameters(function).items())

@@ -41,6 +41,7 @@ class Source:
         self.table_bytes = 0
         self.code_bytes = 0
         self.stack_bytes = 0
+        self.subroutines: dict[Any, str] = {}  # the names of those that have been written
         self._macros = dict(_OF_PRECISION[precision])
         self._endless = float(self._macros["ENDLESS"].split()[0].rstrip("f"))
         self._tables: dict[Any, str] = {}

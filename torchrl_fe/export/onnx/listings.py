@@ -9,10 +9,11 @@ import torch
 
 from torchrl_fe.export.onnx.graph import Graph, Value
 from torchrl_fe.export.onnx.search import searched
-from torchrl_fe.graph.looping import Fill, Listing, Variable, nodes_of
+from torchrl_fe.graph.looping import Fill, Listing, Variable, listing_of_a_subroutine, nodes_of
 from torchrl_fe.graph.looping.listing import extreme_of
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import FLAG, INTEGER, OPERATIONS, REAL, kind_of
+from torchrl_fe.graph.subroutines import Subroutine
 
 _TYPES = {REAL: np.float64, INTEGER: np.int64, FLAG: np.bool_}
 _OPERATORS = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "quotient": "Div", "neg": "Neg"}
@@ -66,6 +67,11 @@ def emit(graph: Graph, listing: Listing, inputs: dict[str, Value]) -> dict[str, 
     for statement in listing.statements:
         if isinstance(statement, Fill):
             writer.fill(statement)
+        elif isinstance(statement.meaning, Subroutine):
+            rows = writer.rows_of(statement.argument).reshape(-1, statement.meaning.example.numel())
+            found = emit(graph, listing_of_a_subroutine(statement.meaning, EXPANSIONS), {"row": rows})
+            (result,) = statement.results
+            writer.stored[result] = found["results"].reshape(-1, result.size)
         else:
             results = searched(statement.meaning, writer.rows_of(statement.argument), statement.argument)
             writer.stored |= zip(statement.results, results, strict=True)

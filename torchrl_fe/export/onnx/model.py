@@ -46,6 +46,8 @@ def onnx_model(calls: Calls) -> ModelProto:
     }
     if "next_memory" in outputs:  # after a bad row it starts afresh
         results["next_memory"] = outputs["next_memory"].where(is_valid, 0).to(calls.precision)
+    if "intervened" in outputs:
+        results["intervened"] = outputs["intervened"] & is_valid
     results["covers"] = outputs["covers"] & is_valid
     for name, rows in results.items():
         shape = listing.shapes.get(name, ())

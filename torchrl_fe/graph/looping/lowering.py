@@ -13,6 +13,7 @@ from torchrl_fe.graph.looping.listing import Fill, Listing, Variable, WholeCall,
 from torchrl_fe.graph.looping.recorder import Recorder
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import INTEGER, kind_of
+from torchrl_fe.graph.subroutines import Subroutine
 from torchrl_fe.graph.tracing.row_graph import RowGraph, Span
 
 Expansions = Mapping[str, Callable[..., Node]]
@@ -228,3 +229,8 @@ def _copied_by(fill: Any) -> Variable | None:
         return None
     original = fill.value.detail
     return original if (original.size, original.dtype) == (fill.target.size, fill.target.dtype) else None
+
+
+def listing_of_a_subroutine(subroutine: Subroutine, expansions: Expansions) -> Listing:
+    """From the input "row" to the output "results"."""
+    return listing_of(subroutine, {"row": subroutine.example}, expansions)

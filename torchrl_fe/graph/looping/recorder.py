@@ -41,6 +41,8 @@ class Recorder:
         arrays: in the order in which they were made.
     """
 
+    keeps_loops = True
+
     def __init__(self, graph: RowGraph) -> None:
         self.arrays: list[Array] = []
         self._graph = graph

@@ -80,6 +80,8 @@ def one_row(codes: Codes) -> Any:
 class Recorder:
     """The tracer of one call. It remembers a refusal, since the function's own `try` may swallow it."""
 
+    keeps_loops = False
+
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
         self._memory = symbols.memory

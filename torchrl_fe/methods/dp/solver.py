@@ -14,14 +14,15 @@ from torchrl_fe.evaluation.check import check
 from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells
 from torchrl_fe.methods.dp.chains import find_chain
 from torchrl_fe.methods.on_mesh.binding import has_a_binding_limit
-from torchrl_fe.methods.on_mesh.caution import with_enough_caution
 from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
 from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
 from torchrl_fe.methods.on_mesh.mesh_choice import choose_cells
-from torchrl_fe.methods.on_mesh.scheme import Scheme, require_room
+from torchrl_fe.methods.on_mesh.repair import surviving_policy
+from torchrl_fe.methods.on_mesh.results import Solved
+from torchrl_fe.methods.on_mesh.scheme import Caution, Scheme, require_room
 from torchrl_fe.models.base import every_pair
 from torchrl_fe.models.discrete import StepModel
-from torchrl_fe.policies.base import common_settings
+from torchrl_fe.policies.files import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.system import System
 from torchrl_fe.simulation.limits import TOUCHING, Limits
@@ -88,7 +89,7 @@ def solve_dp(
     margin = TOUCHING if interval is None else _MARGIN
     is_exact = not domain.continuous and interval is None
 
-    def solve_once(mesh: KuhnMesh, caution: float) -> tuple[MeshPolicy, float]:
+    def solve_once(mesh: KuhnMesh, caution: Caution) -> tuple[MeshPolicy, Solved]:
         chain = find_chain(plain, mesh) if steps or system.discount.rate else None
         fields = {"is_timed": is_timed, "margin": margin, "caution": caution, "chain": chain}
 
@@ -116,12 +117,12 @@ def solve_dp(
             "device": str(device),
         }
         settings = common_settings(system.discount, steps or None, system.state_names)
-        return MeshPolicy.from_law(solved.law, levels, settings, report), solved.widest_margin
+        return MeshPolicy.from_law(solved.law, levels, settings, report), solved
 
     def solve_on(counts: Any) -> MeshPolicy:
         mesh = KuhnMesh(domain, counts, device, backend, None if steps else _resting_origin(plain, device))
         require_room(mesh.size, len(levels), 8 + mesh.bytes_per_point, device, steps)
-        return with_enough_caution(partial(solve_once, mesh), system, final_clearance)
+        return surviving_policy(partial(solve_once, mesh), system, final_clearance)
 
     if cells is None and len(domain.integer) < domain.dimension:
         checked = partial(check, problem=system, final_reward=final_reward, final_clearance=final_clearance)

@@ -21,7 +21,7 @@ from torchrl_fe.models.flow_statistics import FlowStatistics
 from torchrl_fe.models.learned_crossing import LearnedCrossing
 from torchrl_fe.models.learned_flow import replay_models
 from torchrl_fe.models.segments import Segments, as_segments
-from torchrl_fe.policies.base import common_settings
+from torchrl_fe.policies.files import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.statement.actions import as_action_set, holds_words, place_of_word, places_in

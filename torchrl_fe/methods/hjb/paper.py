@@ -80,7 +80,7 @@ def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
     table = checked_table(task, crossings)
     start = coarse_start(task, mesh, lambda coarse: _for_ever(task, coarse).scheme)
     solution = InfiniteHorizon(crossings.scheme, table, Stopping(settings.tol, settings.max_sweeps), start)
-    law, report, _ = completed(task, crossings, solution.solved())
+    law, report, *_ = completed(task, crossings, solution.solved())
     return Solved(replace(law, dt=None), report | {"dt": None})  # each row has its own
 
 

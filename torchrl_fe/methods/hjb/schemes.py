@@ -10,6 +10,7 @@ from torchrl_fe.methods.hjb.discretisation import Discretisation, scheme_of
 from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
 from torchrl_fe.methods.hjb.task import Task
 from torchrl_fe.methods.on_mesh.binding import has_a_binding_limit
+from torchrl_fe.methods.on_mesh.scheme import Caution
 from torchrl_fe.models.modes import JumpChain, Jumping, Switching
 from torchrl_fe.models.ode import EquationModel, OdeModel
 from torchrl_fe.models.sde import RowClock, SdeModel
@@ -51,7 +52,7 @@ class _Traits(NamedTuple):
 
 
 def semi_lagrangian(
-    task: Task, mesh: Mesh, dt: float | None = None, horizon: float | None = None, caution: float = 1.0
+    task: Task, mesh: Mesh, dt: float | None = None, horizon: float | None = None, caution: Caution = 1.0
 ) -> Discretisation:
     """A long time step and a shorter one, between which the controller chooses. A user's `dt` is the only one.
 
@@ -97,7 +98,7 @@ def _discretised(
     horizon: float | None,
     is_sampled: bool,
     limits: Limits | None = None,
-    caution: float = 1.0,
+    caution: Caution = 1.0,
 ) -> Discretisation:
     equation = task.equation
     scales, goals, cells_per_time, *_ = traits

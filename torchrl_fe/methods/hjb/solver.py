@@ -18,12 +18,12 @@ from torchrl_fe.methods.hjb.rest import find_rest
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.task import Task
 from torchrl_fe.methods.hjb.usual_actions import narrowed
-from torchrl_fe.methods.on_mesh.caution import with_enough_caution
 from torchrl_fe.methods.on_mesh.mesh_choice import choose_cells
+from torchrl_fe.methods.on_mesh.repair import surviving_policy
 from torchrl_fe.methods.on_mesh.results import Solved
-from torchrl_fe.methods.on_mesh.scheme import require_room
+from torchrl_fe.methods.on_mesh.scheme import Caution, require_room
 from torchrl_fe.models.constraints import Allowed, permitted
-from torchrl_fe.policies.base import common_settings
+from torchrl_fe.policies.files import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.statement.problem import Problem
@@ -120,11 +120,11 @@ def solve_hjb(
         _require_room(task, counts, settings, device)
         mesh = KuhnMesh(problem.domain, counts, device, backend, anchor)
 
-        def with_caution(caution: float) -> tuple[MeshPolicy, float]:
+        def with_caution(caution: Caution) -> tuple[MeshPolicy, Solved]:
             solved = _solve(task, mesh, settings, caution)
-            return _as_policy(problem, task, settings, solved), solved.widest_margin
+            return _as_policy(problem, task, settings, solved), solved
 
-        return with_enough_caution(with_caution, problem, final_clearance)
+        return surviving_policy(with_caution, problem, final_clearance)
 
     if cells is None:
         checked = partial(check, problem=problem, final_reward=final_reward, final_clearance=final_clearance)
@@ -189,7 +189,7 @@ def _as_policy(problem: ControlProblem, task: Task, settings: HjbSettings, solve
     return MeshPolicy.from_law(solved.law, task.equation.actions, stored, report)
 
 
-def _solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: float) -> Solved:
+def _solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: Caution) -> Solved:
     solve: Any = paper.solve if settings.method == "paper" else partial(default.solve, caution=caution)
     if task.allowed is None or task.is_mask_timed or not task.allowed(mesh.states()).all():
         return solve(task, mesh, settings)

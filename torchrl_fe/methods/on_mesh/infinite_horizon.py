@@ -39,6 +39,7 @@ class InfiniteHorizon:
         self._scheme = scheme
         self._stated = table
         self._viability: Viability | None = None
+        self._settling_steps = 0
         self._ending: Ending | None = None
         self._first_commands: Tensor | None = None
         if scheme.is_sampled:
@@ -64,6 +65,7 @@ class InfiniteHorizon:
             iteration = ViabilityIteration(self._scheme, self._stated)
             iteration.run()
             self._viability = iteration.viability
+            self._settling_steps = iteration.sweeps
             self._first_commands = iteration.viability.safest
 
     def _dead_ends(self) -> Tensor:
@@ -157,9 +159,9 @@ class InfiniteHorizon:
         report = self._report | {"error_bound": self.error_bound}
         if self._ending is not None:
             report |= self._account_for_ending(fields, free, self._ending.can_end)
-        return solved_from(
-            scheme, {name: field[None] for name, field in fields.items()}, report, self._masked.permitted
-        )
+        layers = {name: field[None] for name, field in fields.items()}
+        solved = solved_from(scheme, layers, report, self._masked.permitted)
+        return solved._replace(settling_steps=self._settling_steps)
 
     def for_ranking(self) -> tuple[Table, Tensor]:
         """A table in which no action is ruled out for the risk of never arriving, and its values."""

@@ -25,6 +25,7 @@ class Solved(NamedTuple):
     law: MeshLaw
     report: dict[str, Any]
     widest_margin: float = 0.0  # that its constraints give away, in cells
+    settling_steps: int = 0  # that its feasible set took to stop shrinking
 
 
 def guard_fields(

@@ -35,6 +35,8 @@ _FEWEST_VECTORS = 7  # that a solver needs without extrapolation
 _COPIES_OF_A_TABLE = 1.5  # its masks and notes come on top
 _BYTES_OF_NOTES = 16
 
+Caution = float | Tensor  # for all the vertices, or `[vertices]`
+
 
 class Rests(NamedTuple):
     """Vertices on set points. One row of each says exactly that it can stay, and ends with all that it will earn."""
@@ -69,7 +71,7 @@ class Scheme:
     is_timed: bool = False
     limits: Limits | None = None
     margin: float = TOUCHING
-    caution: float = 1.0
+    caution: Caution = 1.0
     rests: Rests | None = None
     chain: Chain | None = None
     nudged: Tensor | None = None
@@ -215,7 +217,7 @@ class Scheme:
             over_time(_signature_of(self.remade_table(t, actions)) for t in self.times)
             for actions in self.action_sets
         ]
-        return torch.cat([*columns, torch.full_like(columns[0][:, :1], self.caution)], 1)
+        return torch.cat([*columns, (torch.ones_like(columns[0][:, 0]) * self.caution)[:, None]], 1)
 
     def with_rests(self, table: Table, levels: Tensor) -> Table:
         """The table of those levels, with the rows of the set points."""

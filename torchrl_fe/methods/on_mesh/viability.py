@@ -19,6 +19,7 @@ from torchrl_fe.bellman.judging import Following
 from torchrl_fe.bellman.search import Effort
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.curved import Curved
+from torchrl_fe.methods.on_mesh.drift import harmless_loss
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.simulation.limits import FAR, TOUCHING
 from torchrl_fe.support.archives import Archive
@@ -27,8 +28,8 @@ from torchrl_fe.support.errors import NotConverged
 _FOR_THE_SAFEST = Effort(scans=False, precision=2e-3)
 _EXTRA = 0.1  # cells, for each unit of caution beyond the first
 _NEAR = 1.5  # cells
-_SETTLED = 2e-3  # cells, in a round
 _MOST_ROUNDS = 2000
+_WAVERING = 1.25  # times the sweeps in which the set came to its smallest, after which it only wavers
 
 
 class Viability(NamedTuple):
@@ -88,7 +89,8 @@ def doubt(scheme: Scheme, clearances: Tensor) -> Tensor:
     bends = bends_of(
         mesh, clearances, lambda least, most: (least > RULED_OUT) & (least < _NEAR) & (most > -_NEAR)
     )
-    return scheme.caution * (bends + TOUCHING).clamp_(min=0) + _EXTRA * (scheme.caution - 1)
+    caution = scheme.caution[:, None] if isinstance(scheme.caution, Tensor) else scheme.caution
+    return caution * (bends + TOUCHING).clamp_(min=0) + _EXTRA * (caution - 1)
 
 
 def shipped_clearance(scheme: Scheme, viability: Viability, t: float = 0.0) -> Tensor:
@@ -115,23 +117,28 @@ class ViabilityIteration(Iteration):
         self._table = table
         self._lasting = torch.full_like(scheme.states[:, 0], FAR)
         self._least_total = math.inf
-        self._rounds = 0
+        self._sweeps_to_the_least = 0
+        self.sweeps = 0
+        self._harmless_loss = harmless_loss(scheme.mesh, table)  # type: ignore[arg-type]
 
     def signature(self) -> Tensor:
         return torch.nn.functional.pad(self._scheme.signature(), (0, 1))  # which is not that of V
 
     def state(self) -> Archive:
-        return Archive("clearances", {"lasting": self._before}, {"least total": self._least_total_before})
+        return self._state
 
     def restore(self, saved: Archive) -> None:
         self._lasting = saved.tensors["lasting"].to(self._lasting.device)
-        self._least_total = saved.contents["least total"]
+        self._least_total, self._sweeps_to_the_least, self.sweeps = saved.contents["progress"]
 
     def advance(self) -> float:
         scheme = self._scheme
-        self._before = self._lasting
-        self._least_total_before = self._least_total
-        for _ in range(max(scheme.mesh.cells) // 4 + 1):
+        before = self._lasting
+        progress = [self._least_total, self._sweeps_to_the_least, self.sweeps]
+        self._state = Archive("clearances", {"lasting": before}, {"progress": progress})
+        steps = max(scheme.mesh.cells) // 4 + 1
+        for _ in range(steps):
+            self.sweeps += 1
             following = curved(scheme, self._lasting)
             levels = self._table.per_node(partial(clearances_of, following=following))
             self.viability = viability_of(scheme, levels, following)
@@ -139,15 +146,14 @@ class ViabilityIteration(Iteration):
             if self.is_done:
                 return 1.0
             self._lasting = self.viability.lasting
-        near, near_before = self._lasting.clamp(-1, 1), self._before.clamp(-1, 1)
+        near, near_before = self._lasting.clamp(-1, 1), before.clamp(-1, 1)
         total = float(near.sum())
-        has_stopped = (
-            float((near_before - near).max()) <= _SETTLED or total >= self._least_total
-        )  # or only wavers
-        self.is_done = has_stopped and not scheme.is_finite
-        self._least_total = total
-        self._rounds += 1
-        if self._rounds == _MOST_ROUNDS and not self.is_done:
+        if total < self._least_total:
+            self._least_total, self._sweeps_to_the_least = total, self.sweeps
+        is_still = float((near_before - near).max()) <= steps * self._harmless_loss
+        only_wavers = self.sweeps > _WAVERING * self._sweeps_to_the_least
+        self.is_done = (is_still or only_wavers) and not scheme.is_finite
+        if self.sweeps >= _MOST_ROUNDS * steps and not self.is_done:
             raise NotConverged(
                 "the feasible set is still shrinking, so perhaps no state can last for ever; give a horizon"
             )

@@ -1,6 +1,5 @@
 """How the clearance and the target's function lie on a mesh, and how finely a path must be followed for them."""
 
-import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -16,12 +15,10 @@ from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.statement.problem import Problem
 
 _LIKE_UNITS = 3.0  # a target that changes more or less than this many times the clearance is rescaled
-_UNLIKE_PARTS = 8.0
 _SUBSTEP = 2.0  # cells
 _SUBSTEP_IF_THIN = 0.5
 _WATCHED_STATES = 256
 _WATCHED_TIMES = 256
-_log = logging.getLogger("torchrl_fe")
 
 
 def _unit(function: Callable[..., Tensor] | None, mesh: KuhnMesh, times: list[float]) -> float:
@@ -71,14 +68,6 @@ def cells_per_substep(functions: ReachAvoid, mesh: KuhnMesh, times: list[float],
             )
         deepest = mesh.greatest_nearby(-field, 2)
         is_thin |= bool(((field < unit / 2) & (deepest == -field) & (deepest < unit) & (low < high)).any())
-        slopes = (mesh.greatest_nearby(field, 1) + mesh.greatest_nearby(-field, 1))[
-            (field < 0) & (field > -unit)
-        ]
-        if t == 0 and len(slopes) and _UNLIKE_PARTS * slopes.sort().values[len(slopes) // 10] < 2 * unit:
-            _log.warning(
-                "Parts of the clearance change far more over a cell than others, so the margin is too wide for "
-                "those. Divide each part by its own scale, or even out the cells"
-            )
     return _SUBSTEP_IF_THIN if is_thin else _SUBSTEP
 
 

@@ -2,26 +2,26 @@
 
 import dataclasses
 import time
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.induction import require_sweeps
-from torchrl_fe.bellman.rows import Rows
-from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.safety import SafetyLaw, combined
 from torchrl_fe.methods.on_mesh.scheme import Scheme, require_room
 from torchrl_fe.methods.safety.cliffs import depth_scale
+from torchrl_fe.methods.safety.flows import flow_of
 from torchrl_fe.methods.safety.measures import cells_per_substep, limit_units, pace_of_the_functions, units
+from torchrl_fe.methods.safety.repair import Repair
 from torchrl_fe.methods.safety.sweeps import SafeSetIteration, Sweeps
 from torchrl_fe.models.safety import ReachAvoid, SafetyModel
-from torchrl_fe.policies.safety import HOLDS, SafeSet
+from torchrl_fe.policies.safety import SafeSet
 from torchrl_fe.problems.safety import SafetyProblem
+from torchrl_fe.simulation.distances import evened_clearance
 from torchrl_fe.simulation.survey import Survey
-from torchrl_fe.simulation.time_steps import STRIDE, longer_steps, steps_in, time_step
+from torchrl_fe.simulation.time_steps import STRIDE, TimeStep, longer_steps, steps_in, time_step
 from torchrl_fe.statement.inputs import sampled_times
 from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.user_functions import require_horizon
@@ -33,6 +33,8 @@ from torchrl_fe.support.options import as_count, as_number
 _STRIDE = 0.55  # the time step, in sqrt(cells) cells at top speed
 _STRIDE_TO_A_TARGET = 2.0  # cells; a longer one could not turn round an obstacle
 _MARGIN = 0.4  # of the change of the clearance over a cell
+_SLOW_MOVE = 1e-4  # cells in a step
+_SLOWEST_MOVE = 1e-9
 _MOST_SWEEPS = 1 << 13
 
 
@@ -67,73 +69,174 @@ def solve_safety(
     require_horizon(stated.timed_functions, horizon)
     times = sampled_times(horizon, stated.is_timed)
     _require_room(stated, mesh, 0)
-    functions = ReachAvoid(stated, limit_units(stated, mesh, times))
-    unit, target_scale = units(functions, mesh, times)
-    functions = dataclasses.replace(functions, target_scale=target_scale)
-    longest, speed = _longest_step(stated, mesh, times)
-    dt = longest if dt is None else as_number("dt", dt)
-    steps = 0 if horizon is None else steps_in(horizon, dt)
-    speed += pace_of_the_functions(functions, mesh, horizon, unit)
-    substeps_per_time = (1 - 1e-9) * speed / cells_per_substep(functions, mesh, times, unit)
-    step = time_step(dt if horizon is None else horizon / steps, substeps_per_time)
-    _require_room(stated, mesh, steps)
-    require_sweeps(steps, max_sweeps)
-
-    def solve(functions: ReachAvoid) -> tuple[Sweeps, Tensor, Table, int]:
-        models = [SafetyModel(stated, step, functions)]
-        scheme = Scheme(
-            mesh, models, NO_DISCOUNT, dt=step.dt, steps=steps, is_sampled=True, is_timed=stated.is_timed
-        )
-        backup = Sweeps(scheme, mesh, functions)
-        if steps:
-            return backup, *backup.over_time(), steps
-        iteration = SafeSetIteration(backup, unit, max_sweeps or _MOST_SWEEPS)
-        iteration.run()
-        return backup, iteration.layers, iteration.table, iteration.sweeps
-
-    backup, layers, table, sweeps = solve(functions)
-    deeper = depth_scale(mesh, combined(layers[-1]), unit) if stated.has_limits else 1.0
-    if deeper > 1:
-        del layers, table
-        backup, layers, table, sweeps = solve(dataclasses.replace(functions, depth_scale=deeper))
+    as_stated = _measured(stated, mesh, times)
+    clearance = evened_clearance(stated, mesh)
+    evened = dataclasses.replace(stated, clearance=clearance)
+    deciding = as_stated if clearance is stated.clearance else _measured(evened, mesh, times)
+    timing = _timing(deciding, mesh, horizon, None if dt is None else as_number("dt", dt))
+    _require_room(stated, mesh, timing.steps)
+    require_sweeps(timing.steps, max_sweeps)
+    solution = _on_the_safe_side(deciding, mesh, timing, max_sweeps)
+    shown = None if deciding is as_stated else _Solution(as_stated, mesh, timing, max_sweeps).layers
     is_lasting = not stated.is_timed and problem.target is None
-    held = _held(backup, table, layers[-1, :, :-2]) if is_lasting else None
     actions = problem.actions.to(mesh.device)
-    law = SafetyLaw(mesh, layers, horizon, actions.view(len(actions), -1), _MARGIN * unit, held)
+    # A filter that flies takes the disturbance to last, which it may not through several of the model's steps.
+    flow = flow_of(stated, mesh, timing.step.dt / timing.step.substeps) if timing.holds == 1 else None
+    held = solution.q_of_holding(1) if is_lasting else None
+    listed = actions.view(len(actions), -1)
+    law = SafetyLaw(mesh, solution.layers, horizon, listed, _MARGIN * deciding.unit, held, flow, shown)
+    # What an attack on the set, and its filter, need to know of its solve.
+    settings = {
+        "dt": timing.dt,
+        "substeps": timing.step.substeps * timing.holds,
+        "holds": timing.holds,
+        "sweeps": solution.sweeps,
+        "target_scale": as_stated.functions.target_scale,
+        "limit_units": as_stated.functions.limit_units,
+    }
+    untried = SafeSet.from_law(law, actions, settings, problem.state_names, {})
+
+    def lower(layers: slice, vertices: Tensor) -> None:
+        solution.lower(layers, vertices, -law.margin)
+        law.table.copy_(solution.layers)
+
+    repair = Repair(stated, untried, lower)
+    repair.until_none_is_lost()
+    held_steps = 1
+    if is_lasting:
+        held_steps, held = repair.longest_hold(solution.q_of_holding)
+    law = dataclasses.replace(law, held=held)
+    settings |= {"sweeps": solution.sweeps, "longest_period": held_steps * timing.dt}
     report = {
         "algorithm": "safety",
         "cells": mesh.cells,
         "vertices": mesh.size,
-        "dt": step.dt,
-        "substeps": step.substeps,
-        "longest_period": step.dt * (HOLDS if is_lasting else 1),
+        **settings,
         "margin": law.margin,
-        "target_scale": target_scale,
-        "limit_units": functions.limit_units,
-        "depth_scale": deeper,
-        "safe_share": float((combined(layers[-1]) >= 0).double().mean()),
-        "sweeps": sweeps,
-        **table.footprint(),
+        "depth_scale": solution.backup.functions.depth_scale,
+        "safe_share": float((combined(law.table[-1]) >= 0).double().mean()),
+        "trial": repair.trial,
+        "filter": "gives only listed actions" if flow is None else "follows each proposal",
+        **solution.table.footprint(),
         "backend": mesh.backend,
         "device": str(mesh.device),
         "untraced": dict(stated.compilation.untraced),
         "seconds": time.perf_counter() - started,
     }
-    # What an attack on the set needs to know of its solve.
-    solved_with = {"dt": step.dt, "substeps": step.substeps, "sweeps": sweeps, "target_scale": target_scale}
-    solved_with["limit_units"] = functions.limit_units  # type: ignore[assignment]
-    return SafeSet.from_law(law, actions, solved_with, problem.state_names, report)
+    return SafeSet.from_law(law, actions, settings, problem.state_names, report)
 
 
-def _longest_step(problem: Problem, mesh: KuhnMesh, times: list[float]) -> tuple[float, float]:
-    """The default `dt`, and the top speed in cells."""
+class _Measured(NamedTuple):
+    """The functions of a problem, and what they change over a cell."""
+
+    functions: ReachAvoid
+    unit: float
+
+
+class _Timing(NamedTuple):
+    """An action is held for `dt`, which is so many `holds` of the `step` in which a disturbance is."""
+
+    dt: float
+    holds: int
+    step: TimeStep
+    steps: int  # of `dt` in the horizon, or 0 for none
+    is_slow: bool  # whether some axis moves so little that rows need all their digits
+
+
+class _Solution:
+    """The layers of a law, which a repair may lower."""
+
+    def __init__(self, measured: _Measured, mesh: KuhnMesh, timing: _Timing, max_sweeps: int | None) -> None:
+        problem = measured.functions.problem
+        mesh = mesh.exact() if timing.is_slow else mesh
+        models = [SafetyModel(problem, timing.step, measured.functions)]
+        options: dict[str, Any] = {"is_sampled": True, "is_timed": problem.is_timed}
+        scheme = Scheme(mesh, models, NO_DISCOUNT, dt=timing.dt, steps=timing.steps, **options)
+        self.backup = Sweeps(scheme, mesh, measured.functions, timing.holds)
+        self.sweeps = timing.steps
+        self._iteration = None
+        if timing.steps:
+            self.layers, self.table = self.backup.over_time()
+        else:
+            self._iteration = SafeSetIteration(self.backup, measured.unit, max_sweeps or _MOST_SWEEPS)
+            self._run(self._iteration)
+
+    def _run(self, iteration: SafeSetIteration) -> None:
+        iteration.run()
+        self.layers, self.table, self.sweeps = iteration.layers, iteration.table, iteration.sweeps
+
+    def lower(self, layers: slice, vertices: Tensor, cap: float) -> None:
+        """With no horizon, the sweeps then spread that to whatever leads there."""
+        if self._iteration is None:
+            q = self.layers[layers, vertices, :-2]
+            self.layers[layers, vertices, :-2] = q - (q.amax(2, keepdim=True) - cap).clamp(min=0)
+        else:
+            self._iteration.lower(vertices, cap)
+            self._run(self._iteration)
+
+    def q_of_holding(self, steps: int) -> Tensor:
+        """`[1, vertices, m]`, with the whole horizon to go."""
+        tables = [self.table] * ((steps - 1) * self.backup.holds)
+        return self.backup.held_before(tables, self.layers[-1, :, :-2])[None]
+
+
+def _measured(problem: Problem, mesh: KuhnMesh, times: list[float]) -> _Measured:
+    functions = ReachAvoid(problem, limit_units(problem, mesh, times))
+    unit, target_scale = units(functions, mesh, times)
+    return _Measured(dataclasses.replace(functions, target_scale=target_scale), unit)
+
+
+def _timing(measured: _Measured, mesh: KuhnMesh, horizon: float | None, dt: float | None) -> _Timing:
+    functions, unit = measured
+    problem = functions.problem
+    times = sampled_times(horizon, problem.is_timed)
+    usual, speed, slowest = _longest_step(problem, mesh, times)
+    dt = dt or usual
+    steps = 0 if horizon is None else steps_in(horizon, dt)
+    dt = dt if horizon is None else horizon / steps
+    if 0 < slowest * dt < _SLOWEST_MOVE:
+        raise ValueError(
+            f"in a step of {dt:g}, one axis moves by only {slowest * dt:.2g} cells, which the mesh cannot resolve; "
+            "raise dt, or state the slow part as a disturbance"
+        )
+    holds = steps_in(dt, usual) if len(problem.disturbances) > 1 else 1
+    speed += pace_of_the_functions(functions, mesh, horizon, unit)
+    step = time_step(dt / holds, (1 - 1e-9) * speed / cells_per_substep(functions, mesh, times, unit))
+    return _Timing(dt, holds, step, steps, 0 < slowest * dt < _SLOW_MOVE)
+
+
+def _on_the_safe_side(
+    measured: _Measured, mesh: KuhnMesh, timing: _Timing, max_sweeps: int | None
+) -> _Solution:
+    """Solved again with deeper failures, if the value has cliffs."""
+    solution = _Solution(measured, mesh, timing, max_sweeps)
+    functions = measured.functions
+    deeper = (
+        depth_scale(mesh, combined(solution.layers[-1]), measured.unit)
+        if functions.problem.has_limits
+        else 1.0
+    )
+    if deeper == 1:
+        return solution
+    del solution
+    return _Solution(
+        measured._replace(functions=dataclasses.replace(functions, depth_scale=deeper)),
+        mesh,
+        timing,
+        max_sweeps,
+    )
+
+
+def _longest_step(problem: Problem, mesh: KuhnMesh, times: list[float]) -> tuple[float, float, float]:
+    """The default `dt`; and in cells, the top speed of the fastest axis and of the slowest that moves."""
     cells = mesh.resolution
     scales = Survey(problem, mesh.device).scales(cells, times)
     cells_per_time = float((scales.speeds * torch.tensor(cells)).max()) or 1.0
     (dt,) = longer_steps(scales, cells, scales.variation / 4, (_STRIDE / STRIDE,))
     if problem.target.is_given or problem.is_timed:
         dt = min(dt, _STRIDE_TO_A_TARGET / cells_per_time)
-    return dt, cells_per_time
+    speeds = scales.speeds * torch.tensor(cells)
+    return dt, cells_per_time, float(speeds.where(speeds > 0, cells_per_time).min())
 
 
 def _require_room(problem: Problem, mesh: KuhnMesh, steps: int) -> None:
@@ -144,19 +247,3 @@ def _require_room(problem: Problem, mesh: KuhnMesh, steps: int) -> None:
         mesh.device,
         steps,
     )
-
-
-def _held(backup: Sweeps, table: Table, q: Tensor) -> Tensor:
-    """Q for holding each action over several steps, while the disturbance still changes at each."""
-    columns = []
-    for action, values in enumerate(q.T):
-        held = table.changed(partial(_rows_of_an_action, action))
-        for _ in range(HOLDS - 1):
-            values = backup.q_values(held, values.contiguous())[:, 0]
-        columns.append(values)
-    return torch.stack(columns, 1)[None]
-
-
-def _rows_of_an_action(action: int, rows: Rows, nodes: slice) -> Rows:
-    own = slice(action * rows.disturbances, (action + 1) * rows.disturbances)
-    return rows.map(lambda field: field[:, :, own].contiguous())

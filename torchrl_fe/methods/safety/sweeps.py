@@ -1,7 +1,9 @@
 """The backward sweeps of a safety problem, over a horizon or until they settle."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,10 +11,12 @@ from torch import Tensor
 from torchrl_fe.bellman.backups import reach_avoid_q_values
 from torchrl_fe.bellman.driver import Iteration
 from torchrl_fe.bellman.induction import BackwardInduction, Layer
+from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.safety import ABSENT
+from torchrl_fe.methods.on_mesh.drift import harmless_loss
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.models.safety import ReachAvoid
 from torchrl_fe.support.archives import Archive
@@ -34,6 +38,7 @@ class Sweeps:
     scheme: Scheme
     mesh: KuhnMesh
     functions: ReachAvoid
+    holds: int = 1  # of the model's steps in one of the scheme's. The disturbance may change at each
 
     @property
     def has_a_target(self) -> bool:
@@ -47,7 +52,9 @@ class Sweeps:
 
         def earlier(number: int, later: Layer) -> Layer:
             t = (scheme.steps - number) * scheme.dt
-            q = self.q_values(scheme.table(t) if scheme.is_timed else table, later["law"][:, :-2].amax(1))
+            times = [t + hold * scheme.dt / self.holds for hold in range(self.holds)]
+            tables = [scheme.table(each) if scheme.is_timed else table for each in times]
+            q = self.q_of_holding(tables, later["law"][:, :-2].amax(1))
             return {"law": torch.cat([q, self.own(t) if scheme.is_timed else own], 1)}
 
         final = self.final(own)[:, None].expand(-1, len(scheme.levels))
@@ -60,6 +67,21 @@ class Sweeps:
     def q_values(self, table: Table, values: Tensor) -> Tensor:
         following = Curved(self.mesh, values)
         return table.per_node(lambda rows: reach_avoid_q_values(rows, following))
+
+    def q_of_holding(self, tables: Sequence[Table], values: Tensor) -> Tensor:
+        """Of holding each action through the steps of those tables in turn."""
+        return self.held_before(tables[:-1], self.q_values(tables[-1], values))
+
+    def held_before(self, tables: Sequence[Table], q: Tensor) -> Tensor:
+        """Q, when each action is first held through those steps as well."""
+        columns = []
+        for action, values in enumerate(q.T if tables else ()):
+            own = {id(table): table for table in tables}
+            own = {key: table.changed(partial(_rows_of_an_action, action)) for key, table in own.items()}
+            for table in reversed(tables):
+                values = self.q_values(own[id(table)], values.contiguous())[:, 0]
+            columns.append(values)
+        return torch.stack(columns, 1) if tables else q
 
     def own(self, t: float) -> Tensor:
         """`[vertices, 2]`: the clearance and the target's function."""
@@ -86,8 +108,9 @@ class SafeSetIteration(Iteration):
 
     def __init__(self, sweeps: Sweeps, unit: float, max_sweeps: int) -> None:
         self.table = sweeps.scheme.table()
-        self.signature = sweeps.signature  # type: ignore[method-assign]
-        self.sweeps = 0
+        self._caps = torch.full_like(sweeps.scheme.states[:, 0], math.inf)
+        self._harmless_loss = unit * sweeps.holds * harmless_loss(sweeps.mesh, self.table)
+        self.sweeps = self._earlier_sweeps = 0
         self._sweeps = sweeps
         self._unit = unit
         self._max_sweeps = max_sweeps
@@ -105,6 +128,18 @@ class SafeSetIteration(Iteration):
             self._cost_of_a_step = _SETTLED * unit / cells
             # Near the peak of the target's function, errors of interpolation would drown that.
             self._ceiling = min(_PLATEAU * unit, _OF_THE_PEAK * abs(float(values.max())))
+
+    def signature(self) -> Tensor:
+        return torch.column_stack([self._sweeps.signature(), self._caps.isfinite()])
+
+    def lower(self, vertices: Tensor, cap: float) -> None:
+        """Before it runs again, with values there that may not exceed the cap."""
+        self._caps = self._caps.index_fill(0, vertices, cap)
+        self._values = self._values.minimum(self._caps)
+        self._max_sweeps += self.sweeps
+        self._earlier_sweeps = self.sweeps
+        self._last_change = 1.0
+        self.is_done = False
 
     def state(self) -> Archive:
         return self._state
@@ -126,13 +161,17 @@ class SafeSetIteration(Iteration):
         )
         # Longer can only be harder to stay clear, and easier to arrive.
         ratchet = torch.maximum if self._sweeps.has_a_target else torch.minimum
-        for _ in range(min(max(self.sweeps, self._first_round), self._max_sweeps - self.sweeps)):
+        count = min(
+            max(self.sweeps - self._earlier_sweeps, self._first_round), self._max_sweeps - self.sweeps
+        )
+        for _ in range(count):
             q = (
-                self._sweeps.q_values(self.table, values)
+                self._sweeps.q_of_holding([self.table] * self._sweeps.holds, values)
                 .clamp_(self._floor, self._ceiling)
                 .sub_(self._cost_of_a_step)
             )
-            values = ratchet(values, q.amax(1)) if self.sweeps else q.amax(1)
+            last = values
+            values = (ratchet(values, q.amax(1)) if self.sweeps else q.amax(1)).minimum(self._caps)
             self.sweeps += 1
         self._values = values
         unit = self._unit
@@ -140,9 +179,11 @@ class SafeSetIteration(Iteration):
         change = float(((before - values).abs() * is_near).max()) / unit
         # A slow drift moves little at first, but twice as much each time.
         is_dying_out = max(change, self._last_change) < _SETTLED and change < _GROWTH * self._last_change
-        is_past_the_first = self.sweeps > self._first_round
+        is_past_the_first = self.sweeps - self._earlier_sweeps > self._first_round
         self._last_change = change if is_past_the_first else 1.0
-        self.is_done = is_past_the_first and (change < _STILL or is_dying_out)
+        # A drift shows in both. A transient shows only over the round, and errors of interpolation come and go.
+        loss = min(self._loss(last, values), self._loss(before, values) / count)
+        self.is_done = is_past_the_first and (change < _STILL or is_dying_out) and loss <= self._harmless_loss
         if self.is_done:
             q += (values - q.amax(1))[:, None]
             if (
@@ -151,3 +192,12 @@ class SafeSetIteration(Iteration):
                 q -= _SETTLED / 2 * unit * (q < q.amax(1, keepdim=True))
             self.layers = torch.cat([q, self._own], 1)[None]
         return float(self.is_done)
+
+    def _loss(self, earlier: Tensor, later: Tensor) -> float:
+        """The most that a value just inside the set has fallen."""
+        return float(((earlier - later) * ((earlier >= 0) & (earlier < _NEAR * self._unit))).max())
+
+
+def _rows_of_an_action(action: int, rows: Rows, nodes: slice) -> Rows:
+    own = slice(action * rows.disturbances, (action + 1) * rows.disturbances)
+    return rows.map(lambda field: field[:, :, own].contiguous())

@@ -14,7 +14,7 @@ from torchrl_fe.methods.vrl.task import Task
 from torchrl_fe.models.base import Model
 from torchrl_fe.models.predictors import Displacement
 from torchrl_fe.models.step_rewards import Rewarded
-from torchrl_fe.policies.base import common_settings
+from torchrl_fe.policies.files import common_settings
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.discounting import usual_duration
 from torchrl_fe.support.memory import require_memory

@@ -1,0 +1,127 @@
+"""The safety filter. It follows a proposal for its period, and keeps it or finds the nearest that is safe."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.graph.subroutines import as_a_subroutine
+from torchrl_fe.laws.base import Time
+from torchrl_fe.laws.safety import SafetyLaw
+from torchrl_fe.support.tracing import current_tracer
+
+_PARTS = 4  # into which each round cuts the way to a safe action
+_ROUNDS = 3
+_SAME_ACTION = 1e-6  # of the actions' range
+_ROUND_ENOUGH = 0.97  # a polygon of 16 corners reaches this share of its circle
+
+
+class Filtered(NamedTuple):
+    """What a filter answers."""
+
+    actions: Tensor
+    intervened: Tensor  # whether the proposal failed its test. To be brought into range is no failure
+
+
+@dataclass(frozen=True)
+class Filter:
+    """For one control period.
+
+    Attributes:
+        is_held: whether that is longer than the law's time step.
+        is_listed: whether it gives only listed actions. Those need no flow, since the table has tested them.
+    """
+
+    law: SafetyLaw
+    period: float
+    is_held: bool
+    is_listed: bool
+
+    def apply(self, states: Tensor, proposed: Tensor, t: Time) -> Filtered:
+        """For proposals `[B, c]`."""
+        states = states.double()
+        times = torch.zeros_like(states[:, 0]) + t
+        proposed = self._within_range(proposed)
+        if self.is_listed:
+            return self._nearest_listed(states, proposed, times)
+        room = self._room(states, proposed[:, None], times)
+        is_unsafe = ~(room[:, 0] >= 0)
+        if current_tracer.get() is not None or not states.is_cpu:  # neither can pick rows without waiting
+            nearest = self._nearest_safe(states, proposed, times, room)
+            return Filtered(nearest.where(is_unsafe[:, None], proposed), is_unsafe)
+        rows = is_unsafe.nonzero()[:, 0]
+        if len(rows):
+            nearest = self._nearest_safe(states[rows], proposed[rows], times[rows], room[rows])
+            proposed = proposed.index_copy(0, rows, nearest)
+        return Filtered(proposed, is_unsafe)
+
+    def _room(self, states: Tensor, actions: Tensor, times: Tensor) -> Tensor:
+        """`[B, n]`, for actions `[B, n, c]`: the least of V over the margin, all the way, under every disturbance."""
+        parts = states[:, None], actions, times[:, None, None]
+        rows = (part.expand(*actions.shape[:2], -1).flatten(0, 1) for part in parts)
+        return as_a_subroutine("room", self._room_of_each, *rows)[0].view(actions.shape[:2])
+
+    def _room_of_each(self, states: Tensor, actions: Tensor, times: Tensor) -> list[Tensor]:
+        flow = self.law.flow
+        assert flow is not None
+        disturbances = flow.switching_disturbances if self.is_held else flow.disturbances
+        parts = states[:, None], actions[:, None], disturbances, times[:, None]
+        rows = (part.expand(len(states), len(disturbances), -1).flatten(0, 1) for part in parts)
+        (least,) = as_a_subroutine("least on a path", self._least_on_a_path, *rows)
+        return [least.view(len(states), -1).amin(1) - self.law.margin]
+
+    def _least_on_a_path(self, x: Tensor, u: Tensor, d: Tensor, t: Tensor) -> list[Tensor]:
+        assert self.law.flow is not None
+        points, moments = self.law.flow.path(x, u, d, t, self.period)
+        return [self.law.sure_values(points.flatten(0, 1), moments.flatten()).view(len(x), -1).amin(1)]
+
+    def _nearest_safe(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
+        """The first that passes, on the way to a listed action. That is the safest if none does."""
+        aim = self._aim(states, proposed, times, room)
+        fractions = torch.arange(1, _PARTS, dtype=torch.float64, device=states.device) / _PARTS
+        safe_share = torch.ones_like(room)
+        for narrowing in range(_ROUNDS):
+            shares = safe_share - _PARTS**-narrowing * fractions
+            candidates = torch.lerp(proposed[:, None], aim[:, None], shares[..., None])
+            passes = self._room(states, candidates, times) >= 0
+            safe_share = shares.where(passes, safe_share).amin(1, keepdim=True)
+        return torch.lerp(proposed, aim, safe_share)
+
+    def _aim(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
+        """The listed action towards which the room seems to come to 0 soonest."""
+        law = self.law
+        listed_room = self._room(states, law.actions.expand(len(states), -1, -1), times)
+        passes = listed_room >= 0
+        shares = room / (room - listed_room)
+        nearest = (shares.square() * self._distances(proposed)).where(passes, math.inf).argmin(1)
+        safest = law.safest_actions(states, times, self.is_held)
+        return law.actions[nearest].where(passes.any(1, keepdim=True), safest)
+
+    def _nearest_listed(self, states: Tensor, proposed: Tensor, times: Tensor) -> Filtered:
+        law = self.law
+        passes = law.sure_q(states, times, self.is_held) >= law.margin
+        least, nearest = self._distances(proposed).where(passes, math.inf).min(1)
+        safest = law.safest_actions(states, times, self.is_held)
+        actions = law.actions[nearest].where(passes.any(1, keepdim=True), safest)
+        return Filtered(actions, least > _SAME_ACTION**2)
+
+    def _distances(self, proposed: Tensor) -> Tensor:
+        """`[B, m]`, squared, to each listed action."""
+        return ((proposed[:, None] - self.law.actions) / self.law.widths).square().sum(2)
+
+    def _within_range(self, proposed: Tensor) -> Tensor:
+        """In the box round the list, and no further out than some listed action, which rounds off a ball."""
+        actions = self.law.actions
+        widths = self.law.widths
+        proposed = proposed.clamp(*actions.aminmax(dim=0))
+        if actions.shape[1] == 1:
+            return proposed
+        centre = actions.mean(0)
+        offsets = (proposed - centre) / widths
+        reach = (offsets @ ((actions - centre) / widths).T).amax(1, keepdim=True)
+        size = offsets.square().sum(1, keepdim=True)
+        return (centre + (proposed - centre) * reach / size).where(
+            reach < _ROUND_ENOUGH * size - _SAME_ACTION, proposed
+        )
