@@ -19,6 +19,7 @@ import torchrl_fe as fe
 
 ACCURACIES = ["very_high", "high", "medium", "low"]
 ERRORS = ["misclassified", "wrongly_safe"]
+MOST_SECONDS = 8  # of one solve of ours
 LADDER = 1.08  # from one grid to the next
 
 
@@ -65,6 +66,10 @@ def chauffeur(device):
 
 def reach_avoid(device):
     problem, horizon, exact = games.reach_avoid()
+    # The peer has true balls. Our error here is mostly that of the polygons, so they get more corners.
+    problem = problem.replace(
+        actions=fe.points_in_ball(1, count=64), disturbances=fe.points_in_ball(0.3, count=48)
+    )
     moved = lambda x: np.eye(2)  # noqa: E731
     return problem, horizon, exact, Affine(lambda x: [0.0, 0], moved, moved, disc(1), disc(0.3)), [64, 64]
 
@@ -122,18 +127,29 @@ def compare(make, device):
                 break
     results = {"its_best_scheme": aim, "its_fastest": fastest}
     ours = partial(with_ours, problem, horizon, states, device)
+    ours(usual if math.prod(usual) < 50_000 else [count // 2 for count in usual])  # compiled, as the peer is
     tried = []
     for rung in itertools.count(-20):
         tried.append(measure(ours, rung))
         is_enough = all(tried[-1][key] <= fastest[key] for key in ERRORS)
-        if is_enough or tried[-1]["seconds"] > 1:
+        if is_enough or tried[-1]["seconds"] > MOST_SECONDS:
             break
     for name, errors in {"as_few_misclassified": 1, "neither_error_worse": 2}.items():
         keys = ERRORS[:errors]
         rungs = [each["rung"] for each in tried if all(each[key] <= fastest[key] for key in keys)]
-        found = measure(partial(ours, repeats=15), rungs[0]) if rungs else {"seconds": math.inf}
+        found = measure(partial(ours, repeats=5), rungs[0]) if rungs else {"seconds": math.inf}
         results[name] = found | {"times_faster": fastest["seconds"] / found["seconds"]}
-    return results
+    return results | {"microseconds_to_filter_a_state": filtering(problem, horizon, usual, states, device)}
+
+
+def filtering(problem, horizon, cells, states, device):
+    """In a batch of states of the set, with drawn proposals, at half the solver's step."""
+    safe = fe.solve_safety(problem, cells, horizon, device=device)
+    states = states[safe.contains(states).cpu()][:50_000]
+    drawn = torch.randint(len(safe.actions), [len(states)], generator=torch.Generator().manual_seed(0))
+    proposed = 0.9 * safe.actions[drawn.to(device)]
+    seconds, _ = harness.timed(lambda: safe.filter(states, proposed, safe.period / 2), repeats=3)
+    return 1e6 * seconds / len(states)
 
 
 def main(device, problems):

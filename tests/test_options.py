@@ -96,6 +96,7 @@ def solved(**options):
 
 
 def fenced(**options):
+    options = {"disturbances": [0]} | options
     return fe.SafetyProblem(lambda x, u, d: (u + d)[:, None], [-1, 1], fe.Box([0], [1], "limit"), **options)
 
 

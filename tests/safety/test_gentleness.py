@@ -34,6 +34,32 @@ def test_the_action_is_near_the_nearest_that_is_safe():
     assert intervened.tolist() == [True, False]
 
 
+@pytest.mark.parametrize("angle", [0, 0.4])
+def test_it_slides_along_a_wall(angle):
+    normal = torch.tensor([math.cos(angle), math.sin(angle)], dtype=torch.float64)
+    safe = fe.solve_safety(robot().replace(clearance=lambda x: 1 - x @ normal), 32)
+    proposed = torch.tensor([0.8, 0.5], dtype=torch.float64)
+    allowed = (0.1 - safe.report["margin"]) / 0.25  # the speed towards the wall
+    nearest = proposed - (proposed @ normal - allowed) * normal
+    np.testing.assert_allclose(safe.filter(0.9 * normal, proposed, dt=0.25), nearest, atol=0.04)
+
+
+def crossed_by_a_disc():
+    return robot().replace(clearance=lambda x, t: (x[:, 0] - 2 * torch.sin(2 * t)).hypot(x[:, 1]) - 0.4)
+
+
+def test_an_obstacle_that_outruns_the_robot_does_not_hit_it_between_the_layers():
+    problem = crossed_by_a_disc()
+    safe = fe.solve_safety(problem, 32, 2)
+    daring = safe.guard(lambda x: torch.stack([0 * x[:, 0], -x[:, 1].sign()], 1), dt=0.02)
+    assert not fe.check(daring, problem).violated.any()
+
+
+def test_layers_too_far_apart_for_that_are_not_read_in_between():
+    with pytest.raises(ValueError, match=r"only every 0\.25"):
+        fe.solve_safety(crossed_by_a_disc(), 16, 1, dt=0.25).filter([0, 1.5], [0, 0], dt=0.02)
+
+
 def test_to_be_brought_into_range_is_no_intervention():
     found = safe_robot().filter([1.0, 0.0], [5.0, 0.0], tell=True)
     assert found.actions.tolist() == [1, 0]

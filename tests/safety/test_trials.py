@@ -81,6 +81,25 @@ def test_a_hard_constraint_that_cannot_be_repaired_is_refused(paid_to_fall, monk
         fe.solve_hjb(paid_to_fall, 64)
 
 
+def test_the_attack_plays_a_rare_shock_at_every_step():
+    """Two lakes in a row. A flood that comes once in a hundred steps must overflow neither."""
+
+    def step(x, u, w):
+        return torch.stack([x[:, 0] + w - u, x[:, 1] + u - 3], 1), u * (1 + 0.01 * x[:, 0]), False
+
+    box = fe.Box([100, 0], [140, 20], "limit")
+    lakes = fe.System(step, fe.Interval(0, 5), box, 1, shocks=fe.Shocks([1, 3, 4.5], [0.2, 0.79, 0.01]))
+    policy = fe.solve_dp(lakes, 40, horizon=8, final_clearance=lambda x: x[:, 0] - 110)
+    assert policy.report["trial"]["repairs"] > 0
+    starts = drawn(lakes, 100_000)
+    starts = starts[policy.is_feasible(starts)]
+    for inflow in (1, 4.5):
+        x = starts
+        for t in range(8):
+            x = step(x, policy.act(x, t), inflow)[0]
+            assert ((x >= box.low - 1e-6) & (x <= box.high + 1e-6)).all()
+
+
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
 def test_the_units_of_the_parts_of_a_clearance_do_not_matter(scale):
     def clearance(x):
@@ -103,6 +122,39 @@ def test_the_units_of_the_parts_of_a_clearance_do_not_matter(scale):
     assert safe.value([0.0, 0.0]) == pytest.approx(min(1, 1.2 * scale), rel=0.1)  # in the user's units
 
 
+@pytest.mark.parametrize("fastest", [2.0, 2.05, 3.0])
+def test_nor_do_they_when_one_part_has_no_zero_in_the_box(fastest):
+    def clearance(x):
+        return (1000 - 1000 * x[:, 0].abs()).minimum(fastest - x[:, 1].abs())
+
+    x = drawn(BRAKING, 5000)
+    is_true = (x[:, 0].abs() <= 1) & ((x[:, 0] + x[:, 1] * x[:, 1].abs() / 1.4).abs() <= 1)
+    is_contained = fe.solve_safety(BRAKING.replace(clearance=clearance), 48).contains(x)
+    assert is_true[is_contained].all()
+    assert is_contained[is_true].double().mean() > 0.93
+
+
+def test_a_slow_drift_is_not_feasible_for_ever(monkeypatch):
+    monkeypatch.setattr(viability, "_MOST_ROUNDS", 50)
+    creeping = fe.ControlProblem(
+        lambda x, u: torch.stack([u, 1e-4 + 0 * u], 1),
+        [-1, 0, 1],
+        fe.Box([-1.5, 0], [1.5, 3], ["wall", "periodic"]),
+        0.5,
+        lambda x, u: -u * u,
+        clearance=lambda x: (1 - x[:, 0].abs()).minimum((x[:, 1] - 1.5).abs() - 0.3),
+    )
+    with pytest.raises(fe.NotConverged, match="still shrinking"):
+        fe.solve_hjb(creeping, 24)
+
+
+def test_a_ball_that_was_changed_in_place_is_taken_as_it_is():
+    ball = fe.points_in_ball(0.1)
+    ball *= 6
+    problem = fe.SafetyProblem(lambda x, u, d: d, [0], BRAKING.domain, BRAKING.clearance, ball)
+    assert torch.equal(problem.as_problem().disturbances.points, ball)
+
+
 def test_a_slow_drift_is_not_safe_for_ever():
     winding = fe.SafetyProblem(
         lambda x, u: torch.stack([1000 * (u - x[:, 0]), 0.1 * (1 + x[:, 0] ** 2)], 1),
@@ -112,6 +164,17 @@ def test_a_slow_drift_is_not_safe_for_ever():
     )
     with pytest.raises(fe.NotConverged, match="part of the system is slow"):
         fe.solve_safety(winding, 32, max_sweeps=500)
+
+
+def test_nor_does_it_hide_beside_a_bend_of_the_value():
+    creeping = fe.SafetyProblem(
+        lambda x, u: torch.stack([0.77 * u * (1 + 0.3 * x[:, 0] ** 2) + 0.1 * x[:, 0], 1e-6 + 0 * u], 1),
+        [-1, 0, 1],
+        fe.Box([-1.5, 0], [1.5, 3], "open"),
+        lambda x: (1 - x[:, 0].abs()).minimum(1.2 - x[:, 1]),
+    )
+    with pytest.raises(fe.NotConverged, match="part of the system is slow"):
+        fe.solve_safety(creeping, 24, max_sweeps=500)
 
 
 @pytest.mark.parametrize("dt", [1e-5, 1e-9, 1e-12])
@@ -156,7 +219,7 @@ def test_a_ball_of_disturbances_is_enclosed_unasked(dimension):
     box = fe.Box([-1] * dimension, [1] * dimension, "open")
     ball = fe.points_in_ball(1, [0] * dimension)
     problem = fe.SafetyProblem(lambda x, u, d: u + d, ball, box, lambda x: x[:, 0], ball)
-    assert (directions @ torch.as_tensor(problem.disturbances).double().T).amax(1).min() >= 1 - 1e-9
+    assert (directions @ problem.as_problem().disturbances.points.T).amax(1).min() >= 1 - 1e-9
     assert problem.actions.norm(dim=1).max() <= 1 + 1e-9
 
 

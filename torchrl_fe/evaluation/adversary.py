@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchrl_fe.graph.control import highest
@@ -19,6 +20,7 @@ from torchrl_fe.statement.inputs import Inputs
 from torchrl_fe.statement.problem import Problem
 
 _INFEASIBLE = -1e30
+_MOST_SHOCKS = 16  # that are weighed in each step
 
 
 def worst_case(problem: Problem, at: Inputs, score: Callable[[Inputs], Node]) -> tuple[Node, Inputs]:
@@ -82,3 +84,46 @@ class Opposed(Plant):
             if horizon is None
             else law.final_values(states).where(t + 1.5 * self._dt > horizon, values)
         ]
+
+
+class OpposedToLimits(Opposed):
+    """Its disturbance, and its shock too, is the one that leaves the least clearance, whatever that earns."""
+
+    def begin(self, at: Inputs, stream: Stream) -> Move:
+        plant = self._plant
+        if isinstance(plant, EquationPlant):
+            worst = worst_case(
+                self._problem, at, lambda at: self._room(at, plant.finish(plant.begin(at, None)))
+            )
+            return plant.begin(worst[1], stream)
+        draws = _draws_of_each_shock(self._problem)
+
+        def worst_shock(at: Inputs) -> tuple[Node, Node]:
+            danger, number = highest(
+                graph_of(at),
+                len(draws),
+                lambda k: -self._room(at, plant.under(at, entry_of(draws, k.long()))),
+            )
+            return -danger, entry_of(draws, number.long())
+
+        at = worst_case(self._problem, at, lambda at: worst_shock(at)[0])[1]
+        return plant.under(at, worst_shock(at)[1])
+
+    def _room(self, at: Inputs, move: Move) -> Node:
+        rooms = self._problem.compilation.on_nodes("the policy's clearance", self._rooms_after, "xt", "all")
+        return rooms(move.next_state, at.t)[0]
+
+    def _rooms_after(self, states: Tensor, t: Tensor) -> list[Tensor]:
+        law: Any = self._policy.free_law
+        to_faces = law.mesh.domain.room_to_limits(states, law.mesh.widths)
+        return [law.corners(states, t + self._dt).interpolate(law.clearance).minimum(to_faces)]
+
+
+def _draws_of_each_shock(problem: Problem) -> Tensor:
+    """Uniform draws that reach every shock, or else some from the first to the last."""
+    chances = torch.ones(1) if problem.shocks is None else problem.shocks.probabilities
+    if not isinstance(chances, Tensor):
+        return torch.linspace(1e-9, 1 - 1e-9, _MOST_SHOCKS, dtype=torch.float64)
+    chances = chances[chances > 0].double().cpu()
+    middles = chances.cumsum(0) - chances / 2
+    return middles[torch.linspace(0, len(middles) - 1, min(len(middles), _MOST_SHOCKS)).round().long()]

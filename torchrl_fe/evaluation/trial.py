@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_fe.evaluation.adversary import Opposed
+from torchrl_fe.evaluation.adversary import Opposed, OpposedToLimits
 from torchrl_fe.evaluation.check_results import PATHS_KEPT
 from torchrl_fe.evaluation.inspection import Inspector
 from torchrl_fe.evaluation.rollout import closed_loop, final_rewards, plant_of
@@ -35,6 +35,9 @@ _STILL_PAYING = 0.01  # of the returns' size in a block, under no discount
 class Trial:
     """Trajectories that are followed a block of steps at a time.
 
+    Args:
+        seeks_violations: whether the adversary is after the constraints of a policy on a mesh, and not its return.
+
     Attributes:
         foreseen: their returns, with what they will still earn at their present rate.
     """
@@ -48,6 +51,7 @@ class Trial:
         horizon: float | None,
         final_clearance: Any,
         seed: int = 0,
+        seeks_violations: bool = False,
     ) -> None:
         if isinstance(stated, System):
             refuse_options("does not apply to a System, which has its own step", dt=dt)
@@ -65,7 +69,9 @@ class Trial:
         if problem is None or problem.step.is_given != isinstance(stated, System):
             problem = stated.as_problem()
             problem.compilation.offer(starts)
-        if problem.disturbances.are_given:
+        if seeks_violations and (problem.disturbances.are_given or problem.shocks is not None):
+            plant = OpposedToLimits(plant, controller, self.dt)
+        elif problem.disturbances.are_given:
             plant = Opposed(plant, controller, self.dt)
         final = final_clearance_function(final_clearance, getattr(stated, "dtype", torch.float64))
         self._inspector = Inspector.of(problem, self.dt, horizon, final, starts.device)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.kernels.rows import LEAST_WEIGHT, MOVE_BITS, FlatRows, Grid, code_unit
+from torchrl_fe.kernels.rows import KEPT_FALL, LEAST_WEIGHT, MOVE_BITS, FlatRows, Grid, code_unit
 
 _PAIRS_PER_CHUNK = 1 << 22
 
@@ -123,7 +123,9 @@ def curved(first: Tensor, codes: Tensor, moves: Tensor, field: Tensor) -> Tensor
     offsets = fractions[:, None] - fractions.new_ones(dimension + 1, dimension).tril(-1)
     values = field[vertices, 0]
     rises = (field[vertices[..., None], 1 + axes[:, None]] * offsets).sum(2)
-    return (weights * (values + rises / 2)).sum(1).clamp(values.amin(1), values.amax(1))
+    most = values.amax(1)
+    most = most + KEPT_FALL * (weights * (values - most[:, None])).sum(1)
+    return (weights * (values + rises / 2)).sum(1).minimum(most).maximum(values.amin(1))
 
 
 def accumulate(

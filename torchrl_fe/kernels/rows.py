@@ -7,6 +7,9 @@ from torch import Tensor
 
 MOVE_BITS = 5  # of a code; the bits above them hold a fraction
 LEAST_WEIGHT = 1e-9  # a smaller barycentric coordinate is rounding, and earns its vertex no credit
+# A curved reading stays below its highest corner by this share of what a linear one does. At the very top, a path
+# could shuttle beside a bend for ever and never feel a slow drift.
+KEPT_FALL = 1 / 16
 MOST_AXES = 1 << (MOVE_BITS - 1)
 
 

@@ -14,6 +14,8 @@ from torchrl_fe.support.tracing import current_tracer
 
 _PARTS = 4  # into which each round cuts the way to a safe action
 _ROUNDS = 3
+_PROBE = 0.03  # of the actions' range, for the slopes of the room
+_STRIDES = (0.1, 0.3, 1.0)  # of that range, up those slopes
 _SAME_ACTION = 1e-6  # of the actions' range
 _ROUND_ENOUGH = 0.97  # a polygon of 16 corners reaches this share of its circle
 
@@ -78,7 +80,7 @@ class Filter:
         return [self.law.sure_values(points.flatten(0, 1), moments.flatten()).view(len(x), -1).amin(1)]
 
     def _nearest_safe(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
-        """The first that passes, on the way to a listed action. That is the safest if none does."""
+        """The first that passes, on the way to an aim. That is the safest action if no other passes."""
         aim = self._aim(states, proposed, times, room)
         fractions = torch.arange(1, _PARTS, dtype=torch.float64, device=states.device) / _PARTS
         safe_share = torch.ones_like(room)
@@ -90,26 +92,39 @@ class Filter:
         return torch.lerp(proposed, aim, safe_share)
 
     def _aim(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
-        """The listed action towards which the room seems to come to 0 soonest."""
+        """The action towards which the room seems to come to 0 soonest: a listed one, or one straight uphill."""
         law = self.law
-        listed_room = self._room(states, law.actions.expand(len(states), -1, -1), times)
-        passes = listed_room >= 0
-        shares = room / (room - listed_room)
-        nearest = (shares.square() * self._distances(proposed)).where(passes, math.inf).argmin(1)
+        aims = law.actions.expand(len(states), -1, -1)
+        if proposed.shape[1] > 1:
+            aims = torch.cat([aims, self._uphill(states, proposed, times, room)], 1)
+        rooms = self._room(states, aims, times)
+        passes = rooms >= 0
+        shares = room / (room - rooms)
+        nearest = (shares.square() * self._distances(proposed, aims)).where(passes, math.inf).argmin(1)
         safest = law.safest_actions(states, times, self.is_held)
-        return law.actions[nearest].where(passes.any(1, keepdim=True), safest)
+        return aims.take_along_dim(nearest[:, None, None], 1)[:, 0].where(passes.any(1, keepdim=True), safest)
+
+    def _uphill(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
+        """`[B, strides, c]`. They leave alone any number of the action that does no harm."""
+        widths = self.law.widths
+        inwards = torch.where(proposed > self.law.actions.mean(0), -1.0, 1.0)
+        probes = proposed[:, None] + inwards[:, None] * (_PROBE * widths).diag()
+        slopes = (self._room(states, probes, times) - room) * inwards
+        direction = slopes / slopes.abs().amax(1, keepdim=True).clamp(min=_SAME_ACTION * self.law.margin)
+        aims = torch.stack([proposed + stride * widths * direction for stride in _STRIDES], 1)
+        return self._within_range(aims.flatten(0, 1)).view_as(aims)
 
     def _nearest_listed(self, states: Tensor, proposed: Tensor, times: Tensor) -> Filtered:
         law = self.law
         passes = law.sure_q(states, times, self.is_held) >= law.margin
-        least, nearest = self._distances(proposed).where(passes, math.inf).min(1)
+        least, nearest = self._distances(proposed, law.actions).where(passes, math.inf).min(1)
         safest = law.safest_actions(states, times, self.is_held)
         actions = law.actions[nearest].where(passes.any(1, keepdim=True), safest)
         return Filtered(actions, least > _SAME_ACTION**2)
 
-    def _distances(self, proposed: Tensor) -> Tensor:
-        """`[B, m]`, squared, to each listed action."""
-        return ((proposed[:, None] - self.law.actions) / self.law.widths).square().sum(2)
+    def _distances(self, proposed: Tensor, others: Tensor) -> Tensor:
+        """`[B, n]`, squared."""
+        return ((proposed[:, None] - others) / self.law.widths).square().sum(2)
 
     def _within_range(self, proposed: Tensor) -> Tensor:
         """In the box round the list, and no further out than some listed action, which rounds off a ball."""

@@ -132,7 +132,7 @@ class SafeSet(Policy):
         chosen = self.filter_for(dt, listed)
         states, batch = self._as_states("x", x)
         actions = self.as_proposed("proposed", proposed, batch)
-        times = self._checked_time(t, batch)
+        times = self._checked_time(t, batch) if self.is_timed else 0.0
         parts = [Filtered(actions[:0], states.new_zeros(0, dtype=torch.bool))]
         for start in range(0, len(states), size := self._part_size(states)):
             rows = slice(start, start + size)
@@ -206,6 +206,13 @@ class SafeSet(Policy):
             raise ValueError(
                 f"dt = {period:g} is longer than {longest:g}, for which this set knows what an action does; "
                 f"act more often, or solve with dt={period:g}"
+                + " and a horizon that it divides"
+                * bool(self.horizon)
+            )
+        if "is_stepwise" in self.settings and period < own / _ROUNDING:
+            raise ValueError(
+                f"this set knows where its obstacles are only every {own:g}, and dt = {period:g} is shorter; "
+                "solve it without dt"
             )
         law = self._derived()
         is_listed = as_switch("listed", listed) or law.flow is None

@@ -1,7 +1,7 @@
 """A clearance whose parts are in unlike units, as the distance to its zeros in cells, so that one margin suits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.user_functions import UserFunction
 
 _UNLIKE = 4.0  # times; the slopes of a true distance along its zeros differ by less, whichever way they face
+_INWARDS = 3  # cells
 _MOST_FINER = 4  # times the mesh, along each axis
 _MOST_LATTICE_POINTS = 1 << 20
 _BISECTIONS = 6
@@ -26,8 +27,14 @@ def has_unlike_parts(clearance: UserFunction, mesh: KuhnMesh) -> bool:
         return False
     field = clearance(mesh.states())
     highest = mesh.greatest_nearby(field, 1)
-    changes = (highest + mesh.greatest_nearby(-field, 1))[(field < 0) & (highest >= 0)]
-    return len(changes) > 0 and bool(changes.max() > _UNLIKE * changes.min())
+    at_an_edge = (highest >= 0) & (
+        field < highest - field
+    )  # or within a cell of one, which may be beyond a face
+    if not at_an_edge.any():
+        return False
+    changes = (highest + mesh.greatest_nearby(-field, 1))[at_an_edge]
+    rise = mesh.greatest_nearby(field, _INWARDS)[at_an_edge].max()  # which a part with no zero may cap
+    return bool(changes.max() > _UNLIKE * changes.min().minimum(rise))
 
 
 def evened_clearance(problem: Problem, mesh: KuhnMesh) -> UserFunction:
@@ -37,11 +44,14 @@ def evened_clearance(problem: Problem, mesh: KuhnMesh) -> UserFunction:
         return clearance
     lattice = finer_lattice(mesh, _MOST_LATTICE_POINTS)
     states = lattice.states()
-    is_clear = clearance(states) >= 0
+    field = clearance(states)
     zeros = edge_of(lattice, lambda points: clearance(points) >= 0, _FINE_BISECTIONS)
+    zeros = torch.cat([zeros, *_zeros_beyond_open_faces(lattice, field)])
+    if not len(zeros):
+        return clearance
     separations = Neighbours(zeros, None, _in_cells(mesh)).search(states, 1)[1]
     distances = separations.flatten().sqrt().clamp(max=max(mesh.resolution))
-    table = distances.where(is_clear, -distances)
+    table = distances.where(field >= 0, -distances)
 
     def distance(x: Tensor) -> Tensor:
         vertices, weights = lattice.corners(x)
@@ -78,6 +88,18 @@ def edge_of(mesh: KuhnMesh, holds: Callable[[Tensor], Tensor], bisections: int =
         middles = mesh.domain.confined(points + way)
         points = middles.where(holds(middles)[:, None], points)
     return points
+
+
+def _zeros_beyond_open_faces(mesh: KuhnMesh, field: Tensor) -> Iterator[Tensor]:
+    """Where a field comes to 0, if it goes on with its slope."""
+    numbers = torch.arange(mesh.size, device=mesh.device).view(mesh.shape)
+    for axis, faces in enumerate(mesh.domain.faces):
+        for kind, places in zip(faces, [(0, 1), (-1, -2)], strict=True):
+            outer, inner = (numbers.select(axis, place).flatten() for place in places)
+            falls = (kind == "open") & (field[outer] >= 0) & (field[inner] > field[outer])
+            outer, inner = outer[falls], inner[falls]
+            steps = field[outer] / (field[inner] - field[outer])
+            yield torch.lerp(mesh.states(outer), mesh.states(inner), -steps.clamp(max=mesh.size)[:, None])
 
 
 def _in_cells(mesh: KuhnMesh) -> Metric:

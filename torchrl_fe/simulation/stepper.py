@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torchrl_fe.graph.kernel import Kernel
+from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.operations import FLAG
 from torchrl_fe.graph.randomness import Stream, stream_of
 from torchrl_fe.simulation.plants import Move, Plant, Seeding, as_fields, fields_of_a_move
@@ -41,11 +42,15 @@ class SystemPlant(Plant):
         self.action_shape = problem.actions.shape[1:]
 
     def begin(self, at: Inputs, stream: Stream) -> Move:
+        return self.under(at, stream.uniform(0))
+
+    def under(self, at: Inputs, draw: Node) -> Move:
+        """The shock that this uniform draw stands for."""
         problem = self.problem
         results = [*fields_of_a_move(problem.domain.dimension), (FLAG, ())]
         function = problem.compilation.on_nodes("step", self._fields, "xudrt", results=results)
         disturbance = problem.step.calm_nodes if at.d is None else at.d
-        return Move(*function(at.x, at.u, disturbance, stream.uniform(0), at.t))
+        return Move(*function(at.x, at.u, disturbance, draw, at.t))
 
     def _fields(self, x: Tensor, u: Tensor, d: Tensor, draws: Tensor, t: Tensor) -> list[Tensor]:
         step, touched_a_wall = _stepped(self.problem, Inputs(x, u, d, t=t), draws)

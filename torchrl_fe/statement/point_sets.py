@@ -49,13 +49,14 @@ def points_in_ball(
         for each in (directions, directions / reach)
     )
     points = round_it if as_switch("enclosing", enclosing) else on_it
-    setattr(points, _ENCLOSURE, round_it.clone())
+    setattr(points, _ENCLOSURE, (points.clone(), round_it.clone()))
     return points
 
 
 def enclosure_of(given: Any) -> Any:
     """Points whose hull holds the ball that `points_in_ball` made these for. Anything else stays as it is."""
-    return getattr(given, _ENCLOSURE, given)
+    as_made, enclosure = getattr(given, _ENCLOSURE, (None, None))
+    return enclosure if as_made is not None and torch.equal(as_made, given) else given
 
 
 def _spread(count: int, dimension: int) -> Tensor:

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchrl_fe.kernels.cpu.runtime import kernel
-from torchrl_fe.kernels.rows import MOVE_BITS, code_unit
+from torchrl_fe.kernels.rows import KEPT_FALL, MOVE_BITS, code_unit
 from torchrl_fe.support.threads import run_all, spans
 
 _MOVE_MASK = (1 << MOVE_BITS) - 1
@@ -21,6 +21,7 @@ def _curved(
         vertex = np.int64(first[point])
         above = 1.0
         total = 0.0
+        linear = 0.0
         least = np.inf
         most = -np.inf
         for corner in range(d + 1):
@@ -37,9 +38,12 @@ def _curved(
             code = codes[np.uint64(point * d + corner)] if corner < d else 0
             fraction = (code >> MOVE_BITS) * per_unit
             total += (above - fraction) * (value + 0.5 * rise)
+            linear += (above - fraction) * value
             above = fraction
             vertex = vertex + moves[np.uint64(code & _MOVE_MASK)]
-        out[point] = least if total < least else most if total > most else total
+        most += KEPT_FALL * (linear - most)
+        total = most if total > most else total
+        out[point] = least if total < least else total
 
 
 def curved(first: Tensor, codes: Tensor, moves: Tensor, field: Tensor) -> Tensor:

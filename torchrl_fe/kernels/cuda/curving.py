@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchrl_fe.kernels.cuda.launch import launch
-from torchrl_fe.kernels.rows import MOVE_BITS, code_unit
+from torchrl_fe.kernels.rows import KEPT_FALL, MOVE_BITS, code_unit
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -19,6 +19,7 @@ def curved_kernel(
     D: tl.constexpr,
     PER_UNIT: tl.constexpr,
     SHIFT: tl.constexpr,
+    KEPT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One point to a lane."""
@@ -27,11 +28,13 @@ def curved_kernel(
     vertex = tl.load(first + point, live, 0).to(tl.int64)
     above = tl.full([BLOCK], 1, tl.float64)
     total = tl.zeros([BLOCK], tl.float64)
+    linear = tl.zeros([BLOCK], tl.float64)
     least = tl.load(field + vertex * (D + 1), live, 0)
     most = least
     for corner in tl.static_range(D + 1):
         row = field + vertex * (D + 1)
         value = tl.load(row, live, 0)
+        own = value
         least = tl.minimum(least, value)
         most = tl.maximum(most, value)
         fraction = tl.zeros([BLOCK], tl.float64)
@@ -44,8 +47,10 @@ def curved_kernel(
                 fraction = share
                 vertex += tl.load(moves + move)
         total += (above - fraction) * value
+        linear += (above - fraction) * own
         above = fraction
-    tl.store(out + point, tl.minimum(tl.maximum(total, least), most), live)
+    most += KEPT * (linear - most)
+    tl.store(out + point, tl.maximum(tl.minimum(total, most), least), live)
 
 
 def curved(first: Tensor, codes: Tensor, moves: Tensor, field: Tensor) -> Tensor:
@@ -55,6 +60,7 @@ def curved(first: Tensor, codes: Tensor, moves: Tensor, field: Tensor) -> Tensor
         "D": codes.shape[1],
         "PER_UNIT": 1 / code_unit(codes.dtype),
         "SHIFT": MOVE_BITS,
+        "KEPT": KEPT_FALL,
         "BLOCK": 256,
     }
     launch(curved_kernel, len(first), first, codes, moves, field, out, warps=4, **constants)

@@ -78,7 +78,7 @@ def _are_lost(
     if not len(starts):
         return starts.new_zeros(0, dtype=torch.bool)
     bound = policy.obeying(getattr(problem, "allowed", None))
-    trial = Trial(bound, problem, starts, None, policy.horizon, final_clearance)
+    trial = Trial(bound, problem, starts, None, policy.horizon, final_clearance, seeks_violations=True)
     trial.advance(steps)
     return trial.violated
 

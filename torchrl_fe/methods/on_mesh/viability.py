@@ -29,7 +29,7 @@ _FOR_THE_SAFEST = Effort(scans=False, precision=2e-3)
 _EXTRA = 0.1  # cells, for each unit of caution beyond the first
 _NEAR = 1.5  # cells
 _MOST_ROUNDS = 2000
-_WAVERING = 1.25  # times the sweeps in which the set came to its smallest, after which it only wavers
+_LONG_SPELL = 1.25  # times the sweeps before it
 
 
 class Viability(NamedTuple):
@@ -117,7 +117,8 @@ class ViabilityIteration(Iteration):
         self._table = table
         self._lasting = torch.full_like(scheme.states[:, 0], FAR)
         self._least_total = math.inf
-        self._sweeps_to_the_least = 0
+        self._keeps_falling = torch.ones_like(self._lasting, dtype=torch.bool)  # in each round of a spell
+        self._sweeps_before_the_spell = 0
         self.sweeps = 0
         self._harmless_loss = harmless_loss(scheme.mesh, table)  # type: ignore[arg-type]
 
@@ -129,13 +130,16 @@ class ViabilityIteration(Iteration):
 
     def restore(self, saved: Archive) -> None:
         self._lasting = saved.tensors["lasting"].to(self._lasting.device)
-        self._least_total, self._sweeps_to_the_least, self.sweeps = saved.contents["progress"]
+        self._keeps_falling = saved.tensors["falling"].to(self._lasting.device)
+        self._least_total, self._sweeps_before_the_spell, self.sweeps = saved.contents["progress"]
 
     def advance(self) -> float:
         scheme = self._scheme
         before = self._lasting
-        progress = [self._least_total, self._sweeps_to_the_least, self.sweeps]
-        self._state = Archive("clearances", {"lasting": before}, {"progress": progress})
+        progress = [self._least_total, self._sweeps_before_the_spell, self.sweeps]
+        self._state = Archive(
+            "clearances", {"lasting": before, "falling": self._keeps_falling}, {"progress": progress}
+        )
         steps = max(scheme.mesh.cells) // 4 + 1
         for _ in range(steps):
             self.sweeps += 1
@@ -147,14 +151,25 @@ class ViabilityIteration(Iteration):
                 return 1.0
             self._lasting = self.viability.lasting
         near, near_before = self._lasting.clamp(-1, 1), before.clamp(-1, 1)
-        total = float(near.sum())
-        if total < self._least_total:
-            self._least_total, self._sweeps_to_the_least = total, self.sweeps
-        is_still = float((near_before - near).max()) <= steps * self._harmless_loss
-        only_wavers = self.sweeps > _WAVERING * self._sweeps_to_the_least
+        falls = near_before - near > steps * self._harmless_loss
+        is_still = not falls.any()
+        only_wavers = self._only_wavers(float(near.sum()), falls)
         self.is_done = (is_still or only_wavers) and not scheme.is_finite
         if self.sweeps >= _MOST_ROUNDS * steps and not self.is_done:
             raise NotConverged(
                 "the feasible set is still shrinking, so perhaps no state can last for ever; give a horizon"
             )
         return float(self.is_done)
+
+    def _only_wavers(self, total: float, falls: Tensor) -> bool:
+        """Whether a long spell has passed in which the set was never smaller than before, and nowhere drifted."""
+        self._keeps_falling = self._keeps_falling & falls
+        is_long = self.sweeps > _LONG_SPELL * self._sweeps_before_the_spell
+        is_smallest = total < self._least_total
+        if is_long and not is_smallest and not self._keeps_falling.any():
+            return True
+        if is_long or is_smallest:
+            self._least_total = min(total, self._least_total)
+            self._sweeps_before_the_spell = self.sweeps
+            self._keeps_falling = torch.ones_like(falls)
+        return False

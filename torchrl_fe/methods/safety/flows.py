@@ -66,6 +66,6 @@ def _tabulated(
     generator = torch.Generator().manual_seed(0)
     states = mesh.domain.sample(mesh.size, generator).to(mesh.device)
     one, other = inputs[torch.randint(len(inputs), (2, mesh.size), generator=generator).to(mesh.device)]
-    between = (one + other) / 2
+    between = torch.lerp(one, other, torch.rand(mesh.size, 1, generator=generator).to(one))
     errors = rates(states, *between.tensor_split([actions.shape[1]], 1)) - true_rates(states, between)
     return rates if (errors.abs() * substep <= _MISFIT * mesh.widths).all() else None

@@ -32,6 +32,8 @@ from torchrl_fe.support.options import as_count, as_number
 
 _STRIDE = 0.55  # the time step, in sqrt(cells) cells at top speed
 _STRIDE_TO_A_TARGET = 2.0  # cells; a longer one could not turn round an obstacle
+_STRIDE_OF_AN_OBSTACLE = 1.0  # cells, between layers, which a filter reads linearly in time
+_ROUGHLY = 1.01
 _MARGIN = 0.4  # of the change of the clearance over a cell
 _SLOW_MOVE = 1e-4  # cells in a step
 _SLOWEST_MOVE = 1e-9
@@ -81,7 +83,8 @@ def solve_safety(
     is_lasting = not stated.is_timed and problem.target is None
     actions = problem.actions.to(mesh.device)
     # A filter that flies takes the disturbance to last, which it may not through several of the model's steps.
-    flow = flow_of(stated, mesh, timing.step.dt / timing.step.substeps) if timing.holds == 1 else None
+    may_fly = timing.holds == 1 and not timing.skips_moves
+    flow = flow_of(stated, mesh, timing.step.dt / timing.step.substeps) if may_fly else None
     held = solution.q_of_holding(1) if is_lasting else None
     listed = actions.view(len(actions), -1)
     law = SafetyLaw(mesh, solution.layers, horizon, listed, _MARGIN * deciding.unit, held, flow, shown)
@@ -94,6 +97,7 @@ def solve_safety(
         "target_scale": as_stated.functions.target_scale,
         "limit_units": as_stated.functions.limit_units,
     }
+    settings |= {"is_stepwise": True} if timing.skips_moves else {}
     untried = SafeSet.from_law(law, actions, settings, problem.state_names, {})
 
     def lower(layers: slice, vertices: Tensor) -> None:
@@ -141,6 +145,9 @@ class _Timing(NamedTuple):
     step: TimeStep
     steps: int  # of `dt` in the horizon, or 0 for none
     is_slow: bool  # whether some axis moves so little that rows need all their digits
+    skips_moves: (
+        bool  # whether an obstacle moves so far between the layers that they say nothing of the times between
+    )
 
 
 class _Solution:
@@ -191,6 +198,8 @@ def _timing(measured: _Measured, mesh: KuhnMesh, horizon: float | None, dt: floa
     problem = functions.problem
     times = sampled_times(horizon, problem.is_timed)
     usual, speed, slowest = _longest_step(problem, mesh, times)
+    pace = pace_of_the_functions(functions, mesh, horizon, unit)
+    usual = 1 / max(1 / usual, pace / _STRIDE_OF_AN_OBSTACLE)
     dt = dt or usual
     steps = 0 if horizon is None else steps_in(horizon, dt)
     dt = dt if horizon is None else horizon / steps
@@ -200,9 +209,11 @@ def _timing(measured: _Measured, mesh: KuhnMesh, horizon: float | None, dt: floa
             "raise dt, or state the slow part as a disturbance"
         )
     holds = steps_in(dt, usual) if len(problem.disturbances) > 1 else 1
-    speed += pace_of_the_functions(functions, mesh, horizon, unit)
+    speed += pace
     step = time_step(dt / holds, (1 - 1e-9) * speed / cells_per_substep(functions, mesh, times, unit))
-    return _Timing(dt, holds, step, steps, 0 < slowest * dt < _SLOW_MOVE)
+    return _Timing(
+        dt, holds, step, steps, 0 < slowest * dt < _SLOW_MOVE, pace * dt > _ROUGHLY * _STRIDE_OF_AN_OBSTACLE
+    )
 
 
 def _on_the_safe_side(
