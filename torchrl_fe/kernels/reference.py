@@ -7,7 +7,15 @@ from torch import Tensor
 
 from torchrl_fe.kernels.averaging import FARTHEST, SOFTENING, Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.kernels.rows import KEPT_FALL, LEAST_WEIGHT, MOVE_BITS, FlatRows, Grid, code_unit
+from torchrl_fe.kernels.rows import (
+    KEPT_FALL,
+    LEAST_WEIGHT,
+    MOVE_BITS,
+    SLIGHT_WEIGHT,
+    FlatRows,
+    Grid,
+    code_unit,
+)
 
 _PAIRS_PER_CHUNK = 1 << 22
 
@@ -124,7 +132,7 @@ def curved(first: Tensor, codes: Tensor, moves: Tensor, field: Tensor) -> Tensor
     values = field[vertices, 0]
     rises = (field[vertices[..., None], 1 + axes[:, None]] * offsets).sum(2)
     most = values.amax(1)
-    most = most + KEPT_FALL * (weights * (values - most[:, None])).sum(1)
+    most = most + KEPT_FALL * (weights * (weights < SLIGHT_WEIGHT) * (values - most[:, None])).sum(1)
     return (weights * (values + rises / 2)).sum(1).minimum(most).maximum(values.amin(1))
 
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 MOVE_BITS = 5  # of a code; the bits above them hold a fraction
 LEAST_WEIGHT = 1e-9  # a smaller barycentric coordinate is rounding, and earns its vertex no credit
-# A curved reading stays below its highest corner by this share of what a linear one does. At the very top, a path
-# could shuttle beside a bend for ever and never feel a slow drift.
+# A curved reading stays below its highest corner by a share of what the corners of slight weight take from a linear
+# one. At the very top, a path could shuttle beside a bend for ever and never feel a slow drift.
 KEPT_FALL = 1 / 16
+SLIGHT_WEIGHT = 1 / 128  # a faster drift shows in a set's trial
 MOST_AXES = 1 << (MOVE_BITS - 1)
 
 

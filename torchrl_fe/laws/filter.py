@@ -15,7 +15,7 @@ from torchrl_fe.support.tracing import current_tracer
 _PARTS = 4  # into which each round cuts the way to a safe action
 _ROUNDS = 3
 _PROBE = 0.03  # of the actions' range, for the slopes of the room
-_STRIDES = (0.1, 0.3, 1.0)  # of that range, up those slopes
+_STRIDES = (0.1, 0.25, 0.5, 1.0)  # of that range, up those slopes
 _SAME_ACTION = 1e-6  # of the actions' range
 _ROUND_ENOUGH = 0.97  # a polygon of 16 corners reaches this share of its circle
 
@@ -80,29 +80,35 @@ class Filter:
         return [self.law.sure_values(points.flatten(0, 1), moments.flatten()).view(len(x), -1).amin(1)]
 
     def _nearest_safe(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
-        """The first that passes, on the way to an aim. That is the safest action if no other passes."""
-        aim = self._aim(states, proposed, times, room)
-        fractions = torch.arange(1, _PARTS, dtype=torch.float64, device=states.device) / _PARTS
-        safe_share = torch.ones_like(room)
-        for narrowing in range(_ROUNDS):
-            shares = safe_share - _PARTS**-narrowing * fractions
-            candidates = torch.lerp(proposed[:, None], aim[:, None], shares[..., None])
-            passes = self._room(states, candidates, times) >= 0
-            safe_share = shares.where(passes, safe_share).amin(1, keepdim=True)
-        return torch.lerp(proposed, aim, safe_share)
-
-    def _aim(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
-        """The action towards which the room seems to come to 0 soonest: a listed one, or one straight uphill."""
+        """The nearer of the first that pass on two ways: to a listed action, and straight uphill."""
         law = self.law
-        aims = law.actions.expand(len(states), -1, -1)
+        safest = law.safest_actions(states, times, self.is_held)
+        kinds = [law.actions.expand(len(states), -1, -1)]
         if proposed.shape[1] > 1:
-            aims = torch.cat([aims, self._uphill(states, proposed, times, room)], 1)
+            kinds.append(self._uphill(states, proposed, times, room))
+        ends = [safest]
+        for choices in kinds:  # a way whose every end fails is the same as the one before it
+            ends.append(self._aim(states, proposed, times, room, choices, ends[-1]))
+        aims = torch.stack(ends[1:], 1)
+        fractions = torch.arange(1, _PARTS, dtype=torch.float64, device=states.device) / _PARTS
+        safe_shares = torch.ones_like(aims[..., :1])
+        for narrowing in range(_ROUNDS):
+            shares = safe_shares - _PARTS**-narrowing * fractions
+            candidates = torch.lerp(proposed[:, None, None], aims[:, :, None], shares[..., None])
+            passes = self._room(states, candidates.flatten(1, 2), times).view_as(shares) >= 0
+            safe_shares = shares.where(passes, safe_shares).amin(2, keepdim=True)
+        found = torch.lerp(proposed[:, None], aims, safe_shares)
+        return _taken(found, self._distances(proposed, found).argmin(1))
+
+    def _aim(
+        self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor, aims: Tensor, otherwise: Tensor
+    ) -> Tensor:
+        """Of those that pass, the one towards which the room seems to come to 0 soonest."""
         rooms = self._room(states, aims, times)
         passes = rooms >= 0
         shares = room / (room - rooms)
         nearest = (shares.square() * self._distances(proposed, aims)).where(passes, math.inf).argmin(1)
-        safest = law.safest_actions(states, times, self.is_held)
-        return aims.take_along_dim(nearest[:, None, None], 1)[:, 0].where(passes.any(1, keepdim=True), safest)
+        return _taken(aims, nearest).where(passes.any(1, keepdim=True), otherwise)
 
     def _uphill(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
         """`[B, strides, c]`. They leave alone any number of the action that does no harm."""
@@ -140,3 +146,7 @@ class Filter:
         return (centre + (proposed - centre) * reach / size).where(
             reach < _ROUND_ENOUGH * size - _SAME_ACTION, proposed
         )
+
+
+def _taken(actions: Tensor, columns: Tensor) -> Tensor:
+    return actions.take_along_dim(columns[:, None, None], 1)[:, 0]

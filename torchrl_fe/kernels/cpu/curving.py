@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchrl_fe.kernels.cpu.runtime import kernel
-from torchrl_fe.kernels.rows import KEPT_FALL, MOVE_BITS, code_unit
+from torchrl_fe.kernels.rows import KEPT_FALL, MOVE_BITS, SLIGHT_WEIGHT, code_unit
 from torchrl_fe.support.threads import run_all, spans
 
 _MOVE_MASK = (1 << MOVE_BITS) - 1
@@ -21,7 +21,8 @@ def _curved(
         vertex = np.int64(first[point])
         above = 1.0
         total = 0.0
-        linear = 0.0
+        slight_weight = 0.0
+        slight_total = 0.0
         least = np.inf
         most = -np.inf
         for corner in range(d + 1):
@@ -38,10 +39,12 @@ def _curved(
             code = codes[np.uint64(point * d + corner)] if corner < d else 0
             fraction = (code >> MOVE_BITS) * per_unit
             total += (above - fraction) * (value + 0.5 * rise)
-            linear += (above - fraction) * value
+            slight = above - fraction if above - fraction < SLIGHT_WEIGHT else 0.0
+            slight_weight += slight
+            slight_total += slight * value
             above = fraction
             vertex = vertex + moves[np.uint64(code & _MOVE_MASK)]
-        most += KEPT_FALL * (linear - most)
+        most += KEPT_FALL * (slight_total - slight_weight * most)
         total = most if total > most else total
         out[point] = least if total < least else total
 

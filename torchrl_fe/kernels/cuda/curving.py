@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchrl_fe.kernels.cuda.launch import launch
-from torchrl_fe.kernels.rows import KEPT_FALL, MOVE_BITS, code_unit
+from torchrl_fe.kernels.rows import KEPT_FALL, MOVE_BITS, SLIGHT_WEIGHT, code_unit
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -20,6 +20,7 @@ def curved_kernel(
     PER_UNIT: tl.constexpr,
     SHIFT: tl.constexpr,
     KEPT: tl.constexpr,
+    SLIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One point to a lane."""
@@ -28,7 +29,8 @@ def curved_kernel(
     vertex = tl.load(first + point, live, 0).to(tl.int64)
     above = tl.full([BLOCK], 1, tl.float64)
     total = tl.zeros([BLOCK], tl.float64)
-    linear = tl.zeros([BLOCK], tl.float64)
+    slight_weight = tl.zeros([BLOCK], tl.float64)
+    slight_total = tl.zeros([BLOCK], tl.float64)
     least = tl.load(field + vertex * (D + 1), live, 0)
     most = least
     for corner in tl.static_range(D + 1):
@@ -47,9 +49,11 @@ def curved_kernel(
                 fraction = share
                 vertex += tl.load(moves + move)
         total += (above - fraction) * value
-        linear += (above - fraction) * own
+        slight = tl.where(above - fraction < SLIGHT, above - fraction, 0.0)
+        slight_weight += slight
+        slight_total += slight * own
         above = fraction
-    most += KEPT * (linear - most)
+    most += KEPT * (slight_total - slight_weight * most)
     tl.store(out + point, tl.maximum(tl.minimum(total, most), least), live)
 
 
@@ -61,6 +65,7 @@ def curved(first: Tensor, codes: Tensor, moves: Tensor, field: Tensor) -> Tensor
         "PER_UNIT": 1 / code_unit(codes.dtype),
         "SHIFT": MOVE_BITS,
         "KEPT": KEPT_FALL,
+        "SLIGHT": SLIGHT_WEIGHT,
         "BLOCK": 256,
     }
     launch(curved_kernel, len(first), first, codes, moves, field, out, warps=4, **constants)
