@@ -1,5 +1,6 @@
 """A set is handed over only once it has survived an attack, and "for ever" cannot be fooled."""
 
+import contextlib
 import math
 from functools import cache
 
@@ -195,6 +196,20 @@ def test_a_long_period_does_not_freeze_the_disturbance():
     safe = fe.solve_safety(spring, 24, dt=1.0)
     assert not safe.contains([0.0, 0.0])
     assert fe.check(safe, spring, starts=[[0.0, 0.0]]).violated.all()
+
+
+def test_nor_does_it_under_a_hard_constraint():
+    spring = fe.ControlProblem(
+        lambda x, u, d: torch.stack([x[:, 1], -((2 * math.pi) ** 2) * x[:, 0] - 0.3 * x[:, 1] + u + d], 1),
+        [-0.5, 0, 0.5],
+        fe.Box([-1.5, -10], [1.5, 10], "wall"),
+        0.9,
+        lambda x, u: -(u**2),
+        clearance=lambda x: 1 - x[:, 0].abs(),
+        disturbances=[-3, 0, 3],
+    )
+    with contextlib.suppress(ValueError):  # to refuse is right too
+        assert not fe.solve_hjb(spring, 24, dt=1.0).is_feasible([0.0, 0.0])
 
 
 def test_a_longer_period_is_offered_only_as_far_as_it_survives():

@@ -127,7 +127,7 @@ class Judge:
 
         def with_an_outcome(at: Inputs, number: Node, so_far: Options) -> Options:
             reward, weight, arrival, notes = self._branches(at, number)
-            vertices, shares = _corners_of(self._mesh)(arrival)
+            vertices, shares = traced_corners(self._mesh)(arrival)
             after = sum(share * values[vertex] for vertex, share in zip(vertices, shares, strict=True))
             q = so_far.q + reward + weight * after
             if is_constrained is None:
@@ -168,7 +168,8 @@ def _of_points(mesh: Mesh, function: Any) -> RowFunction:
     return RowFunction("the mesh", function, lambda: [points])
 
 
-def _corners_of(mesh: Mesh) -> RowFunction:
+def traced_corners(mesh: Mesh) -> RowFunction:
+    """`mesh.corners`, for nodes."""
     if not isinstance(mesh, KuhnMesh):
         return _corners_of_any(mesh)
     anchor = None if mesh.anchor is None else tuple(mesh.anchor)

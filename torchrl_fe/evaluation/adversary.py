@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_fe.graph.control import highest
+from torchrl_fe.graph.control import highest, repeat
 from torchrl_fe.graph.nodes import Node
 from torchrl_fe.graph.randomness import Stream
-from torchrl_fe.graph.trees import entry_of, graph_of
+from torchrl_fe.graph.trees import Vector, entry_of, graph_of, where
 from torchrl_fe.models.base import OwnActions
 from torchrl_fe.models.discrete import StepModel
 from torchrl_fe.policies.base import Policy
@@ -92,10 +92,7 @@ class OpposedToLimits(Opposed):
     def begin(self, at: Inputs, stream: Stream) -> Move:
         plant = self._plant
         if isinstance(plant, EquationPlant):
-            worst = worst_case(
-                self._problem, at, lambda at: self._room(at, plant.finish(plant.begin(at, None)))
-            )
-            return plant.begin(worst[1], stream)
+            return self._in_pieces(plant, at, stream)
         draws = _draws_of_each_shock(self._problem)
 
         def worst_shock(at: Inputs) -> tuple[Node, Node]:
@@ -108,6 +105,27 @@ class OpposedToLimits(Opposed):
 
         at = worst_case(self._problem, at, lambda at: worst_shock(at)[0])[1]
         return plant.under(at, worst_shock(at)[1])
+
+    def _in_pieces(self, plant: EquationPlant, at: Inputs, stream: Stream) -> Move:
+        """The plant's step may be a part of the period. The disturbance then changes at each."""
+
+        def opposed(at: Inputs, stream: Stream | None) -> Move:
+            worst = worst_case(
+                self._problem, at, lambda at: self._room(at, plant.finish(plant.begin(at, None)))
+            )
+            return plant.begin(worst[1], stream)
+
+        def advanced(_: Node, so_far: tuple[Vector, Node]) -> tuple[Vector, Node]:
+            x, t = so_far
+            move = opposed(at._replace(x=x, t=t), None)
+            return where(move.ended, so_far, (move.next_state, t + move.duration))
+
+        pieces = round(self._dt / plant.time_step.dt)
+        if pieces == 1:
+            return opposed(at, stream)
+        x, t = repeat(pieces - 1, advanced, (at.x, at.t))
+        move = opposed(at._replace(x=x, t=t), stream)
+        return move._replace(duration=move.duration + (t - at.t))
 
     def _room(self, at: Inputs, move: Move) -> Node:
         rooms = self._problem.compilation.on_nodes("the policy's clearance", self._rooms_after, "xt", "all")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchrl_fe.bellman.judging import traced_corners
 from torchrl_fe.evaluation.adversary import worst_case
 from torchrl_fe.evaluation.check_results import PATHS_KEPT, SafetyCheck
 from torchrl_fe.evaluation.rollout import closed_loop
@@ -83,12 +84,13 @@ class Attack:
         self.safe = safe
         self.functions = ReachAvoid(problem, safe.settings["limit_units"], safe.settings["target_scale"])
         law = self._law()
-        self._best = dataclasses.replace(law, table=law.table[..., :-2].amax(2, keepdim=True))
+        self._mesh = law.mesh
+        self._best = law.table[..., :-2].amax(2)  # [layers, vertices]
         self._loops: dict[tuple[Policy, float], ClosedLoop] = {}
 
     def follow_a_repair(self) -> None:
         """After the set's table was written in place. Kernels read it where it lies, and need not be built again."""
-        self._best.table.copy_(self._law().table[..., :-2].amax(2, keepdim=True))
+        self._best.copy_(self._law().table[..., :-2].amax(2))
 
     def run(
         self, policy: Policy, starts: Tensor, period: float, recorded: int = 0, t: float = 0.0
@@ -119,8 +121,15 @@ class Attack:
             self._loops[policy, period] = closed_loop(policy.obeying(None), plant, starts, NO_DISCOUNT, judge)
         return self._loops[policy, period]
 
-    def best_q(self, states: Tensor, t: Tensor) -> list[Tensor]:
-        return [self._best.read(states, t).values[:, 0]]
+    def best_q(self, x: Vector, t: Node) -> Node:
+        """Read linearly, in the nearest layer, which is enough to tell the worst disturbance."""
+        last = len(self._best) - 1
+        layer = (last - t / self.safe.period).round().clamp(0, last).long() if last else 0
+        table = t.graph.table(self._best.view(-1))
+        vertices, weights = traced_corners(self._mesh)(x)
+        first = layer * self._mesh.size
+        terms = [weight * table[first + vertex] for vertex, weight in zip(vertices, weights, strict=True)]
+        return sum(terms[1:], terms[0])
 
     def _law(self) -> SafetyLaw:
         law = self.safe.free_law
@@ -161,8 +170,8 @@ class _Attacked(Plant):
 
     def _outlook(self, at: Inputs) -> Node:
         path = _followed(self._foreseen, at)
-        best_q = self._problem.compilation.on_nodes("the safe set", self._best_q, "xt", "all")
-        return best_q(path.x, at.t + self._true.time_step.dt)[0].where(path.notes.least >= 0, -math.inf)
+        best = self._best_q(path.x, at.t + self._true.time_step.dt) + path.notes.shift
+        return best.where(path.notes.least >= 0, -math.inf)
 
 
 def _followed(model: SafetyModel, at: Inputs) -> Path:

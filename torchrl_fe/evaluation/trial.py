@@ -16,7 +16,7 @@ from torchrl_fe.policies.base import Policy
 from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.problems.system import System
 from torchrl_fe.simulation.survey import Survey
-from torchrl_fe.simulation.time_steps import steps_in
+from torchrl_fe.simulation.time_steps import longer_steps, steps_in
 from torchrl_fe.statement.inputs import cycled
 from torchrl_fe.statement.steps import StepFunction, take_step
 from torchrl_fe.statement.user_functions import UserFunction, final_clearance_function
@@ -63,7 +63,8 @@ class Trial:
                 else as_number("dt", dt)
             )
             self.dt = self.dt if horizon is None else horizon / steps_in(horizon, self.dt)
-            step = stated.simulator(self.dt, seed=seed)
+            pieces = _changes_of_a_disturbance(controller, stated, self.dt) if seeks_violations else 1
+            step = stated.simulator(self.dt / pieces, seed=seed)
         plant: Any = plant_of(step, starts, controller)
         problem = getattr(plant, "problem", None)
         if problem is None or problem.step.is_given != isinstance(stated, System):
@@ -179,3 +180,13 @@ def _control_period(
     if own < math.inf:  # a top speed that is seldom reached, or noise, must not make the run endless
         dt = min(max(dt, own / (5 * _PERIODS_PER_STEP)), own / _PERIODS_PER_STEP)
     return dt if horizon is None else max(dt, min(own, horizon / _USUAL_STEPS))
+
+
+def _changes_of_a_disturbance(policy: Any, problem: ControlProblem, period: float) -> int:
+    """In a control period. It is 1 unless that is longer than a solver would choose."""
+    if problem.disturbances is None:
+        return 1
+    cells = policy.mesh.resolution
+    scales = Survey(problem.as_problem(), policy.device).scales(cells)
+    (longest,) = longer_steps(scales, cells, scales.variation / 4, (1,))
+    return steps_in(period, longest)
