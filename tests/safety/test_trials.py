@@ -123,6 +123,21 @@ def test_the_units_of_the_parts_of_a_clearance_do_not_matter(scale):
     assert safe.value([0.0, 0.0]) == pytest.approx(min(1, 1.2 * scale), rel=0.1)  # in the user's units
 
 
+@pytest.mark.parametrize("role", ["clearance", "target"])
+def test_nor_do_those_of_moving_walls_or_of_a_target(role):
+    def solved(scale):
+        def window(x, t):
+            return (0.6 - (x[:, 0] - 0.3 * torch.sin(t + 0 * x[:, 0])).abs()).minimum(
+                scale * (1 - x[:, 1].abs())
+            )
+
+        return fe.solve_safety(BRAKING.replace(**{role: window}), 40, 2).contains(drawn(BRAKING, 5000))
+
+    alike, unlike = solved(0.75), solved(1000)
+    assert alike.double().mean() > 0.1
+    assert (alike != unlike).sum() < 0.05 * alike.sum()
+
+
 @pytest.mark.parametrize("fastest", [2.0, 2.05, 3.0])
 def test_nor_do_they_when_one_part_has_no_zero_in_the_box(fastest):
     def clearance(x):

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch import Tensor
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.statement.inputs import sampled_times
 from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.user_functions import UserFunction
 
@@ -16,20 +19,47 @@ _UNLIKE = 4.0  # times; the slopes of a true distance along its zeros differ by 
 _INWARDS = 3  # cells
 _MOST_FINER = 4  # times the mesh, along each axis
 _MOST_LATTICE_POINTS = 1 << 20
+_FIRST_LAYERS = 8  # in time
+_MOST_LAYERS = 200
+_MOST_MOVE = 1.5  # cells
 _BISECTIONS = 6
 _FINE_BISECTIONS = 24
 _APART = 1e6  # cells, from one mode to the next
 
 
-def has_unlike_parts(clearance: UserFunction, mesh: KuhnMesh) -> bool:
-    """Whether it changes far more over a cell at some of its zeros than at others, at the time 0."""
-    if not clearance.is_given or not mesh.domain.continuous:
-        return False
-    field = clearance(mesh.states())
+def evened(function: UserFunction, problem: Problem, mesh: KuhnMesh, horizon: float | None) -> UserFunction:
+    """A clearance or a target's function as it is, unless it has unlike parts."""
+    if not function.is_given or not mesh.domain.continuous:
+        return function
+    times = sampled_times(horizon, function.takes_time)
+    if not any(_has_unlike_parts(function(mesh.states(), t=t), mesh) for t in times):
+        return function
+    layers = _FIRST_LAYERS if function.takes_time else 1
+    lattice = finer_lattice(mesh, _MOST_LATTICE_POINTS // layers**2)
+    table = _distances_over_time(function, mesh, lattice, horizon or 0.0, layers)
+    last = len(table) - 1
+
+    def distance(x: Tensor, t: Any = 0.0) -> Tensor:
+        vertices, weights = lattice.corners(x)
+        if last:
+            place = (t * (last / (horizon or 1.0))).clamp(0, last)[:, None]
+            earlier = place.long().clamp(0, last - 1)
+            read = torch.lerp(table[earlier, vertices], table[earlier + 1, vertices], place - earlier)
+        else:
+            read = table[0, vertices]
+        size = (read * weights).sum(1).abs()
+        return size.where(function(x, t=t) >= 0, -size - math.ulp(1.0))
+
+    stated = distance if last else lambda x: distance(x)
+    calm = problem.disturbances.calmest
+    return UserFunction(function.name, stated, "x", torch.float64, calm, problem.compilation, among="all")
+
+
+def _has_unlike_parts(field: Tensor, mesh: KuhnMesh) -> bool:
+    """Whether it changes far more over a cell at some of its zeros than at others."""
     highest = mesh.greatest_nearby(field, 1)
-    at_an_edge = (highest >= 0) & (
-        field < highest - field
-    )  # or within a cell of one, which may be beyond a face
+    # Within a cell of a zero, which may lie beyond a face.
+    at_an_edge = (highest >= 0) & (field < highest - field)
     if not at_an_edge.any():
         return False
     changes = (highest + mesh.greatest_nearby(-field, 1))[at_an_edge]
@@ -37,29 +67,34 @@ def has_unlike_parts(clearance: UserFunction, mesh: KuhnMesh) -> bool:
     return bool(changes.max() > _UNLIKE * changes.min().minimum(rise))
 
 
-def evened_clearance(problem: Problem, mesh: KuhnMesh) -> UserFunction:
-    """The problem's own, unless that has unlike parts and stays as it is over time."""
-    clearance = problem.clearance
-    if clearance.takes_time or not has_unlike_parts(clearance, mesh):
-        return clearance
-    lattice = finer_lattice(mesh, _MOST_LATTICE_POINTS)
+def _distances_over_time(
+    function: UserFunction, mesh: KuhnMesh, lattice: KuhnMesh, horizon: float, layers: int
+) -> Tensor:
+    """`[layers, points]`, at even times. There are more, until the zeros move by about a cell from one to the next."""
+
+    def at_times(times: Tensor) -> Tensor:
+        return torch.stack([_distances(partial(function, t=t), mesh, lattice) for t in times.tolist()])
+
+    table = at_times(torch.linspace(0, horizon, layers, dtype=torch.float64))
+    while (table.clamp(-_INWARDS, _INWARDS).diff(dim=0).abs() > _MOST_MOVE).any() and len(
+        table
+    ) < _MOST_LAYERS:
+        between = at_times(torch.linspace(0, horizon, 2 * len(table) - 1, dtype=torch.float64)[1::2])
+        table = torch.cat([torch.stack([table[:-1], between], 1).flatten(0, 1), table[-1:]])
+    return table
+
+
+def _distances(function: Callable[[Tensor], Tensor], mesh: KuhnMesh, lattice: KuhnMesh) -> Tensor:
+    """Signed, in cells of the mesh, from each point of the lattice to the nearest zero."""
     states = lattice.states()
-    field = clearance(states)
-    zeros = edge_of(lattice, lambda points: clearance(points) >= 0, _FINE_BISECTIONS)
+    field = function(states)
+    zeros = edge_of(lattice, lambda points: function(points) >= 0, _FINE_BISECTIONS)
     zeros = torch.cat([zeros, *_zeros_beyond_open_faces(lattice, field)])
-    if not len(zeros):
-        return clearance
-    separations = Neighbours(zeros, None, _in_cells(mesh)).search(states, 1)[1]
-    distances = separations.flatten().sqrt().clamp(max=max(mesh.resolution))
-    table = distances.where(field >= 0, -distances)
-
-    def distance(x: Tensor) -> Tensor:
-        vertices, weights = lattice.corners(x)
-        found = (table[vertices] * weights).sum(1)
-        return found.abs().where(clearance(x) >= 0, -found.abs() - math.ulp(1.0))
-
-    calm = problem.disturbances.calmest
-    return UserFunction("clearance", distance, "x", torch.float64, calm, problem.compilation, among="all")
+    distances = torch.full_like(field, max(mesh.resolution))
+    if len(zeros):
+        separations = Neighbours(zeros, None, _in_cells(mesh)).search(states, 1)[1]
+        distances = distances.minimum(separations.flatten().sqrt())
+    return distances.where(field >= 0, -distances)
 
 
 def finer_lattice(mesh: KuhnMesh, most_points: int) -> KuhnMesh:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl_fe.geometry.axis import Column
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.graph.columns import States, filled
-from torchrl_fe.simulation.distances import evened_clearance
+from torchrl_fe.simulation.distances import evened
 from torchrl_fe.statement.inputs import Inputs, sampled_times
 from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.user_functions import UserFunction
@@ -54,7 +54,7 @@ class Limits:
             changes = (changes_over_a_cell(partial(function, t=t), mesh) for t in times if function.is_given)
             return max((float(each.mean()) for each in changes), default=0.0) or 1.0
 
-        clearance = evened_clearance(problem, mesh)
+        clearance = evened(problem.clearance, problem, mesh, horizon)
         always = unit(clearance, sampled_times(horizon, problem.clearance.takes_time))
         return cls(problem, mesh, final, (always, unit(final, [horizon or 0.0])), clearance)
 

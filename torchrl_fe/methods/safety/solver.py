@@ -19,7 +19,7 @@ from torchrl_fe.methods.safety.sweeps import SafeSetIteration, Sweeps
 from torchrl_fe.models.safety import ReachAvoid, SafetyModel
 from torchrl_fe.policies.safety import SafeSet
 from torchrl_fe.problems.safety import SafetyProblem
-from torchrl_fe.simulation.distances import evened_clearance
+from torchrl_fe.simulation.distances import evened
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.simulation.time_steps import STRIDE, TimeStep, longer_steps, steps_in, time_step
 from torchrl_fe.statement.inputs import sampled_times
@@ -72,9 +72,10 @@ def solve_safety(
     times = sampled_times(horizon, stated.is_timed)
     _require_room(stated, mesh, 0)
     as_stated = _measured(stated, mesh, times)
-    clearance = evened_clearance(stated, mesh)
-    evened = dataclasses.replace(stated, clearance=clearance)
-    deciding = as_stated if clearance is stated.clearance else _measured(evened, mesh, times)
+    clearance, target = (evened(each, stated, mesh, horizon) for each in (stated.clearance, stated.target))
+    deciding = as_stated
+    if clearance is not stated.clearance or target is not stated.target:
+        deciding = _measured(dataclasses.replace(stated, clearance=clearance, target=target), mesh, times)
     timing = _timing(deciding, mesh, horizon, None if dt is None else as_number("dt", dt))
     _require_room(stated, mesh, timing.steps)
     require_sweeps(timing.steps, max_sweeps)
