@@ -18,7 +18,7 @@ from torchrl_fe.support.monitoring import on_one_rank
 _MOST_REPAIRS = 12
 _TRIED_LAYERS = 8  # of a set that changes with the time
 _INNER_STARTS = 256
-_MOST_HELD_STEPS = 4
+_MOST_HELD_STEPS = 4  # so many are offered only if they cost nothing of the set
 _TRIES_OF_A_HOLD = 3
 _WORTH_A_HOLD = 0.01  # of the edge; if a longer period loses more, the set is not given up for it
 
@@ -74,7 +74,7 @@ class Repair:
                 lost = self._lost_under(holding, starts, steps * holding.period)
                 if not len(lost):
                     return steps, q
-                if not remaining or len(lost) > _WORTH_A_HOLD * len(starts):
+                if steps == _MOST_HELD_STEPS or not remaining or len(lost) > _WORTH_A_HOLD * len(starts):
                     break
                 self._draw_back({layer: lost})
                 self.until_none_is_lost()
