@@ -11,6 +11,7 @@ from compiled import build, needs
 from safety_plants import BRAKING, car, drawn, hardest, pendulum, robot
 
 import torchrl_fe as fe
+from torchrl_fe.laws.filter import Filter
 
 
 @cache
@@ -58,6 +59,22 @@ def test_an_obstacle_that_outruns_the_robot_does_not_hit_it_between_the_layers()
 def test_layers_too_far_apart_for_that_are_not_read_in_between():
     with pytest.raises(ValueError, match=r"only every 0\.25"):
         fe.solve_safety(crossed_by_a_disc(), 16, 1, dt=0.25).filter([0, 1.5], [0, 0], dt=0.02)
+
+
+def test_in_a_pocket_where_each_listed_action_is_too_much_a_gentler_one_is_found():
+    """In a whole period the wind carries it into the near wall, and full speed into the far one."""
+    corridor = fe.SafetyProblem(
+        lambda x, u, d: (u + d)[:, None],
+        [-1, 0, 1],
+        fe.Box([-1], [1], "open"),
+        lambda x: 0.2 - x[:, 0].abs(),
+        [-0.1, 0, 0.1],
+    )
+    law = fe.solve_safety(corridor, 64, dt=0.1).free_law
+    found = Filter(law, 0.5, True, False).apply(
+        torch.tensor([[0.17]]), torch.ones(1, 1, dtype=torch.float64), 0.0
+    )
+    assert abs(0.17 + 0.5 * found.actions.item()) + 0.5 * 0.1 < 0.2
 
 
 def test_to_be_brought_into_range_is_no_intervention():

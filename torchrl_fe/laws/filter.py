@@ -14,6 +14,7 @@ from torchrl_fe.support.tracing import current_tracer
 
 _PARTS = 4  # into which each round cuts the way to a safe action
 _ROUNDS = 3
+_GENTLER = 0.25
 _PROBE = 0.03  # of the actions' range, for the slopes of the room
 _STRIDES = (0.1, 0.25, 0.5, 1.0)  # of that range, up those slopes
 _SAME_ACTION = 1e-6  # of the actions' range
@@ -81,15 +82,13 @@ class Filter:
 
     def _nearest_safe(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
         """The nearer of the first that pass on two ways: to a listed action, and straight uphill."""
-        law = self.law
-        safest = law.safest_actions(states, times, self.is_held)
-        kinds = [law.actions.expand(len(states), -1, -1)]
+        listed = self._choices.expand(len(states), -1, -1)
+        rooms = self._room(states, listed, times)
+        ends = [self._aim(proposed, room, listed, rooms, self._last_resort(states, times, listed, rooms))]
         if proposed.shape[1] > 1:
-            kinds.append(self._uphill(states, proposed, times, room))
-        ends = [safest]
-        for choices in kinds:  # a way whose every end fails is the same as the one before it
-            ends.append(self._aim(states, proposed, times, room, choices, ends[-1]))
-        aims = torch.stack(ends[1:], 1)
+            uphill = self._uphill(states, proposed, times, room)
+            ends.append(self._aim(proposed, room, uphill, self._room(states, uphill, times), ends[0]))
+        aims = torch.stack(ends, 1)
         fractions = torch.arange(1, _PARTS, dtype=torch.float64, device=states.device) / _PARTS
         safe_shares = torch.ones_like(aims[..., :1])
         for narrowing in range(_ROUNDS):
@@ -100,15 +99,28 @@ class Filter:
         found = torch.lerp(proposed[:, None], aims, safe_shares)
         return _taken(found, self._distances(proposed, found).argmin(1))
 
-    def _aim(
-        self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor, aims: Tensor, otherwise: Tensor
-    ) -> Tensor:
+    def _aim(self, proposed: Tensor, room: Tensor, aims: Tensor, rooms: Tensor, otherwise: Tensor) -> Tensor:
         """Of those that pass, the one towards which the room seems to come to 0 soonest."""
-        rooms = self._room(states, aims, times)
         passes = rooms >= 0
         shares = room / (room - rooms)
         nearest = (shares.square() * self._distances(proposed, aims)).where(passes, math.inf).argmin(1)
         return _taken(aims, nearest).where(passes.any(1, keepdim=True), otherwise)
+
+    def _last_resort(self, states: Tensor, times: Tensor, choices: Tensor, rooms: Tensor) -> Tensor:
+        """The safest action; or for a long period the roomiest, if it keeps the half margin that was attacked."""
+        safest = self.law.safest_actions(states, times, self.is_held)
+        if not self.is_held:
+            return safest
+        most, roomiest = rooms.max(1)
+        return _taken(choices, roomiest).where(most[:, None] >= -self.law.margin / 2, safest)
+
+    @property
+    def _choices(self) -> Tensor:
+        """The listed actions, and for a long period some that do as much in it as those do in one step."""
+        actions = self.law.actions
+        return (
+            torch.cat([actions, torch.lerp(actions.mean(0), actions, _GENTLER)]) if self.is_held else actions
+        )
 
     def _uphill(self, states: Tensor, proposed: Tensor, times: Tensor, room: Tensor) -> Tensor:
         """`[B, strides, c]`. They leave alone any number of the action that does no harm."""
