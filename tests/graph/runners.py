@@ -17,13 +17,15 @@ class Runner:
     backend: str
     device: str = "cpu"
     lanes_per_vector: int | None = None  # LLVM splits a vector that is too wide for this processor
+    is_tuned: bool = False  # from the first launch
 
     def __call__(self, function, *arguments):
         if self.backend == "triton":
             pytest.importorskip("triton")
         moved = [self._moved(argument) for argument in arguments]
         widened = patch.object(llvm, "_lanes_per_vector", lambda: self.lanes_per_vector)
-        with widened if self.lanes_per_vector else nullcontext():
+        tuned = patch.object(llvm, "_SECONDS_TO_TUNE", (-1, 0))
+        with widened if self.lanes_per_vector else nullcontext(), tuned if self.is_tuned else nullcontext():
             results = Kernel(function, self.backend)(*moved)
         for argument, there in zip(arguments, moved, strict=True):
             if isinstance(argument, Whole):
@@ -39,7 +41,7 @@ class Runner:
 RUNNERS = {
     "eager": Runner("torch"),
     "llvm4": Runner("numba", lanes_per_vector=4),
-    "llvm8": Runner("numba", lanes_per_vector=8),
+    "llvm8": Runner("numba", lanes_per_vector=8, is_tuned=True),
     "triton": Runner("triton", "cuda" if torch.cuda.is_available() else "cpu"),
 }
 # `test_ptx.py` also runs each test that takes nothing but `run`.

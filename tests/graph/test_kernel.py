@@ -112,9 +112,23 @@ def scaling_by(factor, count):
 def test_another_constant_reuses_the_machine_code():
     x = uniform(5)
     Kernel(scaling_by(0.3, 2))(x, 0.25)
-    compilations = llvm._compiled.cache_info().misses
+    compilations = llvm._code_of.cache_info().misses
     assert torch.equal(Kernel(scaling_by(-1.7, 1))(x, 1.0), x * -1.7 + 1)
-    assert llvm._compiled.cache_info().misses == compilations
+    assert llvm._code_of.cache_info().misses == compilations
+
+
+def test_code_is_tuned_once_it_has_run_for_long_enough_and_gives_the_same_bits(monkeypatch):
+    tiers = []
+    compiled = llvm._compiled
+    monkeypatch.setattr(llvm, "_compiled", lambda *given: tiers.append(given[-1]) or compiled(*given))
+    monkeypatch.setattr(llvm, "_SECONDS_TO_TUNE", (1e-12, 0))
+    monkeypatch.setattr(llvm, "_SECONDS_LOST_IN_HASTE", 0)
+    llvm._code_of.cache_clear()
+    kernel = Kernel(lambda x: repeat(7, lambda _, x: (x * 1.3).sin() + x.exp().sqrt() / 3, x))
+    first, second, third = (kernel(uniform(101)) for _ in range(3))
+    assert tiers == [False, True]
+    assert torch.equal(first, second)
+    assert torch.equal(first, third)
 
 
 @pytest.mark.parametrize(
@@ -132,8 +146,8 @@ def test_a_rollout_compiles_for_other_processors(monkeypatch, triple, processor,
     except RuntimeError:
         pytest.skip(f"this llvmlite has no target {triple}")
     texts = []
-    compiled = llvm._compiled
-    monkeypatch.setattr(llvm, "_compiled", lambda text: texts.append(text) or compiled(text))
+    code_of = llvm._code_of
+    monkeypatch.setattr(llvm, "_code_of", lambda text, lanes: texts.append(text) or code_of(text, lanes))
     monkeypatch.setattr(llvm, "_lanes_per_vector", lambda: lanes)
     record = torch.zeros(1, 2, 1, dtype=torch.float64)
     Kernel(pendulums.rollout)(uniform(1, 2), 1, 0.2, Whole(pendulums.table_for(2)), Whole(record))

@@ -88,7 +88,7 @@ def test_a_continuous_action_commits_where_two_ways_are_equal():
 def test_a_continuous_policy_on_a_bent_mesh_saves_and_exports(options, tmp_path):
     fe.solve_hjb(regulator(offset=0.2), 15, **options).save(tmp_path / "policy")
     policy = fe.load(tmp_path / "policy")
-    assert (policy.mesh.states().abs().sum(1) == 0).sum() == 1
+    assert (policy.mesh.states().abs().sum(1) < 1e-15).sum() == 1
     policy.export(tmp_path / "c.onnx", precision="float64")
     x = problems.uniform([-3.5] * 2, [3.5] * 2, 300)
     t = torch.linspace(0, 0.99, 300, dtype=torch.float64)
@@ -403,4 +403,4 @@ def test_a_set_point_near_the_origin_is_found_among_several_actions():
         1,
         lambda x, u: -(x - 0.07).square().sum(1) - u.square().sum(1),
     )
-    assert fe.solve_hjb(problem, 15).mesh.anchor == pytest.approx([0.07, 0.07], abs=1e-5)
+    assert all((ticks - 0.07).abs().min() < 1e-5 for ticks in fe.solve_hjb(problem, 15).mesh.ticks)

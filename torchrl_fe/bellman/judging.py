@@ -13,6 +13,7 @@ from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.geometry.ticks import Spacing
 from torchrl_fe.graph.control import call, repeat, store
 from torchrl_fe.graph.functions import RowFunction
 from torchrl_fe.graph.kernel import Kernel, Whole
@@ -172,8 +173,7 @@ def traced_corners(mesh: Mesh) -> RowFunction:
     """`mesh.corners`, for nodes."""
     if not isinstance(mesh, KuhnMesh):
         return _corners_of_any(mesh)
-    anchor = None if mesh.anchor is None else tuple(mesh.anchor)
-    return _corners_of_a_grid(tuple(mesh.domain.axes), tuple(mesh.cells), anchor)
+    return _corners_of_a_grid(tuple(mesh.domain.axes), tuple(mesh.layout))
 
 
 def _corners_of_any(mesh: Mesh) -> RowFunction:
@@ -183,9 +183,9 @@ def _corners_of_any(mesh: Mesh) -> RowFunction:
 
 
 @lru_cache(maxsize=32)
-def _corners_of_a_grid(axes: Any, cells: tuple[int, ...], anchor: Any) -> RowFunction:
+def _corners_of_a_grid(axes: Any, layout: tuple[Spacing, ...]) -> RowFunction:
     """It holds none of the user's code, so it may be kept from one call to the next."""
     low, high, faces, is_whole = zip(*axes, strict=True)
     domain = Box(low, high, faces, [axis for axis, whole in enumerate(is_whole) if whole])
-    mesh = KuhnMesh(domain, cells, backend="torch", anchor=anchor)
+    mesh = KuhnMesh(domain, layout, backend="torch")
     return _of_points(mesh, mesh.corners_in_a_row)

@@ -182,7 +182,7 @@ class PolicyIteration(Iteration):
     def _fixed_point(
         self, table: Table, start: Tensor, tolerance: Tolerance, enough: float = 0.0
     ) -> FixedPoint:
-        is_small = table.node_count <= _MOST_FACTORISED_NODES and table.ranks.size == 1
+        is_small = table.node_count <= self._most_factorised_nodes(table) and table.ranks.size == 1
         is_tiny = self._is_finite and table.node_count <= _ALWAYS_FACTORISED_NODES
         return FixedPoint(
             table.operator(),
@@ -194,6 +194,12 @@ class PolicyIteration(Iteration):
             0 if is_tiny else _SLOW_ROUNDS,
             self.sweeps,
         )
+
+    def _most_factorised_nodes(self, table: Table) -> float:
+        """On a mesh of d axes, factorising n nodes takes about n^(3 - 3 / d) operations."""
+        codes = table.rows.codes
+        axes = 3 if codes is None or self._is_finite else max(codes.shape[-1], 3)
+        return _MOST_FACTORISED_NODES ** (2 / (3 - 3 / axes))
 
     def _adopt(self, evaluation: FixedPoint) -> None:
         self.values = evaluation.values

@@ -23,7 +23,7 @@ SCANNED_POINTS = 51  # of each number, so that no peak wider than 2% is missed
 LONGEST_STRIDE = 1 / 8
 _FINEST_STRIDE = 3e-4  # where Q is smooth, a parabola is far nearer than that
 _FINEST_AT_AN_EDGE = 1e-5
-_NEAR_AN_END = 0.01  # within which the precision is a share of the distance to it, as for a small stock
+NEAR_AN_END = 0.01  # within which the precision is a share of the distance to it, as for a small stock
 _HALVINGS = range(6, 40)  # towards each end, where a narrow range of possible actions is looked for
 _SHRINKING = 4.0  # of a stride that has found nothing better
 _FURTHEST_PEAK = 16.0  # strides
@@ -196,7 +196,7 @@ class IntervalSearch:
             following = moved.minimum(LONGEST_STRIDE).where(
                 moved > 0.99 * state.stride, state.stride / _SHRINKING
             )
-            finest = precision * (from_the_ends(best.u) / _NEAR_AN_END).minimum(1.0)
+            finest = precision * (from_the_ends(best.u) / NEAR_AN_END).minimum(1.0)
             return _Closing(best, following.maximum(finest), (following > finest) & (best.score > -math.inf))
 
         best_score, winner = highest(graph, scanned + len(guesses), lambda number: score(candidate(number)))

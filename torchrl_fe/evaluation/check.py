@@ -3,13 +3,13 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.evaluation.attack import check_safety
-from torchrl_fe.evaluation.check_results import Check
+from torchrl_fe.evaluation.check_results import PATHS_KEPT, Check
 from torchrl_fe.evaluation.controllers import require_controller
 from torchrl_fe.evaluation.starts import starts_within
 from torchrl_fe.evaluation.trial import Trial
@@ -82,30 +82,86 @@ def check(
     else:
         refuse_options("applies only to a policy with no horizon", seconds=seconds)
     states = _starts(problem, starts, seed, policy.device if is_a_policy else None)
-    repeats = max(1, _RANDOM_PATHS // len(states)) if problem.is_random else 1
-    trial = Trial(policy, problem, states.repeat(repeats, 1), dt, horizon, final_clearance, seed)
+    seconds = math.inf if seconds is None else as_number("seconds", seconds)
+    options = _Options(horizon, dt, seconds, seed, PATHS_KEPT)
+    return _checks([states], policy, problem, final_reward, final_clearance, options)[0]
+
+
+class _Options(NamedTuple):
+    horizon: float | None
+    dt: float | None = None
+    seconds: float = math.inf
+    seed: int = 0
+    paths_kept: int | None = None  # by default one from each start
+
+
+def checks_from(
+    groups: list[Tensor],
+    policy: Policy,
+    problem: ControlProblem | System,
+    final_reward: Any,
+    final_clearance: Any,
+) -> list[Check]:
+    """One for each group of starts, with all their paths."""
+    return _checks(
+        groups, _suited(policy, problem), problem, final_reward, final_clearance, _Options(policy.horizon)
+    )
+
+
+def _checks(
+    groups: list[Tensor],
+    controller: Any,
+    problem: ControlProblem | System,
+    final_reward: Any,
+    final_clearance: Any,
+    options: _Options,
+) -> list[Check]:
+    horizon, dt, seconds, seed, paths_kept = options
+    states = torch.cat(groups)
+    # A small group is run as often as if it were alone, so that its mean is as sure.
+    repeats = [
+        max(1, _RANDOM_PATHS // len(groups) // len(group)) if problem.is_random else 1 for group in groups
+    ]
+    again = [group.repeat(count - 1, 1) for group, count in zip(groups, repeats, strict=True)]
+    starts = torch.cat([states, *again])
+    trial = Trial(controller, problem, starts, dt, horizon, final_clearance, seed, paths_kept or len(states))
     if horizon is None:
-        seconds = math.inf if seconds is None else as_number("seconds", seconds)
-        trial.run_until_foreseen(repeats > 1, time.perf_counter() + seconds)
+        trial.run_until_foreseen(max(repeats) > 1, time.perf_counter() + seconds)
     else:
         trial.advance(round(horizon / trial.dt), final_reward)
-    earned = trial.foreseen.view(repeats, -1)
+    numbers = torch.arange(len(starts), device=starts.device).split([len(each) for each in (*groups, *again)])
+    return [
+        _check_of(
+            trial,
+            controller,
+            group,
+            torch.cat(numbers[place :: len(groups)]).view(-1, len(group)),
+            slice(None) if paths_kept else numbers[place],
+        )
+        for place, group in enumerate(groups)
+    ]
+
+
+def _check_of(trial: Trial, controller: Any, states: Tensor, rows: Tensor, paths: Tensor | slice) -> Check:
+    """`rows` `[repeats, B]` are the trial's from those states."""
 
     def mean(field: Tensor) -> Tensor:
-        return field.double().view(repeats, -1).mean(0)
+        return field.double()[rows].mean(0)
 
-    spread = float(earned.nan_to_num(neginf=0).mean(1).std()) if repeats > 1 else 0.0
+    earned = trial.foreseen[rows]
+    spread = float(earned.nan_to_num(neginf=0).mean(1).std()) if len(rows) > 1 else 0.0
+    is_a_policy = isinstance(controller, Policy)
     return Check(
         starts=states,
-        promised=policy.value(states) if is_a_policy else torch.full_like(earned[0], math.nan),
+        promised=controller.value(states) if is_a_policy else torch.full_like(earned[0], math.nan),
         earned=earned.mean(0),
         ended=mean(trial.ended) > 0.5,
         unfinished=mean(trial.unfinished) > 0.5,
         violated=mean(trial.violated | (trial.foreseen == -math.inf)) > 0,
         on_a_wall=mean(trial.steps_on_a_wall / trial.steps.clamp(min=1)),
-        standard_error=spread / math.sqrt(repeats),
+        standard_error=spread / math.sqrt(len(rows)),
         dt=trial.dt,
-        paths=torch.cat(trial.paths, 1),
+        paths=torch.cat(trial.paths, 1)[paths],
         untraced=trial.untraced,
     )
 
@@ -130,6 +186,13 @@ def _starts(problem: ControlProblem | System, given: Any, seed: int, device: tor
     given = problem.starts if given is None else given
     if given is not None:
         return starts_within(problem.domain, given, device)
-    drawn = problem.domain.sample(16 * _STARTS, torch.Generator().manual_seed(seed)).to(device)
+    return starts_in_the_box(problem, _STARTS, seed, device)
+
+
+def starts_in_the_box(
+    problem: ControlProblem | System, count: int, seed: int, device: torch.device | None
+) -> Tensor:
+    """Outside the terminal set, if any are."""
+    drawn = problem.domain.sample(16 * count, torch.Generator().manual_seed(seed)).to(device)
     free = ~problem.as_problem().is_terminal(drawn)
-    return (drawn[free] if free.any() else drawn)[:_STARTS]
+    return (drawn[free] if free.any() else drawn)[:count]

@@ -31,6 +31,14 @@ class Findings(NamedTuple):
     steps_on_a_wall: Any = 0.0
 
 
+def limits_of(
+    problem: Problem, device: torch.device, final: UserFunction | None = None, horizon: float | None = None
+) -> Limits | None:
+    """Its hard constraints, in units that do not hang on any solver's mesh."""
+    mesh = KuhnMesh(problem.domain, min(64, int(_VERTICES ** (1 / problem.domain.dimension))), device)
+    return Limits.on(problem, mesh, final or UserFunction("final_clearance", None), horizon)
+
+
 @dataclass(frozen=True)
 class Inspector(Observer):
     """Reads the clearance at the end of each step, and for an equation on the way too."""
@@ -43,10 +51,7 @@ class Inspector(Observer):
     def of(
         cls, problem: Problem, dt: float, horizon: float | None, final: UserFunction, device: torch.device
     ) -> Self:
-        if not problem.has_limits and not final.is_given:
-            return cls(None, dt, horizon)
-        mesh = KuhnMesh(problem.domain, min(64, int(_VERTICES ** (1 / problem.domain.dimension))), device)
-        return cls(Limits.on(problem, mesh, final, horizon), dt, horizon)
+        return cls(limits_of(problem, device, final, horizon), dt, horizon)
 
     def begin(self, x: Vector, t: Node) -> Findings:
         return Findings(FAR if self.limits is None else self.limits.at(x, t))

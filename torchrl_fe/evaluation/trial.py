@@ -51,6 +51,7 @@ class Trial:
         horizon: float | None,
         final_clearance: Any,
         seed: int = 0,
+        paths_kept: int = PATHS_KEPT,
         seeks_violations: bool = False,
     ) -> None:
         if isinstance(stated, System):
@@ -85,7 +86,7 @@ class Trial:
         self._decay = 1.0
         self._returns, self.foreseen, self.steps_on_a_wall, self.steps = starts.new_zeros(4, len(starts))
         self.ended, self.unfinished, self.violated = starts.new_zeros(3, len(starts), dtype=torch.bool)
-        self.paths = [starts[:PATHS_KEPT, None]]
+        self.paths = [starts[:paths_kept, None]]
 
     @property
     def untraced(self) -> dict[str, str]:
@@ -179,6 +180,8 @@ def _control_period(
     own = settings.get("dt", math.inf)
     if own < math.inf:  # a top speed that is seldom reached, or noise, must not make the run endless
         dt = min(max(dt, own / (5 * _PERIODS_PER_STEP)), own / _PERIODS_PER_STEP)
+    if isinstance(law, MeshLaw) and law.handover is not None:
+        return min(dt, law.handover.period / 2)
     return dt if horizon is None else max(dt, min(own, horizon / _USUAL_STEPS))
 
 

@@ -1,5 +1,6 @@
 """Fits a controller into a budget of bytes, as a table of its decisions."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +10,21 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh, vertex_shape
+from torchrl_fe.geometry.ticks import Layout, respaced
 from torchrl_fe.laws.action_table import FULL_SCALE, ActionTable, packed
 from torchrl_fe.laws.base import Time
 from torchrl_fe.laws.clone import CloneLaw
 from torchrl_fe.laws.controller import Controller
+from torchrl_fe.laws.linear import Handover
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.laws.voronoi import VoronoiLaw
+from torchrl_fe.statement.interval import Interval
 from torchrl_fe.support.progress import chunks
 
 Decide = Callable[[Tensor, Time], Tensor]
 
 _SAMPLES = 20_000
+_JUDGED_SAMPLES = 4096
 _PROBE = 1 / 32  # of an axis
 _MOST_VERTICES = 1 << 22
 _PART = 1 << 14
@@ -58,25 +63,69 @@ class Tabulator:
     def table(self, entry_bytes: int) -> ActionTable:
         """The finest whose entries fit, or the one of a single cell."""
         vertices = min(8 * entry_bytes // (self._bits * self._fields), _MOST_VERTICES)
-        mesh = KuhnMesh(self._domain, self._cells(vertices), self._device)
-        parts = [self._entries(mesh.states(part)) for part in chunks("Tabulating", mesh.size, _PART)]
+        mesh = KuhnMesh(self._domain, self._layout(self._cells(vertices)), self._device)
+        parts = [self._marked_entries(mesh.states(part)) for part in chunks("Tabulating", mesh.size, _PART)]
         steering = getattr(self._law, "steering", None)
         is_smooth = self._limits is not None and not (steering and steering.periods.any())
         words = packed(torch.cat(parts), self._bits)
-        return ActionTable(
+        table = ActionTable(
             mesh, words, self._fields, self._bits, self._controller.actions, self._limits, is_smooth
         )
+        handover = self._handover
+        return (
+            table
+            if handover is None
+            else dataclasses.replace(table, linear=handover.linear, level=handover.level)
+        )
+
+    @property
+    def _handover(self) -> Handover | None:
+        return self._law.handover if isinstance(self._law, MeshLaw) and self._limits is not None else None
+
+    def _layout(self, counts: list[int]) -> Layout:
+        """Dense where the law's own mesh is, with a vertex on any set point."""
+        layout: Layout = list(counts)
+        law = self._law
+        if isinstance(law, MeshLaw) and isinstance(law.mesh, KuhnMesh):
+            centre = self._handover and self._handover.linear.centre
+            own = slice(law.mesh.dimension)
+            layout[own] = respaced(law.mesh.layout, law.mesh.domain, counts[own], centre)
+        return layout
+
+    def _marked_entries(self, points: Tensor) -> Tensor:
+        entries = self._entries(points)
+        if self._handover is not None and isinstance(self._law, MeshLaw):
+            entries[:, 0] += self._law.hands_over(points).int() - entries[:, 0] % 2
+        return entries
+
+    def regret(self, table: ActionTable) -> float:
+        """By the law's own Q: what the table's actions lose, as a share of what actions drawn by chance would."""
+        states, t = self._split(self._points[1::2][:_JUDGED_SAMPLES])
+        q = self._law.q_values(states, t)
+        is_known = q.isfinite().all(1)
+        own, tabled = (
+            self._worth(q, each) for each in (self._decide(states, t), self._decided_by(table, states, t))
+        )
+        by_chance = (q.amax(1) - q.mean(1))[is_known].sum()
+        return float(((own - tabled)[is_known].sum() / by_chance).nan_to_num(0, 0, 0))
+
+    def _worth(self, q: Tensor, actions: Tensor) -> Tensor:
+        """The Q of each row's action, by parabolas between the levels of an interval."""
+        listed = self._controller.actions.double().view(q.shape[1], -1)
+        actions = actions.double().view(len(actions), -1)
+        if self._limits is None or not isinstance(self._law, MeshLaw):
+            return q.gather(1, torch.cdist(actions, listed).argmin(1, keepdim=True))[:, 0]
+        levels, weights = Interval.through(listed).between_levels(actions)
+        return (q.gather(1, levels) * weights).sum(1)
+
+    def _decided_by(self, table: ActionTable, states: Tensor, t: Time) -> Tensor:
+        allowed = states.new_ones(len(states), len(self._controller.actions), dtype=torch.bool)
+        return table.decide(states, t, allowed if self._controller.takes_mask else None)
 
     def agreement(self, table: ActionTable) -> float:
         """On states that did not choose the cells."""
         states, t = self._split(self._points[1::2])
-        actions = self._controller.actions
-        allowed = (
-            states.new_ones(len(states), len(actions), dtype=torch.bool)
-            if self._controller.takes_mask
-            else None
-        )
-        gaps = (table.decide(states, t, allowed).double() - self._decide(states, t).double()).view(
+        gaps = (self._decided_by(table, states, t).double() - self._decide(states, t).double()).view(
             len(states), -1
         )
         slack = 0 if self._limits is None else _SAME_COMMAND * (self._limits[1] - self._limits[0])

@@ -20,6 +20,7 @@ C_FILE = sealed_kind("a C controller", [".c", ".h"], ".c")
 # An export that does not hold the log keeps an outline of it, for `covers`.
 _MOST_BYTES_OF_AN_OUTLINE = 4096
 _SHARE_OF_AN_OUTLINE = 1 / 16  # of a budget
+_MOST_LOSS = 0.25  # of the score, that a compact table may cost
 
 
 class Budget(NamedTuple):
@@ -105,20 +106,27 @@ def _within(budget: Budget, controller: Controller, programs: _Programs) -> tupl
     table = None
     cost: dict[str, Any] = {"is_compact": False, "agreement": 1.0}
     if _flash_of(interface) > budget.max_bytes:
-        table, interface, agreement = _finest(
-            Tabulator(controller, budget.decide), programs, budget.max_bytes
-        )
-        cost = {"is_compact": True, "cells": table.mesh.cells, "agreement": agreement}
+        tabulator = Tabulator(controller, budget.decide)
+        table, interface = _finest(tabulator, programs, budget.max_bytes)
+        cost = {"is_compact": True, "cells": table.mesh.cells, "agreement": tabulator.agreement(table)}
+        if budget.score is None and (regret := tabulator.regret(table)) > _MOST_LOSS:
+            raise ValueError(
+                f"by the policy's own Q, a table of {budget.max_bytes} bytes loses {regret:.0%} of what the policy "
+                "gains over acting at random; raise max_bytes, or give score= to have it judged in a simulator"
+            )
     if budget.score is not None:
-        cost["full_score"] = budget.score(None)
-        cost["score"] = cost["full_score"] if table is None else budget.score(table)
+        full = cost["full_score"] = budget.score(None)
+        cost["score"] = full if table is None else budget.score(table)
+        if table is not None and not abs(cost["score"] - full) <= _MOST_LOSS * abs(full):  # it may be a cost
+            raise ValueError(
+                f"a table of {budget.max_bytes} bytes scores {cost['score']:.4g} where the policy scores {full:.4g}; "
+                "raise max_bytes, or solve on fewer cells"
+            )
     return interface, cost
 
 
-def _finest(
-    tabulator: Tabulator, programs: _Programs, max_bytes: int
-) -> tuple[ActionTable, Interface, float]:
-    """That fits, with its code and its agreement. The code of a larger table may be a little longer."""
+def _finest(tabulator: Tabulator, programs: _Programs, max_bytes: int) -> tuple[ActionTable, Interface]:
+    """That fits, with its code. The code of a larger table may be a little longer."""
     least = _flash_of(programs.of(tabulator.table(0)))
     if max_bytes < least:
         raise ValueError(
@@ -130,5 +138,5 @@ def _finest(
         table = tabulator.table(max(entry_bytes, 0))
         interface = programs.of(table)
         if _flash_of(interface) <= max_bytes:
-            return table, interface, tabulator.agreement(table)
+            return table, interface
         entry_bytes = min(entry_bytes, table.nbytes) - (_flash_of(interface) - max_bytes)

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,81 +12,31 @@ from torchrl_fe import kernels
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.reading import Reading
+from torchrl_fe.geometry.ticks import Spacing, Straightening, as_layout, count_of, respaced, ticks_of
 from torchrl_fe.kernels import reference
 from torchrl_fe.kernels.rows import MOST_AXES, MOVE_BITS, Grid, code_unit
 from torchrl_fe.support.devices import ignoring_the_default_device
-from torchrl_fe.support.options import as_count
 from torchrl_fe.support.tracing import current_tracer
 
 MOST_VERTICES = 2**31 - 1
-_ON_A_VERTEX = 1e-6  # cells
+_MOST_FINER = 16  # times the mean, that a cell counts as in `finest`
 _MOVE_MASK = (1 << MOVE_BITS) - 1
 
 
-def as_cells(cells: Any, domain: Box) -> list[int]:
-    """One count for all axes, or one for each. Whole-number axes have their own, and may be left out."""
-    is_list = hasattr(cells, "__len__") and getattr(cells, "shape", None) != ()
-    given = list(cells) if is_list else [cells] * domain.dimension
-    if len(given) not in (domain.dimension, len(domain.continuous)):
-        raise ValueError(
-            f"cells must be one number, or one for each of the {len(domain.continuous)} axes; got {cells}"
-        )
-    by_axis = dict(
-        zip(range(len(given)) if len(given) == domain.dimension else domain.continuous, given, strict=True)
-    )
-    widths = (domain.high - domain.low).tolist()
-    return [
-        round(width) if axis in domain.integer else as_count("cells", by_axis[axis])
-        for axis, width in enumerate(widths)
-    ]
-
-
-def vertex_shape(domain: Box, cells: list[int]) -> list[int]:
+def vertex_shape(domain: Box, layout: Sequence[Spacing]) -> list[int]:
     """The number of vertices along each axis."""
-    return [count + (not wraps) for count, wraps in zip(cells, domain.periodic, strict=True)]
-
-
-class Bend(NamedTuple):
-    """On each axis, the map in two straight pieces that takes `anchor` to the uniform mesh's `vertex`."""
-
-    anchor: Tensor  # [d]
-    vertex: Tensor
-    below: Tensor  # its slopes
-    above: Tensor
-
-    def straightened(self, points: Tensor) -> Tensor:
-        offsets = points - self.anchor
-        return torch.addcmul(self.vertex, offsets, self.below.where(offsets < 0, self.above))
-
-    def bent(self, ticks: Tensor, axis: int) -> Tensor:
-        anchor, vertex, below, above = (field[axis] for field in self)
-        offsets = ticks - vertex
-        inner = anchor + offsets / below.where(offsets < 0, above)
-        inner = inner.where(offsets.abs() > _ON_A_VERTEX * (ticks[1] - ticks[0]), anchor)
-        return torch.cat([ticks[:1], inner[1:-1], ticks[-1:]])
-
-
-def _bend(domain: Box, cells: list[int], anchor: Any, device: torch.device) -> Bend | None:
-    anchor = torch.as_tensor(anchor, dtype=torch.float64, device="cpu")
-    counts = torch.tensor(cells, dtype=torch.float64)
-    places = (anchor - domain.low) / (domain.high - domain.low) * counts
-    moves = (
-        ((places - places.round()).abs() > _ON_A_VERTEX)
-        & (counts > 1)
-        & (places.minimum(counts - places) > 0.05)
-    )
-    if not moves.any():
-        return None
-    vertex = torch.lerp(domain.low, domain.high, places.round().clamp(min=1).minimum(counts - 1) / counts)
-    slopes = (((end - vertex) / (end - anchor)).where(moves, 1) for end in (domain.low, domain.high))
-    return Bend(*(field.to(device) for field in (anchor, vertex.where(moves, anchor), *slopes)))
+    return [count_of(spacing) + (not wraps) for spacing, wraps in zip(layout, domain.periodic, strict=True)]
 
 
 class KuhnMesh(Mesh):
-    """A uniform mesh. Vertices are numbered with the last axis fastest.
+    """A mesh with a vertex wherever ticks meet. Vertices are numbered with the last axis fastest.
 
-    A periodic axis has none on its high face. With an `anchor`, a state, the cells on either side of it are
-    stretched by up to half a cell in all, so that a vertex lies on it.
+    Args:
+        cells: one count for all axes; or for each axis a count, or its rising ticks from face to face.
+        anchor: a state to put a vertex on. The cells on either side are stretched by up to half a cell in all.
+
+    Attributes:
+        ticks: those of each axis, which may be given as `cells`. A periodic axis has no vertex on its last.
     """
 
     code_type = torch.int32  # which places a point to 1e-8 of a cell
@@ -100,7 +51,8 @@ class KuhnMesh(Mesh):
         anchor: Any = None,
     ) -> None:
         self.domain = domain
-        self.cells = as_cells(cells, domain)
+        self.layout = as_layout(cells, domain)
+        self.cells = [count_of(spacing) for spacing in self.layout]
         self.device = torch.device(device)
         self.shape = vertex_shape(domain, self.cells)
         self.size = math.prod(self.shape)
@@ -116,25 +68,61 @@ class KuhnMesh(Mesh):
         self.widths = widths.to(device)
         self.moves = torch.cat([counts[2], counts[2] * (1 - counts[1])]).to(device)
         self.grid = Grid(torch.stack([domain.low, 1 / widths]).to(device), counts.to(device))
-        ends = zip(domain.low.tolist(), domain.high.tolist(), self.cells, strict=True)
-        self._ticks = [
-            torch.linspace(low, high, n + 1, dtype=torch.float64, device=device) for low, high, n in ends
-        ]
-        for axis in domain.integer:
-            self._ticks[axis].round_()
-        self.bend = None if anchor is None else _bend(domain, self.cells, anchor, self.device)
-        if self.bend is not None:
-            self._ticks = [self.bend.bent(ticks, axis) for axis, ticks in enumerate(self._ticks)]
+        if anchor is not None:
+            self.layout = respaced(self.layout, domain, self.cells, anchor)
+        ticks = [ticks_of(spacing, axis) for spacing, axis in zip(self.layout, domain.axes, strict=True)]
+        self.ticks = [each.to(device) for each in ticks]
+        self._straightenings = {
+            axis: Straightening.of(ticks[axis], self.device)
+            for axis, spacing in enumerate(self.layout)
+            if not isinstance(spacing, int)
+        }
+        self.is_even = not self._straightenings
 
     @property
-    def anchor(self) -> list[float] | None:
-        """None if the mesh is uniform."""
-        return None if self.bend is None else self.bend.anchor.tolist()
+    def finest(self) -> list[int]:
+        """`resolution`, if every cell were as narrow as the narrowest of its axis."""
+        counts = self.resolution
+        for axis, straightening in self._straightenings.items():
+            counts[axis] = round(counts[axis] * min(float(straightening.slopes.max()), _MOST_FINER))
+        return counts
+
+    def with_counts(self, counts: Sequence[int], through: Tensor | None = None) -> "KuhnMesh":
+        """One with other counts of cells, which are dense where these are; and with a vertex on a state."""
+        layout = respaced(self.layout, self.domain, counts, through)
+        return KuhnMesh(self.domain, layout, self.device, self.backend)
+
+    def _on_uneven_axes(self, change: Callable[[Straightening, Tensor], Tensor], points: Tensor) -> Tensor:
+        columns = list(points.unbind(-1))
+        for axis, straightening in self._straightenings.items():
+            columns[axis] = change(straightening, columns[axis])
+        return torch.stack(columns, -1)
 
     def _straightened(self, points: Tensor) -> Tensor:
-        if self.bend is None:
+        """Where they would lie on an even mesh, which is all that the kernels know."""
+        if self.is_even:
             return self.domain.rounded(points)
-        return self.bend.straightened(self.domain.confined(points.double()))
+        return self._on_uneven_axes(Straightening.straightened, self.domain.confined(points.double()))
+
+    def at_shares(self, shares: Tensor) -> Tensor:
+        """The points that have such shares `[B, d]` of each axis's cells below them."""
+        even = torch.lerp(self.grid.ends[0], self.domain.high.to(self.device), shares)
+        return even if self.is_even else self._on_uneven_axes(Straightening.bent, even)
+
+    def widths_at(self, points: Tensor, heading: Tensor | None = None) -> Tensor:
+        if self.is_even:
+            return self.widths.expand_as(points)
+        inside = self.domain.confined(points.double())
+        widths = list(self.widths.expand_as(inside).unbind(-1))
+        for axis, straightening in self._straightenings.items():
+            pieces = straightening.pieces(inside[..., axis])
+            if heading is not None:
+                below = straightening.pieces(inside[..., axis], on_a_joint_the_upper=False)
+                if self.domain.periodic[axis]:
+                    below = below.where(inside[..., axis] > self.ticks[axis][0], -1)
+                pieces = below.where(heading[..., axis] < 0, pieces)
+            widths[axis] = widths[axis] / straightening.slopes.take(pieces)
+        return torch.stack(widths, -1)
 
     def in_cells(self, points: Tensor) -> Tensor:
         low, density = self.grid.ends
@@ -148,7 +136,7 @@ class KuhnMesh(Mesh):
     def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
         if isinstance(vertices, slice):
             vertices = torch.arange(*vertices.indices(self.size), device=self.device)
-        axes = zip(self._ticks, self.strides, self.shape, strict=True)
+        axes = zip(self.ticks, self.strides, self.shape, strict=True)
         return torch.stack([ticks.take(vertices // stride % count) for ticks, stride, count in axes], -1)
 
     def locate(self, points: Tensor, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
@@ -197,9 +185,9 @@ class KuhnMesh(Mesh):
         changes = -torch.nn.functional.pad((moves / self.widths).gather(1, axes), (1, 1)).diff()
         return *reference.corners(first, codes, self.moves), changes
 
-    def crossing_time(self, velocities: Tensor) -> Tensor:
+    def crossing_time(self, states: Tensor, velocities: Tensor) -> Tensor:
         """tau of Munos (1996), equation 3: the time from a vertex to the opposite face of a simplex."""
-        rates = velocities / self.widths
+        rates = velocities / self.widths_at(states, velocities)
         return 1 / (rates.amax(-1).clamp(min=0) - rates.amin(-1).clamp(max=0)).abs()
 
     def greatest_nearby(self, values: Tensor, cells: int) -> Tensor:

@@ -11,7 +11,7 @@ _SOME_VERTICES = 1024
 
 
 class Mesh:
-    """Simplices that fill a box. `cells` and `widths` give its resolution, which time steps are chosen by."""
+    """Simplices that fill a box. `cells` and their mean `widths` are what time steps are chosen by."""
 
     domain: Box
     dimension: int
@@ -21,6 +21,7 @@ class Mesh:
     device: torch.device
     backend: str
     time_step_scale = 1.0
+    is_even: bool  # whether the cells of each axis are alike, before any are split
 
     @property
     def resolution(self) -> list[int]:
@@ -45,7 +46,15 @@ class Mesh:
 
     def in_cells(self, points: Tensor) -> Tensor:
         """`[B, d]`: how far points lie from the low corner."""
-        return (points - self.domain.low.to(points.device)) / self.widths
+        raise NotImplementedError
+
+    def widths_at(self, points: Tensor, heading: Tensor | None = None) -> Tensor:
+        """`[..., d]`: those of each point's cell. On a tick, of the one that it is `heading` into, or the upper."""
+        return self.widths.expand_as(points)
+
+    @property
+    def finest(self) -> list[int]:
+        return self.resolution
 
     @property
     def bytes_per_point(self) -> int:

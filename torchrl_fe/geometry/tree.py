@@ -1,6 +1,6 @@
 """A mesh of variable resolution: a tree of boxes with a Kuhn triangulation in each leaf (Munos and Moore 2002).
 
-The roots are the cells of a uniform mesh, and a split halves a box along every axis. Values may jump where a
+The roots are the cells of a plain mesh, and a split halves a box along every axis. Values may jump where a
 leaf meets smaller ones, which does the scheme no harm.
 """
 
@@ -14,7 +14,7 @@ from torchrl_fe.geometry.mesh import Mesh
 
 
 class TreeMesh(Mesh):
-    """A uniform mesh of `roots`, some of whose cells are split, and split again.
+    """A mesh of `roots`, some of whose cells are split, and split again.
 
     Attributes:
         children: for each box, the first of its 2^d consecutive children, or -1 for a leaf.
@@ -30,6 +30,7 @@ class TreeMesh(Mesh):
         self.dimension = roots.dimension
         self.device = roots.device
         self.backend = roots.backend
+        self.is_even = roots.is_even
         count = math.prod(roots.cells)
         self.children = torch.full((count,), -1, device=self.device) if children is None else children
         self.bits = 1 << torch.arange(self.dimension, device=self.device)
@@ -62,7 +63,7 @@ class TreeMesh(Mesh):
         )
         shares = (keys[:, None] // strides % counts).double() / boxes.new_tensor(self.cells)
         self.size = len(keys)
-        self._states = torch.lerp(roots.grid.ends[0], self.domain.high.to(self.device), shares)
+        self._states = roots.at_shares(shares)
 
     def split(self, leaves: Tensor) -> "TreeMesh":
         many = 1 << self.dimension
@@ -72,16 +73,23 @@ class TreeMesh(Mesh):
 
     def leaf_boxes(self) -> tuple[Tensor, Tensor]:
         """The low corner and the widths of each leaf."""
-        lows = torch.addcmul(self.roots.grid.ends[0], self.origins[self.leaves].double(), self.widths)
-        return lows, self.spans[self.leaves, None] * self.widths
+        origins = self.origins[self.leaves].double()
+        cells = origins.new_tensor(self.cells)
+        lows = self.roots.at_shares(origins / cells)
+        return lows, self.roots.at_shares((origins + self.spans[self.leaves, None]) / cells) - lows
+
+    def in_cells(self, points: Tensor) -> Tensor:
+        return self.roots.in_cells(points) * (1 << self.depth)
+
+    def widths_at(self, points: Tensor, heading: Tensor | None = None) -> Tensor:
+        return self.roots.widths_at(points, heading) / (1 << self.depth)
 
     def states(self, vertices: Tensor | slice = slice(None)) -> Tensor:
         return self._states[vertices].clone()
 
     def corners(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        (low, density) = self.roots.grid.ends
         cells = self.roots.grid.counts[0]
-        position = ((self.domain.confined(points.double()) - low) * density).clamp(min=0).minimum(cells)
+        position = self.roots.in_cells(self.domain.confined(points.double())).clamp(min=0).minimum(cells)
         cell = position.long().minimum(cells - 1)
         box = (cell * self.root_strides).sum(1)
         fractions = position - cell

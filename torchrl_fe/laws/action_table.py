@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.base import Time
+from torchrl_fe.laws.linear import LinearLaw
 
 FULL_SCALE = 65535  # the entry that stands for the top of a continuous range
 
@@ -17,7 +18,8 @@ FULL_SCALE = 65535  # the entry that stands for the top of a continuous range
 class ActionTable:
     """An entry is a place in `actions`; or under a mask each action's rank; or a share of the `limits`.
 
-    With a horizon, the time is the mesh's last axis.
+    With a horizon, the time is the mesh's last axis. A `linear` law takes over within its `level`, and where most of
+    the weight is on vertices whose first entry is odd.
     """
 
     mesh: KuhnMesh
@@ -27,6 +29,8 @@ class ActionTable:
     actions: Tensor
     limits: Tensor | None  # [2, c]
     is_interpolated: bool
+    linear: LinearLaw | None = None
+    level: float = 0.0
 
     @property
     def nbytes(self) -> int:
@@ -37,7 +41,10 @@ class ActionTable:
         tensors: dict[str, Any] = {
             name: each.cpu() for name, each in vars(self).items() if isinstance(each, Tensor)
         }
-        return dataclasses.replace(self, mesh=KuhnMesh(self.mesh.domain, self.mesh.cells), **tensors)
+        linear = self.linear and self.linear.on_the_cpu()
+        return dataclasses.replace(
+            self, mesh=KuhnMesh(self.mesh.domain, self.mesh.layout), linear=linear, **tensors
+        )
 
     def decide(self, states: Tensor, t: Time, allowed: Tensor | None = None) -> Tensor:
         points = states.double()
@@ -45,13 +52,20 @@ class ActionTable:
             points = torch.column_stack([points, torch.zeros_like(points[:, 0]) + t])
         if self.is_interpolated:
             vertices, weights = self.mesh.corners(points)
-            found = (self._entries(vertices) * weights[..., None]).sum(1)
         else:
-            found = self._entries(self.mesh.nearest_vertex(self.mesh.domain.confined(points)))
+            vertices = self.mesh.nearest_vertex(self.mesh.domain.confined(points))[:, None]
+            weights = torch.ones_like(vertices)
+        entries = self._entries(vertices)
+        found = (entries * weights[..., None]).sum(1) if self.is_interpolated else entries[:, 0]
         if self.limits is None:
             return self.actions[found[:, 0] if allowed is None else found.where(allowed, -1).argmax(1)]
         low, high = self.limits
-        commands = torch.lerp(low, high, found.double() / FULL_SCALE).view(-1, *self.actions.shape[1:])
+        commands = torch.lerp(low, high, found.double() / FULL_SCALE)
+        if self.linear is not None:
+            is_near = self.linear.levels(self.mesh.domain.confined(points)) <= self.level
+            applies = is_near | ((entries[..., 0] % 2 * weights).sum(1) >= 0.5)
+            commands = self.linear.commands(points).where(applies[:, None], commands)
+        commands = commands.view(-1, *self.actions.shape[1:])
         return (commands if self.actions.is_floating_point() else commands.round()).to(self.actions.dtype)
 
     def _entries(self, vertices: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.base import Law, Time, first_of_the_best
+from torchrl_fe.laws.linear import Findings, Handover
 from torchrl_fe.simulation.limits import TOUCHING
 
 _REACH = 0.3  # of the interval
@@ -100,6 +101,7 @@ class MeshLaw(Law):
         bounds: from the state and the time, to the ends of an interval that are functions.
         dt: the solver's step, of an equation.
         control_period: at which it must be acted on, if there is one.
+        handover: to a linear law, round a set point.
     """
 
     mesh: Mesh
@@ -114,6 +116,7 @@ class MeshLaw(Law):
     bounds: StoredFunction | None = None
     dt: float | None = None
     control_period: float | None = None
+    handover: Handover | None = None
     is_strict: bool = True
     impossible: float = IMPOSSIBLE
     clearance_rounding: float = 1e-13  # cells; nearer ones are equal
@@ -177,7 +180,20 @@ class MeshLaw(Law):
     def commands(self, states: Tensor, t: Time) -> Tensor:
         """`[B, c]`, of an interval."""
         is_guarded = self.guard is not None and self.guard.retreat is not None
-        return self._guarded_commands(states, t) if is_guarded else self._mean_commands(states, t)
+        commands = self._guarded_commands(states, t) if is_guarded else self._mean_commands(states, t)
+        if self.handover is None:
+            return commands
+        return self.handover.linear.commands(states).where(self.hands_over(states)[:, None], commands)
+
+    def hands_over(self, states: Tensor) -> Tensor:
+        """Whether the linear law is the one that acts."""
+        assert self.handover is not None
+        inside = self.mesh.domain.confined(states.double())
+        return self.handover.applies(inside, self._findings(states), self.keeps_clear(states, 0.0))
+
+    def _findings(self, states: Tensor) -> Findings:
+        assert self.handover is not None
+        return Findings(*self.corners(states, 0.0).interpolate(self.handover.findings).unbind(1))
 
     def within_bounds(self, actions: Tensor, states: Tensor, t: Time) -> Tensor:
         """Clipped to the ends that the interval has at the nearest states in the box."""
@@ -233,6 +249,14 @@ class MeshLaw(Law):
         return level.where(takes_level[:, None], torch.lerp(best, safest, share).clamp(*self.steering.limits))
 
     def is_feasible(self, states: Tensor, t: Time) -> Tensor:
+        feasible = self.keeps_clear(states, t)
+        if self.handover is None or self.clearance is None:
+            return feasible
+        is_inside = self.mesh.domain.room_to_limits(states, self.mesh.widths) >= TOUCHING
+        return feasible | (is_inside & self.handover.arrives(states, self._findings(states)))
+
+    def keeps_clear(self, states: Tensor, t: Time) -> Tensor:
+        """By the mesh's own commands."""
         if self.clearance is None:
             return torch.ones_like(states[:, 0], dtype=torch.bool)
         corners = self.corners(states, t)
@@ -250,6 +274,12 @@ class MeshLaw(Law):
 
     def finite_values(self, states: Tensor, t: Time, among: Tensor | None = None) -> Tensor:
         corners = self.corners(states, t)
+        if self.handover is not None and among is None:
+            inside = self.mesh.domain.confined(states.double())
+            found = self._findings(states)
+            return self.handover.values(inside, found).where(
+                self.handover.arrives(inside, found), corners.interpolate(self.vertex_values)
+            )
         if self.is_sampled or (self.steering is not None and among is None):
             return corners.interpolate(self.vertex_values)
         mask = None if among is None else among[:, None]

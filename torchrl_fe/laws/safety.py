@@ -56,7 +56,7 @@ class SafetyLaw(Law):
         bends = torch.zeros_like(found)
         inside = mesh.domain.confined(states.double())
         places = mesh.in_cells(inside)
-        beyond = (states - inside) / mesh.widths
+        beyond = (states - inside) / mesh.widths_at(inside)
         losses = torch.zeros_like(found[:, 0])
         for axis in mesh.domain.continuous:
             count = mesh.shape[axis]

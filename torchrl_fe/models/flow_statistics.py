@@ -62,8 +62,9 @@ class FlowStatistics:
         return segments._replace(moves=segments.moves.index_copy(0, ends, last.moves))
 
     def _is_too_far(self, last: Segments, speeds: Tensor, longest_move: float) -> Tensor:
-        reach = 1 + _FASTEST_END * speeds * last.durations[:, None] / self.mesh.widths
-        return (last.moves.abs() / self.mesh.widths > reach.clamp(max=longest_move)).any(1)
+        widths = self.mesh.widths_at(last.starts)
+        reach = 1 + _FASTEST_END * speeds * last.durations[:, None] / widths
+        return (last.moves.abs() / widths > reach.clamp(max=longest_move)).any(1)
 
     def _along_the_flow_if_too_far(self, last: Segments, top_speeds: Tensor, longest_move: float) -> Segments:
         corners, weights = self.mesh.corners(last.starts)

@@ -46,7 +46,7 @@ def cross_simplex(
     outwards = mesh.domain.pushes_on("exit", states, velocities)
     leaves = exits & (outwards.any(1) | ~velocities.any(1))
     velocities = velocities.masked_fill(outwards | mesh.domain.pushes_on("wall", states, velocities), 0)
-    tau = mesh.crossing_time(velocities).minimum(1 / hazards).clamp(max=FORGOTTEN / discount.rate)
+    tau = mesh.crossing_time(states, velocities).minimum(1 / hazards).clamp(max=FORGOTTEN / discount.rate)
     arrivals = torch.addcmul(states, velocities, tau[:, None])
     corners, weights = mesh.corners(arrivals)
     # Next to an end, a corner where nothing was ever seen lies beyond it.

@@ -24,14 +24,15 @@ _FURTHEST = 10
 class RowClock(NamedTuple):
     """A time step for each row: until, on every noisy axis, noise has spread or drift has moved it far enough."""
 
-    spreads: Tensor  # [d]
+    spreads: Tensor  # [d], in cells
     strides: Tensor
     noisy: Tensor
     shortest: float
     longest: float
 
-    def durations(self, velocities: Tensor, noise: Tensor) -> Tensor:
-        rates = (noise.square().sum(2) / self.spreads.square()).maximum(velocities.abs() / self.strides)
+    def durations(self, velocities: Tensor, noise: Tensor, widths: Tensor) -> Tensor:
+        spreading = noise.square().sum(2) / (self.spreads * widths).square()
+        rates = spreading.maximum(velocities.abs() / (self.strides * widths))
         # No axis may go much further than that while another is waited for.
         rate = rates.where(self.noisy, math.inf).amin(1).maximum(rates.amax(1) / _FURTHEST)
         return rate.reciprocal().clamp(self.shortest, self.longest)
@@ -93,19 +94,21 @@ class SdeModel(EquationModel):
         free = ~self.problem.is_terminal(*at)
         velocities = at.x.new_zeros(at.x.shape)
         velocities[free] = self.problem.dynamics(*at.rows(free))
-        return self.clock.durations(velocities, noise)
+        return self.clock.durations(velocities, noise, self.mesh.widths_at(at.x))
 
     def _shortening(self, centres: Tensor, jumps: Tensor) -> Tensor:
         """`[B]`, by Newton's method. The variance is convex and piecewise linear in it."""
-        places = self.mesh.in_cells(centres)
-        jumps = torch.cat([jumps, -jumps]) / self.mesh.widths
+        mesh = self.mesh
+        jumps = torch.cat([jumps, -jumps]) / mesh.widths
         variances = jumps.square().mean(0)
         wanted = variances.square().sum(1)  # each axis counts by its own share of the noise
         share = torch.ones_like(wanted)
         for _ in range(_NEWTON_STEPS):
-            fractions = torch.addcmul(places, share[:, None], jumps).remainder_(1)
-            added = ((fractions * (1 - fractions)).mean(0) * variances).sum(1)
-            slope = 2 * share * wanted + ((jumps * (1 - 2 * fractions)).mean(0) * variances).sum(1)
+            landings = torch.addcmul(centres, share[:, None], jumps * mesh.widths).flatten(0, 1)
+            fractions = mesh.in_cells(landings).remainder_(1).view_as(jumps)
+            widths = 1.0 if mesh.is_even else (mesh.widths_at(landings) / mesh.widths).view_as(jumps)
+            added = ((fractions * (1 - fractions) * widths**2).mean(0) * variances).sum(1)
+            slope = 2 * share * wanted + ((jumps * (1 - 2 * fractions) * widths).mean(0) * variances).sum(1)
             excess = (share.square() - 1) * wanted + added
             share = (share - excess / slope.clamp(min=1e-300)).clamp(0, 1)
         return share

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from torch import Tensor
+
+from torchrl_fe.geometry.box import Box
+from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.discounting import Discount
 
@@ -16,8 +20,8 @@ _SINCE_VERSION_2 = {
     "memory",
     "stepwise",
 }
-# A reader of version 2 would overlook bounds, or what a trial has found.
-_SINCE_VERSION_3 = {"action_bounds", "longest_period"}
+# A reader of version 2 would overlook bounds, a linear law, ticks, or what a trial has found.
+_SINCE_VERSION_3 = {"action_bounds", "linear", "longest_period", "ticks"}
 
 
 def common_settings(
@@ -36,6 +40,24 @@ def common_settings(
         "action_names": action_names,
         "constrained": constrained,
     }
+
+
+def mesh_settings(mesh: KuhnMesh) -> dict[str, Any]:
+    """Those that `stored_mesh` reads."""
+    domain = mesh.domain
+    settings: dict[str, Any] = {"cells": mesh.cells, "boundary": [list(faces) for faces in domain.faces]}
+    if domain.integer:
+        settings["integer"] = domain.integer
+    if not mesh.is_even:
+        settings["ticks"] = [each if isinstance(each, int) else list(each) for each in mesh.layout]
+    return settings
+
+
+def stored_mesh(bounds: Tensor, settings: dict[str, Any], backend: str) -> KuhnMesh:
+    """Version 2 gave its only uneven axes by an anchor."""
+    domain = Box(bounds[0], bounds[2], settings["boundary"], settings.get("integer", ()))
+    cells = settings.get("ticks", settings["cells"])
+    return KuhnMesh(domain, cells, bounds.device, backend, settings.get("anchor"))
 
 
 def version_for(archive: Archive) -> int:

@@ -12,8 +12,10 @@ from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.base import Time
 from torchrl_fe.laws.coverage import InTheBox
+from torchrl_fe.laws.linear import Handover, LinearLaw
 from torchrl_fe.laws.mesh import Guard, MeshLaw, Steering
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.files import mesh_settings, stored_mesh
 from torchrl_fe.support.settings import given
 
 _STEERING_NAMES = (
@@ -23,6 +25,8 @@ _STEERING_NAMES = (
     "command_periods",
     "command_ended",
 )  # in a file
+_LINEAR_FIELDS = ("centre", "action", "gain", "limits", "slope", "curvature")
+_HANDOVER_NUMBERS = ("level", "period", "patience")
 _BOUND_TABLE = "bound_table_"
 _GUARD_NAMES = ("action_clearance", "guarded_values", "retreat")
 
@@ -64,11 +68,8 @@ class MeshPolicy(Policy):
             **dict(zip(_STEERING_NAMES, law.steering or (), strict=False)),
         }
         roots = mesh.roots if isinstance(mesh, TreeMesh) else mesh
-        settings = {**settings, "cells": roots.cells, "boundary": [list(faces) for faces in domain.faces]}
-        if isinstance(roots, KuhnMesh) and roots.anchor is not None:
-            settings["anchor"] = roots.anchor
-        if domain.integer:
-            settings["integer"] = domain.integer
+        assert isinstance(roots, KuhnMesh)
+        settings = {**settings, **mesh_settings(roots)}
         if law.is_sampled:
             settings["stepwise"] = True
         if law.guard is not None:
@@ -77,6 +78,12 @@ class MeshPolicy(Policy):
         if law.bounds is not None:
             tensors |= {f"{_BOUND_TABLE}{number}": table for number, table in enumerate(law.bounds.tables)}
             settings["action_bounds"] = law.bounds.settings()
+        if law.handover is not None:
+            linear = law.handover.linear
+            tensors |= {f"linear_{name}": getattr(linear, name) for name in _LINEAR_FIELDS}
+            tensors["linear_findings"] = law.handover.findings
+            numbers = {name: getattr(law.handover, name) for name in _HANDOVER_NUMBERS}
+            settings["linear"] = {"value": linear.value, **numbers}
         settings |= given(dt=law.dt, control_period=law.control_period)
         policy = cls(
             {name: tensor for name, tensor in tensors.items() if tensor is not None}, settings, report
@@ -86,12 +93,7 @@ class MeshPolicy(Policy):
         return policy
 
     def _derive(self) -> MeshLaw:
-        domain = Box(
-            self.bounds[0], self.bounds[2], self.settings["boundary"], self.settings.get("integer", ())
-        )
-        roots = KuhnMesh(
-            domain, self.settings["cells"], self.device, self.backend, self.settings.get("anchor")
-        )
+        roots = stored_mesh(self.bounds, self.settings, self.backend)
         tree = self._buffers.get("tree")
         mesh = roots if tree is None else TreeMesh(roots, tree)
         stored = self._buffers
@@ -118,7 +120,19 @@ class MeshPolicy(Policy):
             bounds=bounds,
             dt=self.settings.get("dt"),
             control_period=self.settings.get("control_period"),
+            handover=self._stored_handover(mesh.domain) if "linear" in self.settings else None,
         )
+
+    def _stored_handover(self, domain: Box) -> Handover:
+        numbers = self.settings["linear"]
+        fields = {name: self.get_buffer(f"linear_{name}") for name in _LINEAR_FIELDS}
+        findings = self.get_buffer("linear_findings")
+        linear = LinearLaw(domain, **fields, value=numbers["value"])
+        return Handover(linear, findings=findings, **{name: numbers[name] for name in _HANDOVER_NUMBERS})
+
+    def with_law(self, law: MeshLaw) -> Self:
+        """Another policy for the same problem and mesh."""
+        return self.from_law(law, self.actions, self.settings, self.report)
 
     @property
     def is_traceable(self) -> bool:
@@ -163,9 +177,9 @@ class MeshPolicy(Policy):
         domain = self.mesh.domain
         states = domain.confined(states.double())
         slopes = []
-        for axis, step in enumerate(self.mesh.widths.diag()):
+        for axis, step in enumerate(self.mesh.widths_at(states).diag_embed().unbind(1)):
             ahead, behind = (domain.confined(states + sign * step) for sign in (1, -1))
-            run = 2 * step[axis] if domain.periodic[axis] else (ahead - behind)[:, axis]
+            run = 2 * step[:, axis] if domain.periodic[axis] else (ahead - behind)[:, axis]
             slopes.append(
                 (self.free_law.finite_values(ahead, t) - self.free_law.finite_values(behind, t)) / run
             )

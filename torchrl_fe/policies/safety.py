@@ -7,8 +7,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchrl_fe.geometry.box import Box
-from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.action_table import ActionTable
 from torchrl_fe.laws.base import Law, Time, times_of
@@ -18,7 +16,7 @@ from torchrl_fe.laws.filter import Filter, Filtered
 from torchrl_fe.laws.flow import Flow
 from torchrl_fe.laws.safety import SafetyLaw
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.policies.files import common_settings
+from torchrl_fe.policies.files import common_settings, mesh_settings, stored_mesh
 from torchrl_fe.statement.user_functions import call_on_batch, require_function, with_time
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.checks import as_floats
@@ -55,8 +53,7 @@ class SafeSet(Policy):
         bounds = torch.stack([domain.low, (domain.low + domain.high) / 2, domain.high]).to(actions.device)
         tensors = {"actions": actions.clone(), "bounds": bounds, "values": law.table}
         settings = common_settings(NO_DISCOUNT, law.horizon, state_names) | {
-            "cells": law.mesh.cells,
-            "boundary": [list(faces) for faces in domain.faces],
+            **mesh_settings(law.mesh),
             "integer": domain.integer,
             **solved_with,
             "margin": law.margin,
@@ -73,8 +70,7 @@ class SafeSet(Policy):
 
     def _derive(self) -> SafetyLaw:
         settings = self.settings
-        domain = Box(self.bounds[0], self.bounds[2], settings["boundary"], settings["integer"])
-        mesh = KuhnMesh(domain, settings["cells"], self.device, self.backend)
+        mesh = stored_mesh(self.bounds, settings, self.backend)
         actions = self.actions.view(len(self.actions), -1)
         stored = self._buffers
         flow = None

@@ -25,7 +25,7 @@ def with_chance(
     soonest = length
     landing = path.x
     for kind, rate in enumerate(rates):
-        wait = stream.within(_JUMPS).exponential(kind) / rate
+        wait = stream.within(_JUMPS).exponential(kind) / rate.abs()  # a rate of -0.0 is none
         soonest, landing = where(wait < soonest, (wait, landings[kind]), (soonest, landing))
     x = problem.domain.confined(landing)
     touched_a_wall = path.touched_a_wall | problem.domain.passes("wall", landing)

@@ -101,7 +101,7 @@ def finer_lattice(mesh: KuhnMesh, most_points: int) -> KuhnMesh:
     """With each cell cut into up to four along each axis, as far as so many points allow."""
     axes = mesh.domain.continuous
     finer = max(1, min(_MOST_FINER, int((most_points / mesh.size) ** (1 / len(axes)))))
-    return KuhnMesh(mesh.domain, [finer * mesh.cells[axis] for axis in axes], mesh.device, mesh.backend)
+    return mesh.with_counts([finer * count for count in mesh.cells])
 
 
 def edge_of(mesh: KuhnMesh, holds: Callable[[Tensor], Tensor], bisections: int = _BISECTIONS) -> Tensor:

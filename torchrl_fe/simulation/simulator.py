@@ -36,12 +36,12 @@ _SUBSTEPS_WORTH_A_TRACE = 1 << 16  # of all rows together, in a single step
 class EquationPlant(Plant):
     """Fourth-order Runge-Kutta, with the problem's switch, noise and jumps."""
 
-    def __init__(self, problem: Problem, time_step: TimeStep, seeding: Seeding) -> None:
+    def __init__(self, problem: Problem, time_step: TimeStep, seeding: Seeding, watch: Any = None) -> None:
         super().__init__(problem.compilation.untraced, seeding, problem.compilation.backend)
         self.problem = problem
         self.time_step = time_step
         self.action_shape = problem.actions.shape[1:]
-        self._integrator = Integrator(problem, RUNGE_KUTTA_4)
+        self._integrator = Integrator(problem, RUNGE_KUTTA_4, watch=watch)
 
     def begin(self, at: Inputs, stream: Stream | None, time_step: TimeStep | None = None) -> Move:
         """Without `stream`, nothing is random."""
@@ -71,6 +71,11 @@ class EquationPlant(Plant):
             spread = duration / self.problem.discount.during(duration)
             reward = reward + paid * where(duration > 0, spread, 1.0)
         return Move(x, reward, ended, duration, terminal_reward, True, path.touched_a_wall)
+
+    @staticmethod
+    def watched(move: Move) -> Any:
+        """The notes of its `watch`, on the path of a step."""
+        return move.notes[2].notes
 
     def finer(self) -> bool:
         had_looks = self.time_step.looks > 1

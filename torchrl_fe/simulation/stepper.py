@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -33,6 +34,17 @@ def _stepped(problem: Problem, at: Inputs, draws: Tensor | None) -> tuple[Step, 
     return step._replace(next_states=domain.held(arrivals), terminated=ended), domain.passes("wall", arrivals)
 
 
+@dataclass(frozen=True)
+class _Fields:
+    """Those of a `Move`. Plants of the same problem share its trace."""
+
+    problem: Problem
+
+    def __call__(self, x: Tensor, u: Tensor, d: Tensor, draws: Tensor, t: Tensor) -> list[Tensor]:
+        step, touched_a_wall = _stepped(self.problem, Inputs(x, u, d, t=t), draws)
+        return [*as_fields(step), touched_a_wall]
+
+
 class SystemPlant(Plant):
     """A limit does not hold the state back, so that crossing one shows. An action that is ruled out ends the run."""
 
@@ -48,13 +60,9 @@ class SystemPlant(Plant):
         """The shock that this uniform draw stands for."""
         problem = self.problem
         results = [*fields_of_a_move(problem.domain.dimension), (FLAG, ())]
-        function = problem.compilation.on_nodes("step", self._fields, "xudrt", results=results)
+        function = problem.compilation.on_nodes("step", _Fields(problem), "xudrt", results=results)
         disturbance = problem.step.calm_nodes if at.d is None else at.d
         return Move(*function(at.x, at.u, disturbance, draw, at.t))
-
-    def _fields(self, x: Tensor, u: Tensor, d: Tensor, draws: Tensor, t: Tensor) -> list[Tensor]:
-        step, touched_a_wall = _stepped(self.problem, Inputs(x, u, d, t=t), draws)
-        return [*as_fields(step), touched_a_wall]
 
 
 class Stepper:

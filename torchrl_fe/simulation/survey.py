@@ -15,6 +15,9 @@ MOST_ROWS = 1 << 16  # that a function gets at once, however many axes, actions 
 _FEWEST_POINTS = 1 << 9  # along the lines of each axis
 _STEADY_SHARE = 0.1  # of the flow that must move at the top speed, for that speed to count as constant
 _STATES_FOR_ANGLES = 32
+_STATES_FOR_AFFINITY = 512
+_AFFINE = 1e-4  # of the change that the action makes, which covers float32
+_STATES_FOR_CHANCE = 1024
 _TURN = 0.2  # of an interval
 _SAME = 0.01  # which allows 3.14 for pi
 _STATES_OF_A_PLAIN_STEP = 64
@@ -88,6 +91,20 @@ class Survey:
             periods.append((high - low) * bool(wraps))
         return states.new_tensor(periods)
 
+    def is_affine_in_the_action(self) -> bool:
+        """Whether the flow and the reward under the mean of two actions of the interval are the means of theirs."""
+        interval = self.problem.interval
+        assert interval is not None
+        states = self.free_states(_STATES_FOR_AFFINITY)
+        one, other = (
+            interval.sample(2 * len(states), torch.Generator().manual_seed(1)).to(self.device).chunk(2)
+        )
+        first, middle, last = (
+            self._answers(Inputs(states, each)) for each in (one, (one + other) / 2, other)
+        )
+        bends = (first + last - 2 * middle).abs()
+        return bool(len(states) and (bends <= _AFFINE * (first - last).abs().amax(0)).all())
+
     def signals(self, read: Callable[[Inputs], Tensor], at: Inputs, times: Tensor) -> Tensor:
         """`[times, rows, ...]`: what `read` gives for those rows at each time."""
         at = at.repeated(len(times))
@@ -110,6 +127,26 @@ class Survey:
         at = Inputs(states).repeated(len(problem.actions))
         switched, paid = problem.switched(at._replace(u=cycled(problem.actions, at.x)))
         return bool(problem.domain.integer or (switched != at.x).any() or paid.any())
+
+    def is_certain(self) -> bool:
+        """Whether no noise, jump, switch, shock or disturbance does anything."""
+        problem = self.problem
+        states = self.free_states(_STATES_FOR_CHANCE)
+        at = Inputs(states, cycled(problem.actions, states))
+        if not problem.step.is_given:
+            moves_by_chance = problem.noise(*at).any() or (
+                problem.jumps.is_given and problem.jumps_from(at)[0].any()
+            )
+            return not (moves_by_chance or self.switches() or self.feels_the_disturbance())
+        shocks = problem.shocks
+        count = 1 if shocks is None else len(shocks.values)
+        outcomes = count * len(problem.disturbances)
+        at = problem.under_each_disturbance(at.rows(slice(MOST_ROWS // outcomes + 1))).repeated(count)
+        step = problem.step(*at._replace(w=shocks and cycled(shocks.values, at.x)))
+        answers = torch.column_stack([field.double().nan_to_num() for field in step[:3]]).unflatten(
+            0, (-1, outcomes)
+        )
+        return bool((answers == answers[:, :1]).all())
 
     def swings_in_time(self, horizon: float, others: Sequence[Callable[..., Tensor]]) -> tuple[bool, float]:
         """Whether anything changes with the time, and how often the flow or the reward crosses its own range."""

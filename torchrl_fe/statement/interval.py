@@ -52,6 +52,13 @@ class Interval:
             )
         self._space_levels(_LEVELS.get(self.low.numel(), 2))
 
+    @classmethod
+    def through(cls, levels: Tensor) -> "Interval":
+        """The one that has these `[m, c]` for its levels."""
+        interval = cls(*levels.cpu().aminmax(dim=0))
+        interval._space_levels(round(len(levels) ** (1 / levels.shape[1])))
+        return interval
+
     def over(self, domain: Box, times: Sequence[float]) -> "Interval":
         """With `low` and `high` about the widest that its functions give. They space the levels, and bound nothing."""
         if self.bounds is None:

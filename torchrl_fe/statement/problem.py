@@ -1,8 +1,9 @@
 """The one record behind `ControlProblem`, `System` and `SafetyProblem`."""
 
+import copy
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from torchrl_fe.statement.steps import UserStep
 from torchrl_fe.statement.user_functions import Adapted, UserFunction, as_signed_distance
 from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.tracing import seldom_any
+
+Stated = TypeVar("Stated")
 
 _TRIED_ACTIONS = 7  # of an interval, beside its levels
 
@@ -198,3 +201,10 @@ class Problem:
         whose = "system's" if self.step.is_given else "problem's"
         for feature in (feature for feature, is_there in found.items() if is_there):
             raise ValueError(f"{method} cannot honour the {whose} {feature}; {remedy}")
+
+
+def sharing_traces(stated: Stated, problem: Problem) -> Stated:
+    """A copy of a user's problem whose simulators and checks use that record, and so trace nothing again."""
+    twin = copy.copy(stated)
+    twin.as_problem = lambda *_, **__: problem  # type: ignore[attr-defined]
+    return twin

@@ -1,12 +1,17 @@
-"""Compiles segments for this processor with LLVM, and launches them on torch's threads."""
+"""Compiles segments for this processor with LLVM, and launches them on torch's threads.
+
+A segment is first compiled in haste, and tuned once its work would repay that. Both forms give the same bits.
+"""
 
 import ctypes
 import math
 import struct
 import threading
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import torch
@@ -29,7 +34,9 @@ _compiling = threading.Lock()
 
 # Several vectors at a time hide each other's latency, but the time to compile grows with them.
 _MOST_VECTORS = 4
-_VECTOR_OPERATIONS_TO_COMPILE = 5000  # about 0.2 s
+_VECTOR_OPERATIONS_TO_COMPILE = 5000
+_SECONDS_TO_TUNE = (0.005, 4e-5)  # and more for each operation on a vector
+_SECONDS_LOST_IN_HASTE = 1e-10  # for each unit of work
 # Work is counted in operations of one row, which take about 0.05 ns each.
 _LEAST_WORK_OF_A_SPAN = 1e6  # below this, waking a thread costs more than it saves
 _MOST_WORK_OF_A_SPAN = 2e9  # between spans, progress is shown and an interrupt is heard
@@ -40,15 +47,13 @@ _WORK_OF_A_PORT = 10
 def emit(segments: Sequence[Segment]) -> list[Launch]:
     """A launch for each segment."""
     size = sum(1 for segment in segments for _ in within(segment.statements))
-    lanes = [_lanes_for(segment, size) for segment in segments]
+    return [_Launch(segment, _lanes_for(segment, size)) for segment in segments]
+
+
+def _text_of(segment: Segment, lanes: int) -> str:
     declarations: dict[str, None] = {}
-    functions = [
-        FunctionWriter(segment, lanes[number], declarations).text(f"segment{number}")
-        for number, segment in enumerate(segments)
-    ]
-    with _compiling:
-        engine = _compiled("\n".join([*functions, *declarations, _FOOTER]))
-        return [_Launch(segment, engine, f"segment{n}", lanes[n]) for n, segment in enumerate(segments)]
+    function = FunctionWriter(segment, lanes, declarations).text("segment")
+    return "\n".join([function, *declarations, _FOOTER])
 
 
 def _has_a_loop(segment: Segment) -> bool:
@@ -77,16 +82,38 @@ def _features() -> Any:
     return features
 
 
-@lru_cache(maxsize=256)
-def _compiled(text: str) -> Any:
+class _Machine(NamedTuple):
+    """Machine code."""
+
+    engine: Any  # which owns it
+    function: Any
+    lanes: int
+
+
+def _compiled(text: str, lanes: int, is_tuned: bool) -> _Machine:
     """No optimiser runs: the graph has shared and hoisted its nodes already, and nothing may be fused or reordered."""
-    features = _features().flatten()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=features, opt=1, jit=True
-    )
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
-    engine.finalize_object()
-    return engine
+    with _compiling:
+        features = _features().flatten()
+        machine = llvm.Target.from_default_triple().create_target_machine(
+            cpu=llvm.get_host_cpu_name(), features=features, opt=int(is_tuned), jit=True
+        )
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
+        engine.finalize_object()
+        return _Machine(engine, _Function(engine.get_function_address("segment")), lanes)
+
+
+@dataclass
+class _Code:
+    """What is shared by the segments that have the same text."""
+
+    hasty: _Machine | None = None
+    tuned: _Machine | None = None
+    seconds_in_haste: float = 0.0
+
+
+@lru_cache(maxsize=512)
+def _code_of(text: str, tuned_lanes: int) -> _Code:
+    return _Code()
 
 
 def _work_of(statements: list[Any]) -> Callable[[dict[Node, Any]], int]:
@@ -108,10 +135,14 @@ def _leaves_of(node: Node) -> set[Node]:
 
 
 class _Launch:
-    def __init__(self, segment: Segment, engine: Any, name: str, lanes: int) -> None:
-        self._engine = engine  # which owns the code
-        self._function = _Function(engine.get_function_address(name))
-        self._lanes = lanes
+    def __init__(self, segment: Segment, tuned_lanes: int) -> None:
+        self._segment = segment
+        self._tuned_lanes = tuned_lanes
+        self._lanes = _lanes_per_vector()
+        self._text = _text_of(segment, self._lanes)
+        self._code = _code_of(self._text, tuned_lanes)
+        operations = sum(1 for _ in within(segment.statements)) * tuned_lanes // self._lanes
+        self._seconds_to_tune = _SECONDS_TO_TUNE[0] + _SECONDS_TO_TUNE[1] * operations
         self._constants = [node.detail for node in segment.given]
         self._parameters = [(place, node) for place, node in enumerate(segment.given) if node.detail is None]
         codes = ["d" if node.kind is REAL else "q" for node in segment.given]
@@ -125,7 +156,19 @@ class _Launch:
 
     def bound(self, rows: int, tensors: Sequence[Tensor], values: dict[Node, Any]) -> Callable[[], None]:
         """The launch on this thread, for as long as the tensors live."""
-        return partial(self._function, self._words(tensors, values), 0, rows)
+        return partial(self._machine_for(math.inf).function, self._words(tensors, values), 0, rows)
+
+    def _machine_for(self, work: float) -> _Machine:
+        code = self._code
+        if (
+            code.tuned is None
+            and code.seconds_in_haste + _SECONDS_LOST_IN_HASTE * work > self._seconds_to_tune
+        ):
+            code.tuned = _compiled(_text_of(self._segment, self._tuned_lanes), self._tuned_lanes, True)
+        if code.tuned is not None:
+            return code.tuned
+        code.hasty = code.hasty or _compiled(self._text, self._lanes, False)
+        return code.hasty
 
     def _words(self, tensors: Sequence[Tensor], values: dict[Node, Any]) -> bytes:
         numbers = self._constants.copy()
@@ -138,15 +181,21 @@ class _Launch:
     def __call__(self, rows: int, tensors: Sequence[Tensor], values: dict[Node, Any]) -> None:
         words = self._words(tensors, values)
         work = rows * (self._work(*map(values.get, self._in_counts)) + self._work_of_ports)
-        if rows <= self._lanes or work < 2 * _LEAST_WORK_OF_A_SPAN:
-            self._function(words, 0, rows)
+        machine = self._machine_for(work)
+        started = time.perf_counter()
+        self._run(machine, words, rows, work)
+        self._code.seconds_in_haste += time.perf_counter() - started
+
+    def _run(self, machine: _Machine, words: bytes, rows: int, work: int) -> None:
+        if rows <= machine.lanes or work < 2 * _LEAST_WORK_OF_A_SPAN:
+            machine.function(words, 0, rows)
             return
         count = min(work / _LEAST_WORK_OF_A_SPAN, self._spans_per_thread * torch.get_num_threads())
-        size = self._lanes * math.ceil(rows / self._lanes / max(count, work / _MOST_WORK_OF_A_SPAN))
+        size = machine.lanes * math.ceil(rows / machine.lanes / max(count, work / _MOST_WORK_OF_A_SPAN))
         with stage("Simulating") as reached:
 
             def do_span(start: int) -> None:
-                self._function(words, start, min(start + size, rows))
+                machine.function(words, start, min(start + size, rows))
                 reached(start / rows)
 
             run_all(do_span, range(0, rows, size))

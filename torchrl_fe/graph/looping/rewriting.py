@@ -60,6 +60,20 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
     return line.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
 
 
+def _searchsorted(
+    ticks: Tensor, values: Tensor, right: bool = False, side: str | None = None, **_: Any
+) -> Tensor:
+    """By bisection."""
+    if ticks.ndim != 1:
+        raise NotImplementedError("a search of several lines")
+    is_below = torch.le if right or side == "right" else torch.lt
+    run = 1 << len(ticks).bit_length() - 1
+    count = is_below(ticks[run - 1], values) * (len(ticks) - run + 1)
+    while run := run // 2:
+        count = count + is_below(ticks.take(count + (run - 1)), values) * run
+    return count
+
+
 def _first_few(x: Tensor, count: int, axis: int = -1, largest: bool = True, *_: Any) -> tuple[Tensor, Tensor]:
     """`topk`, by taking out one extreme after another."""
     rest = x if largest else -x
@@ -111,6 +125,7 @@ REWRITINGS: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "cumsum": _cumsum,
     "sort": _sort,
+    "searchsorted": _searchsorted,
     "topk": _first_few,
     "max": lambda x, *others: _extreme(x, 1, *others),
     "min": lambda x, *others: _extreme(x, -1, *others),

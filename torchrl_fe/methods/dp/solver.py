@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.policy_iteration import Stopping
-from torchrl_fe.evaluation.check import check
-from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells
+from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.geometry.ticks import Layout, as_layout, with_a_vertex_on
 from torchrl_fe.methods.dp.chains import find_chain
 from torchrl_fe.methods.on_mesh.binding import has_a_binding_limit
 from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
 from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
-from torchrl_fe.methods.on_mesh.mesh_choice import choose_cells
+from torchrl_fe.methods.on_mesh.mesh_choice import Wishes, choose_cells
 from torchrl_fe.methods.on_mesh.repair import surviving_policy
-from torchrl_fe.methods.on_mesh.results import Solved
+from torchrl_fe.methods.on_mesh.results import Solved, values_on
 from torchrl_fe.methods.on_mesh.scheme import Caution, Scheme, require_room
+from torchrl_fe.methods.regulation.race import with_a_handover
+from torchrl_fe.methods.regulation.regulator import Regulator
 from torchrl_fe.models.base import every_pair
 from torchrl_fe.models.discrete import StepModel
 from torchrl_fe.policies.files import common_settings
@@ -28,6 +30,7 @@ from torchrl_fe.problems.system import System
 from torchrl_fe.simulation.limits import TOUCHING, Limits
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.statement.problem import sharing_traces
 from torchrl_fe.statement.user_functions import UserFunction, final_clearance_function, require_horizon
 from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.monitoring import entry_point
@@ -81,6 +84,7 @@ def solve_dp(
     levels: Any = system.actions if interval is None else interval.levels
     problem = dataclasses.replace(problem, actions=levels, interval=interval)
     plain = StepModel(problem)
+    system = sharing_traces(system, problem)
     Survey(problem, device).require_a_plain_step(levels, lasts_one=bool(steps))
     final = UserFunction("final_reward", final_reward)
     at_the_end = final_clearance_function(final_clearance)
@@ -89,9 +93,10 @@ def solve_dp(
     margin = TOUCHING if interval is None else _MARGIN
     is_exact = not domain.continuous and interval is None
 
-    def solve_once(mesh: KuhnMesh, caution: Caution) -> tuple[MeshPolicy, Solved]:
+    def solve_once(mesh: KuhnMesh, start: Tensor | None, caution: Caution) -> tuple[MeshPolicy, Solved]:
         chain = find_chain(plain, mesh) if steps or system.discount.rate else None
         fields = {"is_timed": is_timed, "margin": margin, "caution": caution, "chain": chain}
+        fields["rests"] = regulator and regulator.rests(mesh)
 
         def scheme_within(limits: Limits | None) -> Scheme:
             models = [dataclasses.replace(plain, limits=limits, chain=chain)]
@@ -105,7 +110,7 @@ def solve_dp(
         if steps:
             solved = solve_finite_horizon(scheme, table, final(mesh.states(), t=steps), max_sweeps)
         else:
-            solved = InfiniteHorizon(scheme, table, Stopping(tol, max_sweeps)).solved()
+            solved = InfiniteHorizon(scheme, table, Stopping(tol, max_sweeps), start).solved()
         report = {
             "algorithm": "dp",
             "cells": mesh.cells,
@@ -117,19 +122,28 @@ def solve_dp(
             "device": str(device),
         }
         settings = common_settings(system.discount, steps or None, system.state_names)
-        return MeshPolicy.from_law(solved.law, levels, settings, report), solved
+        policy = MeshPolicy.from_law(solved.law, levels, settings, report)
+        if regulator is not None:
+            policy = with_a_handover(policy, regulator, system.starts)
+        return policy, solved
 
-    def solve_on(counts: Any) -> MeshPolicy:
-        mesh = KuhnMesh(domain, counts, device, backend, None if steps else _resting_origin(plain, device))
+    regulator = None if steps else Regulator.of(problem, device)
+    anchor = None if steps else _resting_origin(plain, device)
+    anchor = anchor if regulator is None else regulator.linear.centre
+
+    def solve_on(layout: Layout, coarser: MeshPolicy | None = None) -> MeshPolicy:
+        mesh = KuhnMesh(domain, layout, device, backend)
         require_room(mesh.size, len(levels), 8 + mesh.bytes_per_point, device, steps)
-        return surviving_policy(partial(solve_once, mesh), system, final_clearance)
+        start = None if coarser is None or steps else values_on(mesh, coarser)
+        return surviving_policy(partial(solve_once, mesh, start), system, final_clearance)
 
     if cells is None and len(domain.integer) < domain.dimension:
-        checked = partial(check, problem=system, final_reward=final_reward, final_clearance=final_clearance)
-        policy = choose_cells(solve_on, checked, domain, accuracy, seconds)
+        policy = choose_cells(
+            solve_on, system, anchor, Wishes(accuracy, seconds, final_reward, final_clearance)
+        )
     else:
         refuse_options("applies only where cells are to be chosen", accuracy=accuracy, seconds=seconds)
-        policy = solve_on(as_cells(1 if cells is None else cells, domain))
+        policy = solve_on(with_a_vertex_on(anchor, as_layout(1 if cells is None else cells, domain), domain))
     policy.report["untraced"] = dict(problem.compilation.untraced)
     policy.report["seconds"] = time.perf_counter() - started
     return policy

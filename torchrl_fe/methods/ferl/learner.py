@@ -10,7 +10,8 @@ from torch import Tensor
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
 from torchrl_fe.bellman.policy_iteration import Stopping
 from torchrl_fe.geometry.box import Box, require_box
-from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
+from torchrl_fe.geometry.kuhn import KuhnMesh, vertex_shape
+from torchrl_fe.geometry.ticks import as_layout, respaced
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.ferl.crossings import cells_moved
 from torchrl_fe.methods.ferl.direct import DirectValues, apply_general_rule
@@ -21,7 +22,7 @@ from torchrl_fe.models.flow_statistics import FlowStatistics
 from torchrl_fe.models.learned_crossing import LearnedCrossing
 from torchrl_fe.models.learned_flow import replay_models
 from torchrl_fe.models.segments import Segments, as_segments
-from torchrl_fe.policies.files import common_settings
+from torchrl_fe.policies.files import common_settings, mesh_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.statement.actions import as_action_set, holds_words, place_of_word, places_in
@@ -63,7 +64,7 @@ class FERL:
     Args:
         actions: `[m]` or `[m, c]` numbers, or words; or a `fe.Interval`, whose levels it then observes.
         gamma: the discount per unit of time, below 1.
-        cells: along each axis; one number, or one for each.
+        cells: along each axis; one number, or a number or the rising ticks for each.
         method: "replay" averages the flow and solves it; "online" applies the general rule as segments
             arrive; "paper" applies rules (5) to (7).
         step_size: alpha of rule (7), for "online" and "paper". The default, 1, is rule (6).
@@ -235,7 +236,8 @@ class FERL:
     @ignoring_the_default_device
     def refine(self, cells: Any = None) -> Self:
         """Move to a finer mesh, by default of twice the cells, keeping what was learned (Remark 3)."""
-        cells = [2 * count for count in self.cells] if cells is None else cells
+        if cells is None:
+            cells = respaced(self.mesh.layout, self.domain, [2 * count for count in self.cells])
         mesh = self._make_mesh(cells, self.mesh.backend)
         if any(new < old for new, old in zip(mesh.cells, self.cells, strict=True)):
             raise ValueError(
@@ -277,9 +279,10 @@ class FERL:
             "low": self.domain.low,
             "high": self.domain.high,
         }
-        names = ("gamma", "method", *_RULE_OPTIONS["paper"], "state_names", "action_names", "cells")
+        names = ("gamma", "method", *_RULE_OPTIONS["paper"], "state_names", "action_names")
+        cells = mesh_settings(self.mesh).get("ticks", self.cells)
         contents = {
-            "options": {name: getattr(self, name) for name in names},
+            "options": {name: getattr(self, name) for name in names} | {"cells": cells},
             "discount_rate": self.discount.rate,
             "boundary": [list(faces) for faces in self.domain.faces],
             "segments": self.segments,
@@ -303,12 +306,15 @@ class FERL:
         return tensors
 
     def _make_mesh(self, cells: Any, backend: str) -> KuhnMesh:
-        vertices = math.prod(vertex_shape(self.domain, as_cells(cells, self.domain)))
+        vertices = math.prod(vertex_shape(self.domain, as_layout(cells, self.domain)))
         per_vertex = len(self.actions) * (48 * self.domain.dimension + 180) + 8 * WORKING_VECTORS
         require_memory(
             vertices * per_vertex, self.device, f"learning on {vertices:,} vertices", "lower cells"
         )
-        return KuhnMesh(self.domain, cells, self.device, backend)
+        mesh = KuhnMesh(self.domain, cells, self.device, backend)
+        if self.method != "replay" and not mesh.is_even:
+            raise ValueError(f"method {self.method!r} needs even cells; give counts, or use method='replay'")
+        return mesh
 
     def _columns(self, data: Transitions) -> Tensor:
         taken = data.actions

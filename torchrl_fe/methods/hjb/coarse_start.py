@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
-from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells
+from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.on_mesh.results import values_on
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.support.progress import chunks
 
@@ -20,11 +21,15 @@ _VERTICES_PER_CHUNK = 1 << 18
 
 def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]) -> Tensor | None:
     """Values on `mesh`, or None where a guess does not pay."""
+    if task.coarser is not None:
+        return values_on(mesh, task.coarser)
     coarsening = _COARSENING ** (1 / max(1, mesh.dimension // 2))
-    cells = as_cells([math.ceil(count / coarsening) for count in mesh.cells], mesh.domain)
-    if mesh.size < _WORTH_A_COARSE_START or task.allowed is not None or cells == mesh.cells:
+    if mesh.size < _WORTH_A_COARSE_START or task.allowed is not None:
         return None
-    coarse = KuhnMesh(mesh.domain, cells, mesh.device, mesh.backend, task.rest and task.rest.state)
+    assert isinstance(mesh, KuhnMesh)  # one that was refined has a start
+    coarse = mesh.with_counts([math.ceil(count / coarsening) for count in mesh.cells], task.anchor)
+    if coarse.cells == mesh.cells:
+        return None
     start = coarse_start(task, coarse, scheme_on)
     scheme = scheme_on(coarse)
     iteration = PolicyIteration(scheme.with_rests(scheme.table(), scheme.levels), Stopping(), start)

@@ -16,30 +16,24 @@ from torchrl_fe.methods.hjb.refinement import refine
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.task import Task
-from torchrl_fe.methods.hjb.usual_actions import Pilot, with_usual_actions
+from torchrl_fe.methods.hjb.usual_actions import Pilot
 from torchrl_fe.methods.hjb.visibility import meets_the_terminal_set
 from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
 from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
 from torchrl_fe.methods.on_mesh.results import Solved
-from torchrl_fe.methods.on_mesh.scheme import Caution, Scheme
+from torchrl_fe.methods.on_mesh.scheme import NO_CAUTION, Caution, Scheme
 
 _SAMPLED_VERTICES = 512
 _NEGLIGIBLE_GAIN = 0.005  # on average, as a share of the range of the values
 
 
-def solve(task: Task, roots: KuhnMesh, settings: HjbSettings, caution: Caution = 1.0) -> Solved:
-    """Refine the mesh if asked to, choose the time steps, and solve."""
-    if settings.dt is None:
-        task = with_usual_actions(task, roots, pilot(settings))
-    return _solve_as_stated(task, roots, settings, caution)
-
-
 def pilot(settings: HjbSettings) -> Pilot:
     """A plain solver, for a first look at a problem."""
-    return partial(_solve_as_stated, settings=HjbSettings(horizon=settings.horizon))
+    return partial(solve, settings=HjbSettings(horizon=settings.horizon))
 
 
-def _solve_as_stated(task: Task, roots: KuhnMesh, settings: HjbSettings, caution: Caution = 1.0) -> Solved:
+def solve(task: Task, roots: KuhnMesh, settings: HjbSettings, caution: Caution = NO_CAUTION) -> Solved:
+    """Refine the mesh if asked to, choose the time steps, and solve."""
     mesh: Mesh = roots
     start = None
     if settings.max_vertices is not None:

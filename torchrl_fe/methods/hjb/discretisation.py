@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchrl_fe.bellman.table import Table
+from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.goals import Goals
 from torchrl_fe.methods.hjb.task import Task
@@ -53,12 +54,29 @@ def scheme_of(task: Task, mesh: Mesh, models: Sequence[EquationModel], **fields:
     rests = None if fields.get("steps") else _rests(task, mesh, fields.get("limits"))
     is_timed = bool(task.timed_functions)
     dt = models[0].time_step.dt
+    fields["substeps"] = models[0].time_step.finest().substeps
     return Scheme(
         mesh, wrapped, equation.discount, equation.interval, dt, is_timed=is_timed, rests=rests, **fields
     )
 
 
 def _rests(task: Task, mesh: Mesh, limits: Limits | None) -> Rests | None:
+    on_set_points = _on_set_points(task, mesh, limits)
+    if task.regulator is None:
+        return on_set_points
+    assert isinstance(mesh, KuhnMesh)
+    led = task.regulator.rests(mesh)
+    if on_set_points is None:
+        return led
+    is_new = ~torch.isin(led.vertices, on_set_points.vertices)
+    held = on_set_points._replace(actions=on_set_points.actions.view(len(on_set_points.values), -1))
+    vertices, actions, values = (
+        torch.cat([own, more[is_new]]) for own, more in zip(held[:3], led[:3], strict=True)
+    )
+    return Rests(vertices, actions, values, stays=False)
+
+
+def _on_set_points(task: Task, mesh: Mesh, limits: Limits | None) -> Rests | None:
     rest = task.rest
     if rest is None:
         return None
@@ -74,8 +92,8 @@ def _rests(task: Task, mesh: Mesh, limits: Limits | None) -> Rests | None:
     if task.allowed is not None:
         columns = places_in(equation.actions.to(mesh.device), rest.actions)
         counts &= task.allowed(states).gather(1, columns[:, None])[:, 0]
-    value = rest.rate / (equation.discount.rate or 1.0)
-    return Rests(vertices[counts], rest.actions[counts], value) if counts.any() else None
+    values = torch.full_like(states[:, 0], rest.rate / (equation.discount.rate or 1.0))
+    return Rests(vertices[counts], rest.actions[counts], values[counts]) if counts.any() else None
 
 
 def checked_table(task: Task, discretisation: Discretisation) -> Table:
@@ -106,7 +124,7 @@ def completed(task: Task, discretisation: Discretisation, solved: Solved) -> Sol
         "dt": scheme.dt,
         **({} if period is None else {"control_period": period}),
         "time_steps": len(scheme.models),
-        "substeps": discretisation.models[0].time_step.finest().substeps,
+        "substeps": scheme.substeps,
         "coverage": 1.0,
     }
     return solved._replace(law=law, report=report | solved.report)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
+from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.models.base import Barrier, Outcomes
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.statement.inputs import Inputs
@@ -21,7 +22,7 @@ _FINEST_MAP = 4  # times the vertices of a mesh of variable resolution
 
 
 class Goals(NamedTuple):
-    """Marks on the vertices of a uniform mesh, each in its shape or None."""
+    """Marks on the vertices of a mesh with no split cells, each in its shape or None."""
 
     grid: KuhnMesh
     targets: Tensor | None
@@ -32,8 +33,8 @@ class Goals(NamedTuple):
 
     def near(self, marks: Tensor, reach: Tensor) -> "Region":
         """Within so many widths of the box of a mark, on each axis."""
-        for axis, (width, wraps) in enumerate(zip(reach.tolist(), self.grid.domain.periodic, strict=True)):
-            marks = _widened(marks, axis, math.ceil(width * self.grid.cells[axis]) + 1, wraps)
+        for axis in range(self.grid.dimension):
+            marks = _widened(marks, self.grid, axis, float(reach[axis]))
         return Region(self.grid, marks.flatten())
 
 
@@ -83,7 +84,8 @@ def usual_action(equation: Problem, count: int, device: torch.device) -> Tensor:
 
 def find_goals(equation: Problem, mesh: Mesh) -> Goals:
     """A terminal state counts as a target if it pays more than half way from the worst to the best."""
-    grid = mesh if isinstance(mesh, KuhnMesh) else _uniform_map(mesh)
+    grid = _plain_map(mesh) if isinstance(mesh, TreeMesh) else mesh
+    assert isinstance(grid, KuhnMesh)
     rates = torch.full((grid.size,), math.nan, dtype=torch.float64, device=grid.device)
     paid = rates.clone() if equation.has_terminal_set else None
     for part in chunks("Looking for goals", grid.size, _VERTICES_PER_CHUNK):
@@ -105,11 +107,9 @@ def find_goals(equation: Problem, mesh: Mesh) -> Goals:
     )
 
 
-def _uniform_map(mesh: Mesh) -> KuhnMesh:
+def _plain_map(mesh: TreeMesh) -> KuhnMesh:
     shrinking = min(1, (_FINEST_MAP * mesh.size / math.prod(mesh.cells)) ** (1 / mesh.dimension))
-    return KuhnMesh(
-        mesh.domain, [math.ceil(count * shrinking) for count in mesh.cells], mesh.device, mesh.backend
-    )
+    return mesh.roots.with_counts([math.ceil(count * shrinking) for count in mesh.cells])
 
 
 def _span(field: Tensor) -> Tensor:
@@ -127,11 +127,15 @@ def _jumps(rates: Tensor, axes: list[int], least: float) -> Tensor | None:
     return marks
 
 
-def _widened(marks: Tensor, axis: int, cells: int, wraps: bool) -> Tensor:
+def _widened(marks: Tensor, grid: KuhnMesh, axis: int, reach: float) -> Tensor:
+    """By that share of the axis, and a cell more."""
     count = marks.shape[axis]
-    cells = min(cells, count)
-    places = torch.arange(-cells - 1, count + cells, device=marks.device)
-    sums = marks.index_select(axis, places % count if wraps else places.clamp(0, count - 1)).cumsum(
-        axis, dtype=torch.int32
-    )
-    return sums.narrow(axis, 2 * cells + 1, count) > sums.narrow(axis, 0, count)
+    ticks = grid.ticks[axis]
+    length = ticks[-1] - ticks[0]
+    turns = (-1, 0, 1) if grid.domain.periodic[axis] else (0,)
+    line = torch.cat([ticks[:count] + turn * length for turn in turns])
+    first = torch.searchsorted(line, ticks[:count] - reach * length, right=True) - 2
+    stop = torch.searchsorted(line, ticks[:count] + reach * length) + 2
+    none = torch.zeros_like(marks.narrow(axis, 0, 1))
+    sums = torch.cat([none, *[marks] * len(turns)], axis).cumsum(axis, dtype=torch.int32)
+    return sums.index_select(axis, stop.clamp(max=len(line))) > sums.index_select(axis, first.clamp(min=0))

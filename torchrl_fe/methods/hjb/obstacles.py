@@ -62,9 +62,8 @@ def _crash_risks(model: EquationModel, mesh: Mesh, vertices: Tensor, crash: Tens
     for part in chunks(
         "Looking around obstacles", len(vertices), _TRIALS_PER_CHUNK // (len(offsets) * m) + 1
     ):
-        around = equation.domain.confined(
-            mesh.states(vertices[part]) + _REACH * offsets[:, None] * mesh.widths
-        )
+        states = mesh.states(vertices[part])
+        around = equation.domain.confined(states + _REACH * offsets[:, None] * mesh.widths_at(states))
         at = Inputs(*every_pair(around.flatten(0, 1), equation.actions))
         arrival, _ = Integrator(equation, bits=2).advance(at, model.time_step)
         crashed = equation.is_terminal(arrival.states) & (arrival.terminal_rewards < crash)

@@ -56,7 +56,9 @@ class SimplexCrossing(EquationModel):
         r[free] = problem.running_reward(*at.rows(free))
         f.masked_fill_(problem.domain.pushes_on("wall", xi, f), 0)
         tau: Any = (
-            self.time_step.dt if self.shared else self.mesh.crossing_time(f).clamp(max=self.time_step.dt)
+            self.time_step.dt
+            if self.shared
+            else self.mesh.crossing_time(at.x, f).clamp(max=self.time_step.dt)
         )
         along_a_line = Integrator(StraightLines(problem), MIDPOINT, problem.discount)
         eta, _ = along_a_line.advance(

@@ -10,7 +10,7 @@ from torchrl_fe.methods.hjb.discretisation import Discretisation, scheme_of
 from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
 from torchrl_fe.methods.hjb.task import Task
 from torchrl_fe.methods.on_mesh.binding import has_a_binding_limit
-from torchrl_fe.methods.on_mesh.scheme import Caution
+from torchrl_fe.methods.on_mesh.scheme import NO_CAUTION, Caution
 from torchrl_fe.models.modes import JumpChain, Jumping, Switching
 from torchrl_fe.models.ode import EquationModel, OdeModel
 from torchrl_fe.models.sde import RowClock, SdeModel
@@ -52,7 +52,11 @@ class _Traits(NamedTuple):
 
 
 def semi_lagrangian(
-    task: Task, mesh: Mesh, dt: float | None = None, horizon: float | None = None, caution: Caution = 1.0
+    task: Task,
+    mesh: Mesh,
+    dt: float | None = None,
+    horizon: float | None = None,
+    caution: Caution = NO_CAUTION,
 ) -> Discretisation:
     """A long time step and a shorter one, between which the controller chooses. A user's `dt` is the only one.
 
@@ -98,7 +102,7 @@ def _discretised(
     horizon: float | None,
     is_sampled: bool,
     limits: Limits | None = None,
-    caution: Caution = 1.0,
+    caution: Caution = NO_CAUTION,
 ) -> Discretisation:
     equation = task.equation
     scales, goals, cells_per_time, *_ = traits
@@ -113,9 +117,9 @@ def _discretised(
         )
         durations = [horizon / steps]
     has_obstacles = equation.has_terminal_set or (limits is not None and equation.clearance.is_given)
-    per_time = substeps_per_time(
-        scales, mesh.resolution, has_obstacles or (task.allowed is not None and dt is None)
-    )
+    looks_closely = has_obstacles or (task.allowed is not None and dt is None)
+    cells = mesh.finest if looks_closely and task.has_own_ticks else mesh.resolution
+    per_time = substeps_per_time(scales, cells, looks_closely)
     per_time = max(per_time, _SUBSTEPS_PER_VARIATION * scales.variation)
     if traits.varies_in_time:  # at least two, so that the middle of a step is not all that is seen of it
         per_time = max(per_time, 1.5 / durations[0])
@@ -249,8 +253,8 @@ def _row_clock(task: Task, mesh: Mesh, scales: Scales, shared: float) -> RowCloc
     has_quiet_axes = bool(((scales.speeds > 0) & ~scales.noisy).any())
     pace = max(_pace(task, scales), 1e-3 * scales.diffusion)
     return RowClock(
-        spreads=((_OWN_NOISE_STRIDE * roots).clamp(min=1.2).to(mesh.device) * mesh.widths),
-        strides=(STRIDE / 5 * roots).clamp(min=1.2).to(mesh.device) * mesh.widths,
+        spreads=(_OWN_NOISE_STRIDE * roots).clamp(min=1.2).to(mesh.device),
+        strides=(STRIDE / 5 * roots).clamp(min=1.2).to(mesh.device),
         noisy=scales.noisy.to(mesh.device),
         shortest=shared if has_quiet_axes else 0.0,
         longest=max(shared, 1 / (pace * float(roots.min()))),

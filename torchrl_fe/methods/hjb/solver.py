@@ -11,22 +11,25 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.ending import NO_TOTAL
-from torchrl_fe.evaluation.check import check
-from torchrl_fe.geometry.kuhn import KuhnMesh, as_cells, vertex_shape
+from torchrl_fe.geometry.kuhn import KuhnMesh, vertex_shape
+from torchrl_fe.geometry.ticks import Layout, as_layout, with_a_vertex_on
 from torchrl_fe.methods.hjb import default, paper
+from torchrl_fe.methods.hjb.bang_bang import with_the_ends_listed
 from torchrl_fe.methods.hjb.rest import find_rest
 from torchrl_fe.methods.hjb.settings import HjbSettings
 from torchrl_fe.methods.hjb.task import Task
-from torchrl_fe.methods.hjb.usual_actions import narrowed
-from torchrl_fe.methods.on_mesh.mesh_choice import choose_cells
+from torchrl_fe.methods.hjb.usual_actions import narrowed, with_usual_actions
+from torchrl_fe.methods.on_mesh.mesh_choice import Wishes, choose_cells
 from torchrl_fe.methods.on_mesh.repair import surviving_policy
 from torchrl_fe.methods.on_mesh.results import Solved
 from torchrl_fe.methods.on_mesh.scheme import Caution, require_room
+from torchrl_fe.methods.regulation.race import with_a_handover
+from torchrl_fe.methods.regulation.regulator import Regulator
 from torchrl_fe.models.constraints import Allowed, permitted
 from torchrl_fe.policies.files import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem
-from torchrl_fe.statement.problem import Problem
+from torchrl_fe.statement.problem import Problem, sharing_traces
 from torchrl_fe.statement.user_functions import (
     UserFunction,
     final_clearance_function,
@@ -109,28 +112,42 @@ def solve_hjb(
     _require_suitable(task, settings, cells)
     if cells is not None:
         refuse_options("applies only without cells", accuracy=accuracy, seconds=seconds)
-        cells = as_cells(cells, problem.domain)
+        cells = as_layout(cells, problem.domain)
         settings = _require_room(task, cells, settings, device)
+        task = task._replace(has_own_ticks=not all(isinstance(spacing, int) for spacing in cells))
+        if task.has_own_ticks and method == "paper":
+            raise ValueError("method 'paper' needs even cells; give counts, or use the default")
     if method == "default":
         task = narrowed(task, device, backend, default.pilot(settings))
         task = _with_rest(task, settings, device)
-    anchor = None if task.rest is None or max_vertices is not None else task.rest.state
+        task = with_the_ends_listed(task, device)
+        task = _with_a_regulator(task, settings, device, problem.dtype)
+    problem = sharing_traces(problem, equation)
+    anchor = None if max_vertices is not None else task.anchor
 
-    def solve_on(counts: list[int]) -> MeshPolicy:
-        _require_room(task, counts, settings, device)
-        mesh = KuhnMesh(problem.domain, counts, device, backend, anchor)
+    def solve_on(layout: Layout, coarser: MeshPolicy | None = None) -> MeshPolicy:
+        nonlocal task
+        _require_room(task, layout, settings, device)
+        mesh = KuhnMesh(problem.domain, layout, device, backend)
+        if method == "default" and dt is None and coarser is None:
+            task = with_usual_actions(task, mesh, default.pilot(settings))
+        task = task._replace(coarser=coarser)
 
         def with_caution(caution: Caution) -> tuple[MeshPolicy, Solved]:
             solved = _solve(task, mesh, settings, caution)
-            return _as_policy(problem, task, settings, solved), solved
+            policy = _as_policy(problem, task, settings, solved)
+            if task.regulator is not None:
+                policy = with_a_handover(policy, task.regulator, problem.starts)
+            return policy, solved
 
         return surviving_policy(with_caution, problem, final_clearance)
 
     if cells is None:
-        checked = partial(check, problem=problem, final_reward=final_reward, final_clearance=final_clearance)
-        policy = choose_cells(solve_on, checked, problem.domain, accuracy, seconds)
+        policy = choose_cells(
+            solve_on, problem, anchor, Wishes(accuracy, seconds, final_reward, final_clearance)
+        )
     else:
-        policy = solve_on(cells)
+        policy = solve_on(with_a_vertex_on(anchor, cells, problem.domain))
     policy.report["untraced"] = dict(equation.compilation.untraced)
     policy.report["seconds"] = time.perf_counter() - started
     return policy
@@ -168,6 +185,13 @@ def _with_rest(task: Task, settings: HjbSettings, device: torch.device) -> Task:
     if rest.rate > 0 and task.allowed is None and not task.has_limits:
         raise ValueError(NO_TOTAL.format(f"resting at {rest.state.tolist()} earns {rest.rate:g} for ever"))
     return task  # to rest there would cost for ever
+
+
+def _with_a_regulator(task: Task, settings: HjbSettings, device: torch.device, dtype: torch.dtype) -> Task:
+    if settings.horizon is not None or settings.max_vertices is not None:
+        return task
+    guesses = task.rest and torch.column_stack([task.rest.states[:1], task.rest.actions[:1]])
+    return task._replace(regulator=Regulator.of(task.equation, device, dtype, settings.dt, guesses))
 
 
 def _as_policy(problem: ControlProblem, task: Task, settings: HjbSettings, solved: Solved) -> MeshPolicy:
@@ -213,7 +237,7 @@ def _outside_the_terminal_set(problem: ControlProblem, equation: Problem) -> All
     return mask
 
 
-def _require_room(task: Task, cells: list[int], settings: HjbSettings, device: torch.device) -> HjbSettings:
+def _require_room(task: Task, cells: Layout, settings: HjbSettings, device: torch.device) -> HjbSettings:
     """Before any work, by the least that a solve can take. It also checks `max_vertices` against `cells`."""
     dimension = len(cells)
     m = len(task.equation.actions)

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.rest import Rest
+from torchrl_fe.methods.regulation.regulator import Regulator
 from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.user_functions import UserFunction
 
@@ -20,8 +22,18 @@ class Task(NamedTuple):
     allowed: Allowed | None
     is_mask_timed: bool
     starts: Tensor | None
+    has_own_ticks: bool = False  # whether the user placed them, perhaps for a thin obstacle
     rest: Rest | None = None
+    regulator: Regulator | None = None
+    coarser: MeshPolicy | None = None  # the solution on another mesh, to begin from
     usual_actions: Tensor | None = None  # of an interval that is far wider than what is used of it
+
+    @property
+    def anchor(self) -> Tensor | None:
+        """The state that a mesh should have a vertex on."""
+        if self.regulator is not None:
+            return self.regulator.linear.centre
+        return None if self.rest is None else self.rest.state
 
     @property
     def timed_functions(self) -> list[str]:

@@ -34,7 +34,7 @@ def narrowed(task: Task, device: torch.device, backend: str, solve: Pilot) -> Ta
     """Without the far ends of an interval that stands for no limit at all."""
     for _ in range(_MOST_PILOTS):
         equation = task.equation
-        mesh = _pilot_mesh(equation, device, backend)
+        mesh = KuhnMesh(equation.domain, _pilot_cells(equation), device, backend)
         fastest = _speed_of_the_ends(equation, mesh, 1 / _NARROWING[0])
         if equation.interval is None or equation.interval.bounds is not None or not fastest:
             break
@@ -63,7 +63,7 @@ def narrowed(task: Task, device: torch.device, backend: str, solve: Pilot) -> Ta
 def with_usual_actions(task: Task, mesh: KuhnMesh, solve: Pilot) -> Task:
     """With those that the time steps should be chosen by."""
     equation = task.equation
-    coarse = _pilot_mesh(equation, mesh.device, mesh.backend, mesh)
+    coarse = mesh.with_counts([_pilot_cells(equation)] * mesh.dimension, task.anchor)
     fastest = _speed_of_the_ends(equation, coarse, _WIDE) if 2 * coarse.size <= mesh.size + 1 else 0.0
     commands = _commands(task, coarse, solve) if fastest else None
     if equation.interval is None or commands is None:
@@ -79,11 +79,9 @@ def with_usual_actions(task: Task, mesh: KuhnMesh, solve: Pilot) -> Task:
     )
 
 
-def _pilot_mesh(
-    equation: Problem, device: torch.device, backend: str, real: KuhnMesh | None = None
-) -> KuhnMesh:
-    count = min(_PILOT_CELLS[1], 2 * round(_PILOT_VERTICES ** (1 / equation.domain.dimension) / 2))
-    return KuhnMesh(equation.domain, max(_PILOT_CELLS[0], count), device, backend, real and real.anchor)
+def _pilot_cells(equation: Problem) -> int:
+    count = 2 * round(_PILOT_VERTICES ** (1 / equation.domain.dimension) / 2)
+    return min(max(count, _PILOT_CELLS[0]), _PILOT_CELLS[1])
 
 
 def _least_push(interval: Interval) -> Tensor:

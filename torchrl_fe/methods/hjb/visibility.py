@@ -139,7 +139,9 @@ def cells_near_ends(equation: Problem, mesh: Mesh) -> Tensor | None:
     for part in chunks("Looking for obstacles", mesh.size, _PROBES // 16):
         corners = mesh.states(part)
         shares = torch.rand(_POINTS_PER_CELL, *corners.shape, generator=generator) - 0.5
-        points = equation.domain.confined(torch.addcmul(corners, shares, mesh.widths).flatten(0, 1))
+        points = equation.domain.confined(
+            torch.addcmul(corners, shares, mesh.widths_at(corners)).flatten(0, 1)
+        )
         found[part] = equation.is_terminal(points).view(_POINTS_PER_CELL, -1).any(0)
     return mesh.greatest_nearby(found, 1)
 
@@ -188,12 +190,11 @@ def require_visible_rewards(equation: Problem, goals: Goals) -> None:
 
 def _require_width(equation: Problem, peaks: Tensor, goals: Goals) -> None:
     """A vertex may happen to lie on a goal that the states around it cannot be steered into."""
-    offsets = (
-        _LEAST_WIDTH * torch.linspace(-1, 1, 9, device=peaks.device)[:, None, None] * goals.grid.widths.diag()
-    )
+    shares = _LEAST_WIDTH * torch.linspace(-1, 1, 9, device=peaks.device)
+    offsets = shares[:, None, None] * goals.grid.widths_at(peaks).diag_embed()[:, None]
     around = equation.domain.confined(peaks[:, None, None] + offsets).flatten(0, 2)
     rates = equation.running_reward(around, usual_action(equation, len(around), around.device))
-    inside = (rates > goals.rates.mean()).view(len(peaks), *offsets.shape[:2]).double().mean(1)
+    inside = (rates > goals.rates.mean()).view(offsets.shape[:3]).double().mean(1)
     if inside.amin(1).max() < 0.5:
         raise Unseen(
             f"the mesh cannot see the goal near {_place(peaks[0])}, which is far narrower than a cell; "

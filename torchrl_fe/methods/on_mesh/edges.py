@@ -10,11 +10,11 @@ from torch import Tensor
 from torchrl_fe.bellman.assembly import assemble
 from torchrl_fe.bellman.clearances import bends_of
 from torchrl_fe.bellman.judging import Following
-from torchrl_fe.bellman.search import Effort
+from torchrl_fe.bellman.search import NEAR_AN_END, Effort
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 
 NUDGE = 1e-3  # cells
-_LEAST_BACKING = 5e-5  # of the interval, which covers the precision of the search
+_LEAST_BACKING = 2e-5  # of the interval, which covers the precision of the search
 _MOST_BACKING = 0.01
 
 
@@ -38,7 +38,8 @@ def with_poles_nudged(scheme: Scheme, is_dead: Tensor) -> Scheme:
     mesh = scheme.mesh
     domain = mesh.domain
     states = scheme.states[vertices]
-    inwards = ((domain.low + domain.high).to(mesh.device) / 2 - states).sign() * mesh.widths
+    inwards = ((domain.low + domain.high).to(mesh.device) / 2 - states).sign()
+    inwards *= mesh.widths_at(states, inwards)
     inwards[:, domain.integer] = 0
     ways = torch.cat([states + cells * inwards for cells in (NUDGE**2, NUDGE, 1)])
     nearest, near, beside = best_rewards(scheme, domain.confined(ways))[0].chunk(3)
@@ -60,7 +61,9 @@ def backed_off(scheme: Scheme, commands: Tensor, following: Following, times: Te
     mesh: Any = scheme.mesh
     low, high = interval.limits.to(commands.device)
     bends = bends_of(mesh, commands, lambda *_: True) / 4
-    moves = (bends + _LEAST_BACKING * (high - low)).minimum(_MOST_BACKING * (high - low))
+    from_the_ends = (commands - low).minimum(high - commands).abs()
+    least = _LEAST_BACKING * (high - low).minimum(from_the_ends / NEAR_AN_END)
+    moves = (bends + least).minimum(_MOST_BACKING * (high - low))
     states = scheme.states[scheme.shard]
     if times is not None:
         following = following._replace(t=times.repeat(len(states)))

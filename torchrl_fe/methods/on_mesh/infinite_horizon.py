@@ -12,16 +12,16 @@ from torchrl_fe.bellman.clearances import room_to
 from torchrl_fe.bellman.commands import Commands
 from torchrl_fe.bellman.ending import Ending, find_ending, keeping_within
 from torchrl_fe.bellman.judging import Following, Options
-from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
+from torchrl_fe.bellman.policy_iteration import Decisions, PolicyIteration, Stopping
 from torchrl_fe.bellman.rows import Rows
-from torchrl_fe.bellman.search import SCANNED_POINTS
+from torchrl_fe.bellman.search import SCANNED_POINTS, Effort
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.bellman.totals import TotalIteration, soonest_among_ties
 from torchrl_fe.methods.on_mesh.edges import backed_off, best_rewards, with_poles_nudged
 from torchrl_fe.methods.on_mesh.results import Solved, guard_fields, solved_from, under_any_mask
-from torchrl_fe.methods.on_mesh.scheme import Scheme
+from torchrl_fe.methods.on_mesh.scheme import Scheme, Settled
 from torchrl_fe.methods.on_mesh.smoothing import smoothed
-from torchrl_fe.methods.on_mesh.viability import Viability, ViabilityIteration
+from torchrl_fe.methods.on_mesh.viability import Viability, ViabilityIteration, viability_before
 from torchrl_fe.simulation.limits import TOUCHING
 
 _LONGEST_STAY = 1000  # steps, that a dead end is taken to last where nothing is discounted
@@ -39,7 +39,7 @@ class InfiniteHorizon:
         self._scheme = scheme
         self._stated = table
         self._viability: Viability | None = None
-        self._settling_steps = 0
+        self._settled = scheme.caution.settled
         self._ending: Ending | None = None
         self._first_commands: Tensor | None = None
         if scheme.is_sampled:
@@ -61,12 +61,16 @@ class InfiniteHorizon:
         if self._scheme.nudged is not None:
             self._stated = self._scheme.table()
             is_dead = self._dead_ends()
-        if is_dead.any() or self._scheme.limits is not None:
+        if not is_dead.any() and self._scheme.limits is None:
+            return
+        if self._settled is None:
             iteration = ViabilityIteration(self._scheme, self._stated)
             iteration.run()
             self._viability = iteration.viability
-            self._settling_steps = iteration.sweeps
-            self._first_commands = iteration.viability.safest
+            self._settled = Settled(iteration.viability.following, iteration.sweeps)
+        else:
+            self._viability = viability_before(self._scheme, self._stated, self._settled.clearance)
+        self._first_commands = self._viability.safest
 
     def _dead_ends(self) -> Tensor:
         """The vertices with no possible action. One of an interval may lie between its levels."""
@@ -160,8 +164,7 @@ class InfiniteHorizon:
         if self._ending is not None:
             report |= self._account_for_ending(fields, free, self._ending.can_end)
         layers = {name: field[None] for name, field in fields.items()}
-        solved = solved_from(scheme, layers, report, self._masked.permitted)
-        return solved._replace(settling_steps=self._settling_steps)
+        return solved_from(scheme, layers, report, self._masked.permitted, self._settled)
 
     def for_ranking(self) -> tuple[Table, Tensor]:
         """A table in which no action is ruled out for the risk of never arriving, and its values."""
@@ -196,7 +199,7 @@ class InfiniteHorizon:
         fields["values"] = self.table.with_rows(decisions.rows).q_values(self.values)[:, 0]
         clearance, needed = self._constraint()
         following = Following(values, clearance)
-        commands = decisions.commands
+        commands = self._going_on(decisions, following, needed)
         if smooths:
             commands = smoothed(
                 scheme, commands, decisions.choices // self._level_count, following, needed, widths
@@ -208,11 +211,32 @@ class InfiniteHorizon:
                 scheme.judges[0].of_pairs(scheme.states[scheme.shard], actions, following).clearance
             )
         commands = scheme.gathered(commands)
-        if scheme.rests is not None:
+        if scheme.rests is not None and scheme.rests.stays:
             commands[scheme.rests.vertices[0]] = scheme.rests.actions[0].flatten().to(commands)
         has_edges = scheme.is_sampled and bool((fields["q"] == -math.inf).any())
         fields["commands"] = backed_off(scheme, commands, following) if has_edges else commands
         return kept
+
+    def _going_on(self, decisions: Decisions, following: Following, needed: Tensor | None) -> Tensor:
+        """The commands, with the mesh's own best in place of each row that leaves the rest to a linear law."""
+        scheme = self._scheme
+        rests = scheme.rests
+        assert decisions.commands is not None
+        if rests is None or rests.stays:
+            return decisions.commands
+        first = scheme.gathered(decisions.commands).index_put((rests.vertices,), rests.actions)[scheme.shard]
+        nodes = (decisions.rows.discounts().flatten(1).amax(1) == 0).nonzero()[:, 0]
+        if not len(nodes):
+            return decisions.commands
+        found = scheme.searches[0].best(
+            scheme.states[scheme.shard][nodes],
+            [first[nodes]] * 3,
+            following,
+            Effort(scans=False),
+            None if needed is None else needed[nodes],
+        )
+        decisions.choices[nodes] = 0
+        return decisions.commands.index_put((nodes,), found.commands)
 
     def _account_for_ending(self, fields: dict[str, Tensor], free: Table, can_end: Tensor) -> dict[str, Any]:
         """Puts the actions that were valued first, and those that may never arrive last."""

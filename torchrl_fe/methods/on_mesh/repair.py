@@ -1,5 +1,7 @@
 """A policy under hard constraints is attacked from the edge of its feasible set, and made warier where it loses."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +12,7 @@ from torch import Tensor
 from torchrl_fe.evaluation.attack import MOST_STEPS
 from torchrl_fe.evaluation.trial import Trial
 from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.laws.linear import Findings
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.on_mesh.results import Solved
 from torchrl_fe.methods.on_mesh.scheme import Caution
@@ -21,6 +24,8 @@ from torchrl_fe.support.monitoring import on_one_rank
 
 _MOST_REPAIRS = 5
 _WARIER = 1.6  # times, at each repair
+_LEAST_CUT = 0.25  # cells
+_WORK_OF_A_STEP = 5
 _AROUND = 2  # cells from a lost start, within which a step may lead to it
 _NO_DOUBT = 0.01  # cells; clearances that bend less are as good as linear, and so exact
 _LATTICE_POINTS = (
@@ -38,24 +43,62 @@ def surviving_policy(
     final_clearance: Any,
 ) -> MeshPolicy:
     """The first that loses no start."""
-    caution: Caution = 1.0
-    for repairs in range(_MOST_REPAIRS + 1):
+    caution = Caution()
+    work = 0.0
+    all_lost: list[Tensor] = []
+    for _ in range(_MOST_REPAIRS + 1):
         policy, solved = solve(caution)
-        is_linear = solved.widest_margin < _NO_DOUBT and problem.clearance is None
+        work += policy.report["work"]
+        has_a_linear_law = "linear" in policy.settings and solved.law.guard is not None
+        is_linear = solved.widest_margin < _NO_DOUBT and problem.clearance is None and not has_a_linear_law
         if is_linear or not problem.domain.continuous:
             return policy
-        starts = _hardest_starts(solved.law)
-        steps = policy.steps or min(_LONGER * max(solved.settling_steps, *policy.mesh.resolution), MOST_STEPS)
-        lost = starts[on_one_rank(partial(_are_lost, policy, problem, starts, steps, final_clearance))]
-        if not len(lost):
-            trial = {"starts": len(starts), "lost": 0, "repairs": repairs}
-            policy.report |= {"trial": trial, "violated_in_trials": 0.0}
-            return policy
+        steps = policy.steps or _long_enough(policy, solved)
+        # What only a linear law had claimed is mended without solving again.
+        for _ in range(_MOST_REPAIRS + 1):
+            tried = _without_claims_at(policy, all_lost) if has_a_linear_law else policy
+            starts = _hardest_starts(tried.free_law)  # type: ignore[arg-type]
+            work += _WORK_OF_A_STEP * len(starts) * steps
+            lost = starts[on_one_rank(partial(_are_lost, tried, problem, starts, steps, final_clearance))]
+            if not len(lost):
+                trial = {"starts": len(starts), "lost": 0, "repairs": len(all_lost)}
+                tried.report |= {"trial": trial, "violated_in_trials": 0.0, "work": work}
+                return tried
+            all_lost.append(lost)
+            if not has_a_linear_law or solved.law.is_feasible(lost, 0.0).any():
+                break
         # With a horizon, a path may go wrong far from its start, at the edge of a later set.
-        caution = caution * (_WARIER if policy.horizon else _warier_around(policy.mesh, lost))  # type: ignore[arg-type]
+        warier = _WARIER if policy.horizon else _warier_around(policy.mesh, lost)  # type: ignore[arg-type]
+        caution = Caution(caution.factor * warier, solved.settled)
     raise ValueError(
         f"after {_MOST_REPAIRS} repairs, {len(lost)} of {len(starts)} feasible starts still break a constraint, "
         f"such as {lost[0].tolist()}; use more cells or a shorter dt"
+    )
+
+
+def _long_enough(policy: MeshPolicy, solved: Solved) -> int:
+    """The steps of a trial with no horizon."""
+    steps = _LONGER * max(solved.settled.steps if solved.settled else 0, *policy.mesh.resolution)
+    law: Any = policy.free_law
+    if law.handover is not None:
+        steps = max(steps, math.ceil(law.handover.patience / (policy.period or law.handover.period)))
+    return min(steps, MOST_STEPS)
+
+
+def _without_claims_at(policy: MeshPolicy, all_lost: list[Tensor]) -> MeshPolicy:
+    """Its linear law gives up room round the starts of each failed trial, and more at each."""
+    law: Any = policy.free_law
+    handover = law.handover
+    level = handover.level
+    found = Findings(*handover.findings[0].T)
+    room = found.room
+    for number, lost in enumerate(all_lost):
+        corners = law.mesh.corners(lost)[0].flatten()
+        room = room - torch.zeros_like(room).index_fill(0, corners, _LEAST_CUT * 2**number)
+        level = min(level, float(handover.linear.levels(lost).min()) / 2)
+    findings = torch.stack(found._replace(room=room), 1)[None]
+    return policy.with_law(
+        dataclasses.replace(law, handover=handover._replace(level=level, findings=findings))
     )
 
 

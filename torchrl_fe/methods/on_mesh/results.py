@@ -10,13 +10,19 @@ from torch import Tensor
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.mesh import IMPOSSIBLE, Guard, MeshLaw, Steering
 from torchrl_fe.methods.on_mesh.edges import NUDGE
-from torchrl_fe.methods.on_mesh.scheme import Scheme
+from torchrl_fe.methods.on_mesh.scheme import Scheme, Settled
 from torchrl_fe.methods.on_mesh.viability import Viability, shipped_clearance, widest_margin
+from torchrl_fe.methods.on_mesh.work import work_of
 from torchrl_fe.models.constraints import PERMITTED, UNCONSTRAINED_REWARDS
+from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.simulation.limits import FAR, TOUCHING
+from torchrl_fe.support.progress import chunks
+
+_VERTICES_PER_CHUNK = 1 << 16
 
 
 class Solved(NamedTuple):
@@ -25,7 +31,7 @@ class Solved(NamedTuple):
     law: MeshLaw
     report: dict[str, Any]
     widest_margin: float = 0.0  # that its constraints give away, in cells
-    settling_steps: int = 0  # that its feasible set took to stop shrinking
+    settled: Settled | None = None
 
 
 def guard_fields(
@@ -51,7 +57,11 @@ def retreat_of(viability: Viability, kept: Tensor) -> Tensor:
 
 
 def solved_from(
-    scheme: Scheme, fields: dict[str, Tensor], report: dict[str, Any], permitted: Tensor | None
+    scheme: Scheme,
+    fields: dict[str, Tensor],
+    report: dict[str, Any],
+    permitted: Tensor | None,
+    settled: Settled | None = None,
 ) -> Solved:
     """Each field has an axis of layers."""
     q = fields["q"].clamp_(min=max(IMPOSSIBLE, torch.finfo(fields["q"].dtype).min))
@@ -89,7 +99,7 @@ def solved_from(
         levels=None if steering is None else scheme.levels,
         bounds=bounds,
     )
-    return Solved(law, report, margin)
+    return Solved(law, report | {"work": work_of(scheme, settled)}, margin, settled)
 
 
 class Masked(NamedTuple):
@@ -121,3 +131,9 @@ def under_any_mask(scheme: Scheme, table: Table) -> Masked:
     return Masked(
         table, table.changed(unmasked), permitted | is_dead[:, None], {"dead_ends": int(is_dead.sum())}
     )
+
+
+def values_on(mesh: Mesh, policy: MeshPolicy) -> Tensor:
+    """Those of another mesh's policy, as a first guess."""
+    parts = chunks("Refining the values", mesh.size, _VERTICES_PER_CHUNK)
+    return torch.cat([policy.free_law.finite_values(mesh.states(part), 0.0) for part in parts])

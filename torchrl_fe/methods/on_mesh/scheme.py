@@ -19,6 +19,7 @@ from torchrl_fe.bellman.remade import RemadeTable
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.search import SCANNED_POINTS, IntervalSearch
 from torchrl_fe.bellman.table import Scored, Table, bytes_held_here, gathered, on_any_rank, own_nodes
+from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.graph.functions import RowFunction
 from torchrl_fe.models.base import Model
@@ -35,15 +36,31 @@ _FEWEST_VECTORS = 7  # that a solver needs without extrapolation
 _COPIES_OF_A_TABLE = 1.5  # its masks and notes come on top
 _BYTES_OF_NOTES = 16
 
-Caution = float | Tensor  # for all the vertices, or `[vertices]`
+
+class Settled(NamedTuple):
+    """C with no horizon, and the steps that it took to stop falling."""
+
+    clearance: Curved
+    steps: int
+
+
+class Caution(NamedTuple):
+    """What a repair asks of the next solve, and what that need not find again."""
+
+    factor: float | Tensor = 1.0  # on the doubts about a clearance: for all the vertices, or `[vertices]`
+    settled: Settled | None = None
+
+
+NO_CAUTION = Caution()
 
 
 class Rests(NamedTuple):
-    """Vertices on set points. One row of each says exactly that it can stay, and ends with all that it will earn."""
+    """Vertices whose whole future is known. One row of each ends with all that it will earn."""
 
     vertices: Tensor
-    actions: Tensor  # that hold them
-    value: float
+    actions: Tensor  # that they begin with
+    values: Tensor
+    stays: bool = True  # whether they are set points; if not, a linear law leads from them to one
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +74,7 @@ class Scheme:
         is_sampled: whether the controller acts once in each step, and at no other time.
         is_timed: whether the models depend on the time.
         margin: the clearance to keep if possible, in cells.
-        caution: a factor on the doubts about a clearance.
+        substeps: of the first model, if it integrates.
         nudged: the states that the vertices stand for, if some are not quite their own.
     """
 
@@ -71,11 +88,12 @@ class Scheme:
     is_timed: bool = False
     limits: Limits | None = None
     margin: float = TOUCHING
-    caution: Caution = 1.0
+    caution: Caution = NO_CAUTION
     rests: Rests | None = None
     chain: Chain | None = None
     nudged: Tensor | None = None
     judges: Sequence[Judge] = ()
+    substeps: int = 0
 
     def __post_init__(self) -> None:
         if not self.judges:  # a copy with other settings keeps them, and so their kernels
@@ -85,6 +103,12 @@ class Scheme:
     def with_the_longest_step(self) -> "Scheme":
         """And no other."""
         return dataclasses.replace(self, models=self.models[:1], judges=self.judges[:1])
+
+    @property
+    def is_untraced(self) -> bool:
+        """Whether any of the user's functions is called as it is."""
+        problem = getattr(self.models[0], "problem", None)
+        return problem is not None and bool(problem.compilation.untraced)
 
     @property
     def horizon(self) -> float | None:
@@ -217,7 +241,7 @@ class Scheme:
             over_time(_signature_of(self.remade_table(t, actions)) for t in self.times)
             for actions in self.action_sets
         ]
-        return torch.cat([*columns, (torch.ones_like(columns[0][:, 0]) * self.caution)[:, None]], 1)
+        return torch.cat([*columns, (torch.ones_like(columns[0][:, 0]) * self.caution.factor)[:, None]], 1)
 
     def with_rests(self, table: Table, levels: Tensor) -> Table:
         """The table of those levels, with the rows of the set points."""
@@ -238,7 +262,7 @@ class Scheme:
                     slice(None),
                     columns[is_here] * rows.disturbances + answer,
                 )
-                rows.rewards[own] = rests.value
+                rows.rewards[own] = rests.values[is_here, None]
                 rows.weights[own] = 0
             return rows
 

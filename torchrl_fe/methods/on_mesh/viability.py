@@ -83,13 +83,19 @@ def viability_of(scheme: Scheme, levels: Tensor, following: Curved, t: float = 0
     return Viability(following, lasting, levels - doubts[:, None], doubts, safest, most, least, is_dead)
 
 
+def viability_before(scheme: Scheme, table: Table, following: Curved) -> Viability:
+    """By the rows of the scheme's table."""
+    return viability_of(scheme, table.per_node(partial(clearances_of, following=following)), following)
+
+
 def doubt(scheme: Scheme, clearances: Tensor) -> Tensor:
     """How far `[node, k]` may be overstated between the vertices, by how much it bends near its zero."""
     mesh: Any = scheme.mesh
     bends = bends_of(
         mesh, clearances, lambda least, most: (least > RULED_OUT) & (least < _NEAR) & (most > -_NEAR)
     )
-    caution = scheme.caution[:, None] if isinstance(scheme.caution, Tensor) else scheme.caution
+    factor = scheme.caution.factor
+    caution = factor[:, None] if isinstance(factor, Tensor) else factor
     return caution * (bends + TOUCHING).clamp_(min=0) + _EXTRA * (caution - 1)
 
 
@@ -143,9 +149,7 @@ class ViabilityIteration(Iteration):
         steps = max(scheme.mesh.cells) // 4 + 1
         for _ in range(steps):
             self.sweeps += 1
-            following = curved(scheme, self._lasting)
-            levels = self._table.per_node(partial(clearances_of, following=following))
-            self.viability = viability_of(scheme, levels, following)
+            self.viability = viability_before(scheme, self._table, curved(scheme, self._lasting))
             self.is_done = torch.equal(self.viability.lasting, self._lasting)
             if self.is_done:
                 return 1.0
@@ -154,7 +158,10 @@ class ViabilityIteration(Iteration):
         falls = near_before - near > steps * self._harmless_loss
         is_still = not falls.any()
         only_wavers = self._only_wavers(float(near.sum()), falls)
-        self.is_done = (is_still or only_wavers) and not scheme.is_finite
+        # Where a linear law keeps the limits, an empty set is not worth watching any longer.
+        has_a_linear_law = scheme.rests is not None and not scheme.rests.stays
+        is_of_no_use = has_a_linear_law and bool(self.viability.most.max() < TOUCHING)
+        self.is_done = (is_still or only_wavers or is_of_no_use) and not scheme.is_finite
         if self.sweeps >= _MOST_ROUNDS * steps and not self.is_done:
             raise NotConverged(
                 "the feasible set is still shrinking, so perhaps no state can last for ever; give a horizon"

@@ -56,7 +56,7 @@ def solve_safety(
     """The states from which the system can stay clear, and reach any target, under the worst disturbance.
 
     Args:
-        cells: along each axis; one number, or one for each.
+        cells: along each axis; one number, or a number or the rising ticks for each.
         horizon: for how long; by default for ever.
         dt: how long each action is held; by default 0.55 sqrt(cells) cells at top speed, or 2 with a target.
         max_sweeps, device, backend, group, checkpoint: as in `solve_hjb`.
@@ -240,7 +240,7 @@ def _on_the_safe_side(
 
 
 def _longest_step(problem: Problem, mesh: KuhnMesh, times: list[float]) -> tuple[float, float, float]:
-    """The default `dt`; and in cells, the top speed of the fastest axis and of the slowest that moves."""
+    """The default `dt`; the top speed in the narrowest cells; and in mean ones, that of the slowest moving axis."""
     cells = mesh.resolution
     scales = Survey(problem, mesh.device).scales(cells, times)
     cells_per_time = float((scales.speeds * torch.tensor(cells)).max()) or 1.0
@@ -248,7 +248,8 @@ def _longest_step(problem: Problem, mesh: KuhnMesh, times: list[float]) -> tuple
     if problem.target.is_given or problem.is_timed:
         dt = min(dt, _STRIDE_TO_A_TARGET / cells_per_time)
     speeds = scales.speeds * torch.tensor(cells)
-    return dt, cells_per_time, float(speeds.where(speeds > 0, cells_per_time).min())
+    fastest = float((scales.speeds * torch.tensor(mesh.finest)).max()) or 1.0
+    return dt, fastest, float(speeds.where(speeds > 0, cells_per_time).min())
 
 
 def _require_room(problem: Problem, mesh: KuhnMesh, steps: int) -> None:

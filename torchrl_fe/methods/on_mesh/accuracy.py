@@ -1,0 +1,200 @@
+"""How far a policy on a mesh is from the best, and its value from what it earns: by runs, and by the mesh before."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.evaluation.check_results import Check
+from torchrl_fe.policies.mesh import MeshPolicy
+
+_QUANTILE = 0.95
+_PROBES = 1024  # of each kind
+_LEAST_SIZE = 0.1  # of the mean deviation over the box, for what is about 0
+_ACTIONS_TO_RETURNS = (
+    5  # times the accuracy that actions may be off, since the loss is about the square of that
+)
+_ELSEWHERE = 10  # times the accuracy, beyond which a controller is unsound away from the user's starts
+
+
+class Attempt(NamedTuple):
+    """A policy, with its runs from the user's starts, if there are any, and then from all over the box."""
+
+    policy: MeshPolicy
+    checks: list[Check]
+
+
+class Errors(NamedTuple):
+    """Shares of the size of each return or action, at a high quantile of some states. What is not known is inf."""
+
+    controller: float  # by which the return may be short of the best
+    promise: float  # by which the value may differ from the return
+    actions: float  # by which continuous actions may differ from the best
+
+
+class Accuracy(NamedTuple):
+    """At the user's starts, if there are any, and over the box."""
+
+    groups: list[Errors]
+    has_two_meshes: bool
+    is_feasible: bool  # from some of the starts of each group
+
+    @property
+    def worst(self) -> Errors:
+        return Errors(*map(max, zip(*self.groups, strict=True)))
+
+    def shortfall(self, goal: float) -> float:
+        """How many times too large the worst error is."""
+        controller, promise, actions = self.worst
+        return max(controller, promise, actions / _ACTIONS_TO_RETURNS) / goal
+
+    def has_a_sound_controller(self, goal: float) -> bool:
+        return self.groups[0].controller <= goal and self.groups[-1].controller <= _ELSEWHERE * goal
+
+    def entries(self) -> dict[str, float | None]:
+        """For a report."""
+        return {
+            f"{name}_error": size if size < math.inf else None for name, size in self.worst._asdict().items()
+        }
+
+    def in_words(self, goal: float) -> str:
+        if not self.is_feasible:
+            return "the task cannot be done from any start that was tried"
+
+        def sizes(name: str) -> str:
+            shares = [getattr(group, name) for group in self.groups]
+            each = [f"{share:.2%}" if share < math.inf else "an unknown amount" for share in shares]
+            return each[0] if len(each) == 1 else f"{each[0]} at the starts and {each[1]} over the box"
+
+        parts = [
+            f"the controller may be short of the best by {sizes('controller')}",
+            f"its value may be off by {sizes('promise')}",
+        ]
+        if self.worst.actions > _ACTIONS_TO_RETURNS * goal:
+            parts.append(f"its actions may be off by {sizes('actions')}")
+        return "; ".join(parts if self.has_two_meshes else [*parts, "no second mesh was solved"])
+
+
+class Sizes(NamedTuple):
+    """Numbers count as large as they are, within bounds that neither a zero nor an offset among them can upset."""
+
+    least: Tensor
+    most: Tensor
+
+    @classmethod
+    def among(cls, numbers: Tensor) -> "Sizes":
+        """`[n, ...]`, from all over the box."""
+        low, high = numbers.aminmax(dim=0)
+        largest = high.maximum(-low).clamp(min=1e-300)
+        spread = (high - low).where(high - low > 1e-6 * largest, largest)
+        deviation = (numbers - numbers.mean(0)).abs().mean(0)
+        on_both_sides = high.minimum(-low)  # 0 is then no better a measure than any other number
+        return cls((_LEAST_SIZE * deviation).maximum(on_both_sides).clamp(1e-6 * spread, spread), spread)
+
+    def of(self, numbers: Tensor) -> Tensor:
+        return numbers.nan_to_num(0, 0, 0).abs().clamp(self.least, self.most)
+
+
+def value_sizes(policy: MeshPolicy) -> Sizes:
+    """Of its values at the first time."""
+    states = policy.mesh.domain.sample(_PROBES, torch.Generator().manual_seed(2)).to(policy.device)
+    values = policy.free_law.values(states, 0.0)
+    return Sizes.among(values[values.isfinite()] if values.isfinite().any() else values.new_ones(1))
+
+
+def accuracy_of(attempt: Attempt, before: Attempt | None) -> Accuracy:
+    """Errors are taken to fall in proportion to the cells, so a change from the mesh before shows what is left."""
+    policy = attempt.policy
+    is_feasible = all(bool(check.promised.isfinite().any()) for check in attempt.checks)
+    if not is_feasible:
+        return Accuracy([Errors(math.inf, math.inf, 0.0)], before is not None, False)
+    groups = []
+    for number, check in enumerate(attempt.checks):
+        sizes = value_sizes(policy)
+        is_the_box = check is attempt.checks[-1]
+        if not is_the_box:  # the user's starts count by their own size, unless that is next to nothing
+            sizes = sizes._replace(least=_LEAST_SIZE * sizes.least)
+        comparison = _Comparison(check, sizes)
+        if before is None:
+            groups.append(Errors(math.inf, comparison.gap(), 0.0))
+        else:
+            probes = _probes(policy) if is_the_box else [check.starts]
+            groups.append(comparison.errors(policy, before.policy, before.checks[number], probes))
+    return Accuracy(groups, before is not None, True)
+
+
+class _Comparison(NamedTuple):
+    """Of one group of starts."""
+
+    check: Check
+    sizes: Sizes
+
+    def _of_the_runs(self, differences: Tensor, noise: float, least_size: float = 0.0) -> float:
+        """Chance blurs the runs from each start, so then only their mean counts, beyond its noise."""
+        check = self.check
+        promised = check.promised.isfinite()
+        sizes = self.sizes.of(check.promised)[promised].clamp(min=least_size)
+        differences = differences.masked_fill(check.violated, math.inf).nan_to_num(math.inf, math.inf)[
+            promised
+        ]
+        if check.standard_error:
+            return max(0.0, float(differences.mean().abs()) - 3 * noise) / float(sizes.mean())
+        return _high(differences.abs() / sizes)
+
+    def gap(self) -> float:
+        return self._of_the_runs(self.check.promised - self.check.earned, self.check.standard_error)
+
+    def errors(self, policy: MeshPolicy, coarser: MeshPolicy, before: Check, probes: list[Tensor]) -> Errors:
+        check = self.check
+        axes = policy.mesh.domain.continuous
+        finer = math.prod(policy.mesh.cells[axis] / coarser.mesh.cells[axis] for axis in axes) ** (
+            1 / len(axes)
+        )
+        left = 1 / (finer - 1)  # of a change, is the error that remains
+        values = left * max(self._change_of_values(policy, coarser, states) for states in probes)
+        actions = left * max(_change_of_actions(policy, coarser, states) for states in probes)
+        noise = math.hypot(check.standard_error, before.standard_error)
+        usual = float(self.sizes.of(check.promised)[check.promised.isfinite()].median())
+        controller = left * self._of_the_runs(check.earned - before.earned, noise, usual)
+        # What the values still promise after their own error, but the runs do not earn, is the controller's loss.
+        moved = left * (check.promised - before.promised).abs()
+        unearned = (check.promised - check.earned - moved).clamp(min=0)
+        if check.standard_error:
+            unseen = min(values, actions**2) if policy.is_continuous else values
+            controller = max(controller, unseen)
+        else:
+            controller = max(controller, self._of_the_runs(unearned, 0.0, usual))
+        return Errors(controller, max(self.gap(), values), actions)
+
+    def _change_of_values(self, policy: MeshPolicy, coarser: MeshPolicy, states: Tensor) -> float:
+        new, old = (each.free_law.values(states, 0.0) for each in (policy, coarser))
+        changes = ((new - old).abs() / self.sizes.of(new)).nan_to_num(posinf=1)
+        return _high(changes[new.isfinite() | old.isfinite()])
+
+
+def _change_of_actions(policy: MeshPolicy, coarser: MeshPolicy, states: Tensor) -> float:
+    law = policy.free_law
+    steering = getattr(law, "steering", None)
+    states = states[law.values(states, 0.0).isfinite()]
+    if steering is None or not len(states):
+        return 0.0
+    everywhere = policy.mesh.domain.sample(_PROBES, torch.Generator().manual_seed(2)).to(states.device)
+    new, old = (each.decide(torch.cat([states, everywhere]), 0.0) for each in (policy, coarser))
+    new, old = new.view(len(new), -1), old.view(len(old), -1)
+    changes = steering.shorter_way(new - old).abs() / Sizes.among(new).of(new)
+    return _high(changes[: len(states)].amax(1))
+
+
+def _probes(policy: MeshPolicy) -> list[Tensor]:
+    """States that are even in the box, and states that are even among the cells."""
+    mesh = policy.mesh
+    generator = torch.Generator().manual_seed(3)
+    even = mesh.domain.sample(_PROBES, generator).to(mesh.device)
+    shares = torch.rand(even.shape, generator=generator, dtype=torch.float64).to(mesh.device)
+    by_cells = mesh.domain.confined(mesh.at_shares(shares))  # type: ignore[attr-defined]
+    return [even, by_cells]
+
+
+def _high(errors: Tensor) -> float:
+    return float(errors.sort().values[math.ceil(_QUANTILE * len(errors)) - 1]) if len(errors) else 0.0

@@ -1,0 +1,38 @@
+"""The work of a solve, counted from what was asked of it. Unlike its time, that is the same on any machine.
+
+The unit is a corner of a simplex, or a stage of a step, in compiled code.
+"""
+
+from torchrl_fe.methods.on_mesh.scheme import Scheme, Settled
+
+_INTEGRATING = 5
+_UNCOMPILED = 8  # times the work, for a step that is made by torch
+_TRIES_IN_A_LAYER = 30  # for each number of an interval's action
+_TRIES_FOR_EVER = 60
+_SWEEP = 0.02  # for a corner of a stored row
+_SWEEPS_FOR_A_CELL = 4
+_TRIES_FOR_THE_SAFEST = 15
+_READING_A_CLEARANCE = 0.3  # for a corner of a stored row
+
+
+def work_of(scheme: Scheme, settled: Settled | None) -> float:
+    """Within a factor of about three of its time."""
+    mesh, model = scheme.mesh, scheme.models[0]
+    corners = mesh.dimension + 1
+    rows = mesh.size * len(scheme.models) * model.outcome_count * model.disturbance_count
+    layers = scheme.steps or 1
+    of_a_step = corners + scheme.substeps + (_INTEGRATING if scheme.substeps else 0)
+    sweeps = scheme.steps or _SWEEPS_FOR_A_CELL * max(mesh.resolution)
+    of_a_row = len(scheme.levels) * (
+        of_a_step * (layers if scheme.is_timed else 1) + _SWEEP * corners * sweeps
+    )
+    settling_steps = settled.steps if settled and not scheme.caution.settled else 0
+    layers_of_limits = 0 if scheme.limits is None else scheme.steps or settling_steps
+    of_a_row += len(scheme.levels) * _READING_A_CLEARANCE * corners * layers_of_limits
+    if scheme.interval is not None:
+        tries = (
+            _TRIES_IN_A_LAYER * scheme.steps or _TRIES_FOR_EVER
+        ) + _TRIES_FOR_THE_SAFEST * layers_of_limits
+        is_compiled = scheme.judges[0].is_compiled and not scheme.is_untraced
+        of_a_row += scheme.levels.shape[1] * tries * of_a_step * (1 if is_compiled else _UNCOMPILED)
+    return rows * of_a_row

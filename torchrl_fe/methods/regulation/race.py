@@ -1,0 +1,174 @@
+"""Where the linear law takes over from a mesh. Both are run from the vertices, and their union from other states."""
+
+import dataclasses
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchrl_fe.geometry.kuhn import KuhnMesh
+from torchrl_fe.laws.linear import Findings, Handover
+from torchrl_fe.laws.mesh import MeshLaw
+from torchrl_fe.methods.regulation.regulator import Regulator
+from torchrl_fe.methods.regulation.runs import Runner, Runs
+from torchrl_fe.policies.mesh import MeshPolicy
+from torchrl_fe.simulation.closed_loop import Feedback
+from torchrl_fe.simulation.limits import TOUCHING
+
+_CLEARLY = 2e-3  # of the cost: a smaller gain over the linear law is not worth a change of law
+_BEATEN = 0.1  # of the cost
+_AT_THE_CENTRE = 1e-2  # of the level, where the factor is 1
+_WORK_OF_A_STEP = 0.3  # for each corner, under the linear law; the mesh's commands take twice that
+_HANDICAPS = (0.0, 0.02, 0.06, 0.2, 0.6, 1.0)  # on the mesh's advantage
+_TRIED_STARTS = 512
+_NEAREST = 1 / 16  # of the way from the set point to a state of the box, that those are drawn
+_WEIGHT_OF_A_LOSS = 20  # beside a gain, since the linear law is what the user would have had
+_PERIODS_IN_A_STEP = (
+    4  # of the solver. Commands that were made for its step may stall if they are taken sooner
+)
+_MOST_SHORTER = 8  # times the regulator's period
+
+
+def with_a_handover(policy: MeshPolicy, regulator: Regulator, starts: Tensor | None) -> MeshPolicy:
+    """The policy, with the linear law wherever that earns more. It must be no worse from the user's `starts`."""
+    law = policy.free_law
+    assert isinstance(law, MeshLaw)
+    level = _unbeaten_level(law, regulator)
+    if not level:
+        return policy
+    race = _Race(law, regulator, level)
+    race.from_the_vertices()
+    race.handicap_the_mesh(starts)
+    policy.report["work"] += _WORK_OF_A_STEP * (law.mesh.dimension + 1) * race.steps
+    return policy.with_law(race.result())
+
+
+def _unbeaten_level(law: MeshLaw, regulator: Regulator) -> float:
+    """Within which the mesh knows of nothing better, such as a prize that the linear law's paths never meet."""
+    states = law.mesh.states()
+    levels = regulator.linear.levels(states)
+    gains = law.vertex_values[0] - regulator.linear.values(states)
+    is_beaten = law.keeps_clear(states, 0.0) & (gains > _BEATEN * (levels + _AT_THE_CENTRE * regulator.level))
+    level = float(levels.where(is_beaten, math.inf).min()) / 2
+    return min(level, regulator.level) if level > _AT_THE_CENTRE**2 * regulator.level else 0.0
+
+
+class _Race:
+    """Its findings are written in place, so that one trace of the joint law serves every run."""
+
+    def __init__(self, law: MeshLaw, regulator: Regulator, level: float) -> None:
+        assert isinstance(law.mesh, KuhnMesh)
+        assert law.steering is not None
+        self._mesh = law.mesh
+        self._alone = law
+        self._regulator = regulator
+        self._values = law.steering.values[0]
+        self._level = level
+        table = self._values.new_tensor([-1, -1, 1]).repeat(1, law.mesh.size, 1)
+        self._findings = Findings(*table[0].T)
+        self._joint = dataclasses.replace(
+            law, handover=Handover(regulator.linear, self._level, regulator.period, regulator.patience, table)
+        )
+        self.steps = 0.0
+
+    @cached_property
+    def _feedback(self) -> Feedback:
+        return self._regulator.feedback(lambda x: self._joint.commands(x, 0.0))
+
+    def _earned(self, runs: Runs) -> Tensor:
+        """What has not arrived is credited with the mesh's value."""
+        self.steps += float(runs.steps.sum())
+        return runs.returns + runs.decays * self._alone.finite_values(runs.states, 0.0)
+
+    def from_the_vertices(self) -> None:
+        """The mesh's commands are run only from beside those where the linear law arrives."""
+        linear = self._regulator.linear
+        states = self._mesh.states()
+        levels = linear.levels(states)
+        own = self._regulator.runs_from(self._mesh)
+        by_the_law, by_the_mesh = self._earned(own), self._values
+        keeps = own.room >= TOUCHING
+        advantage = torch.where(own.arrives, _CLEARLY, -1.0).to(levels)
+        rivals = (self._mesh.greatest_nearby(own.arrives, 1) & (levels > self._level)).nonzero()[:, 0]
+        if len(rivals):
+            other = Runner(self._regulator.course, self._feedback).runs(states[rivals], self._level)
+            self.steps += float(other.steps.sum())
+            by_the_mesh = by_the_mesh.index_put((rivals,), self._earned(other))
+            other_keeps = other.room >= TOUCHING
+            costs = (linear.tangent(states) - by_the_law.maximum(by_the_mesh)).abs()
+            gains = ((by_the_law - by_the_mesh) / costs + _CLEARLY).nan_to_num(0).clamp(-1, 1)[rivals]
+            by_default = torch.where(keeps[rivals], 1.0, -1.0).where(other_keeps | keeps[rivals], _CLEARLY)
+            advantage[rivals] = gains.where(keeps[rivals] & other_keeps, by_default)
+        self._by_the_law, self._by_the_mesh = by_the_law, by_the_mesh
+        self._arrives = own.arrives
+        self._findings.advantage.copy_(advantage)
+        self._findings.room.copy_(self._regulator.room_on(self._mesh))
+
+    def handicap_the_mesh(self, own_starts: Tensor | None) -> None:
+        """Between the vertices it may lose what it won at them. The least handicap that ends such losses is best."""
+        advantage = self._findings.advantage
+        if (advantage >= 0).all():
+            return
+        regulator = self._regulator
+        starts, weights = _tried_starts(regulator, own_starts)
+        alone = regulator.runner.runs(starts, self._level)
+        by_the_law = self._earned(alone)
+        counts = alone.arrives & (alone.room >= TOUCHING)
+        runner = Runner(regulator.course_in_shorter_steps(self._shorter()), self._feedback)
+        unbiased = advantage.clone()
+        scores = []
+        for handicap in _HANDICAPS:
+            advantage.copy_(unbiased + handicap)
+            earned = self._earned(runner.runs(starts, self._level))
+            if not handicap:
+                to_beat = by_the_law.where(counts, earned)
+            gains = (
+                ((earned - to_beat) / (regulator.linear.tangent(starts) - to_beat).abs())
+                .nan_to_num(0)
+                .clamp(-1, 1)
+            )
+            losses = (-gains - _CLEARLY).clamp(min=0) * counts
+            scores.append(float(weights @ (gains - _WEIGHT_OF_A_LOSS * losses)))
+            if losses.max() <= _CLEARLY:
+                break
+        advantage.copy_(unbiased + _HANDICAPS[scores.index(max(scores))])
+
+    def _shorter(self) -> int:
+        dt = self._alone.dt
+        if dt is None or self._regulator.is_discrete:
+            return 1
+        return min(math.ceil(_PERIODS_IN_A_STEP * self._regulator.period / dt), _MOST_SHORTER)
+
+    def result(self) -> MeshLaw:
+        """With the values that the runs have earned."""
+        regulator, law = self._regulator, self._joint
+        assert law.steering is not None
+        states = self._mesh.states()
+        values = self._by_the_law.where(self._arrives & (self._findings.advantage >= 0), self._by_the_mesh)
+        values = values.where(values.isfinite(), self._values)
+        levels = regulator.linear.levels(states)
+        factors = (regulator.linear.tangent(states) - values) / levels
+        self._findings.factor.copy_(factors.where(levels > _AT_THE_CENTRE * self._level, 1.0))
+        period = law.control_period
+        if (
+            period is not None and not regulator.is_discrete
+        ):  # the mesh's own may be too long for the linear law
+            period /= max(1, math.floor(period / regulator.period))
+        return dataclasses.replace(
+            law, steering=law.steering._replace(values=values[None]), control_period=period
+        )
+
+
+def _tried_starts(regulator: Regulator, own: Tensor | None) -> tuple[Tensor, Tensor]:
+    """At all distances from the set point, and the user's own, which weigh as much as all the others."""
+    linear = regulator.linear
+    generator = torch.Generator().manual_seed(5)
+    drawn = linear.domain.sample(_TRIED_STARTS, generator).to(linear.centre.device)
+    shares = _NEAREST ** torch.rand(_TRIED_STARTS, 1, generator=generator, dtype=torch.float64).to(
+        drawn.device
+    )
+    groups = [linear.domain.confined(linear.centre + shares * linear.offsets(drawn))]
+    if own is not None:
+        groups.append(linear.domain.confined(own[:: len(own) // _TRIED_STARTS + 1].to(drawn)))
+    return torch.cat(groups), torch.cat([torch.full_like(each[:, 0], 1 / len(each)) for each in groups])
