@@ -13,14 +13,24 @@ from torchrl_fe.simulation.limits import FAR
 _STEEPEST = 1.5  # for each cell
 
 
-def bends_of(mesh: KuhnMesh, columns: Tensor, counts: Callable[[Tensor, Tensor], Any]) -> Tensor:
-    """`[node, k]`: the sizes of second differences, added over the axes, where their range `counts`."""
+def bends_of(
+    mesh: KuhnMesh, columns: Tensor, counts: Callable[[Tensor, Tensor], Any], by_length: bool = False
+) -> Tensor:
+    """`[node, k]`: the sizes of second differences, added over the axes, where their range `counts`.
+
+    They go by the numbers of the vertices, as `Curved` does; or `by_length`, so that a linear function has none.
+    """
     field = columns.reshape(*mesh.shape, -1)
     total = torch.zeros_like(field)
     for axis in mesh.domain.continuous:
         line = field.movedim(axis, 0)
         if len(line) > 2:
-            bends = line.diff(2, 0).abs_().mul_(counts(*line.unfold(0, 3, 1).aminmax(dim=-1)))
+            rises = line.diff(1, 0)
+            bends = rises.diff(1, 0)
+            if by_length and not mesh.is_even:
+                widths = mesh.ticks[axis][: len(line)].diff().view(-1, *[1] * (line.ndim - 1))
+                bends = (rises / widths).diff(1, 0) * (widths[1:] + widths[:-1]) / 2
+            bends = bends.abs_().mul_(counts(*line.unfold(0, 3, 1).aminmax(dim=-1)))
             total.movedim(axis, 0).add_(torch.cat([bends[:1], bends, bends[-1:]]))
     return total.view(columns.shape)
 

@@ -54,7 +54,11 @@ class Commands:
         """A lone vertex can be caught on a bump that it has itself made in V, so two neighbours' actions are tried."""
         self._effort = effort
         table = self._table
-        diagonal = sum(self._mesh.strides) if isinstance(self._mesh, KuhnMesh) else 1
+        mesh = self._mesh
+        strides = (
+            [mesh.strides[axis] for axis in mesh.domain.continuous] if isinstance(mesh, KuhnMesh) else []
+        )
+        diagonal = sum(strides) or 1
         everyones = [table.gathered(each) for each in self._best]
         self._neighbours = [
             [each.roll(way * diagonal, 0)[table.shard] for way in (1, -1)] for each in everyones

@@ -133,7 +133,7 @@ class OpposedToLimits(Opposed):
 
     def _rooms_after(self, states: Tensor, t: Tensor) -> list[Tensor]:
         law: Any = self._policy.free_law
-        to_faces = law.mesh.domain.room_to_limits(states, law.mesh.widths)
+        to_faces = law.mesh.domain.room_to_limits(states, law.mesh.widest)
         return [law.corners(states, t + self._dt).interpolate(law.clearance).minimum(to_faces)]
 
 

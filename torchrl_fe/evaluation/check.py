@@ -149,7 +149,7 @@ def _check_of(trial: Trial, controller: Any, states: Tensor, rows: Tensor, paths
         return field.double()[rows].mean(0)
 
     earned = trial.foreseen[rows]
-    spread = float(earned.nan_to_num(neginf=0).mean(1).std()) if len(rows) > 1 else 0.0
+    spread = float(earned.nan_to_num(neginf=0).var(0).mean().sqrt()) if len(rows) > 1 else 0.0
     is_a_policy = isinstance(controller, Policy)
     return Check(
         starts=states,
@@ -159,7 +159,7 @@ def _check_of(trial: Trial, controller: Any, states: Tensor, rows: Tensor, paths
         unfinished=mean(trial.unfinished) > 0.5,
         violated=mean(trial.violated | (trial.foreseen == -math.inf)) > 0,
         on_a_wall=mean(trial.steps_on_a_wall / trial.steps.clamp(min=1)),
-        standard_error=spread / math.sqrt(len(rows)),
+        standard_error=spread / math.sqrt(rows.numel()),
         dt=trial.dt,
         paths=torch.cat(trial.paths, 1)[paths],
         untraced=trial.untraced,

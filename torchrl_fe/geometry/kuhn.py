@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -78,6 +79,13 @@ class KuhnMesh(Mesh):
             if not isinstance(spacing, int)
         }
         self.is_even = not self._straightenings
+
+    @cached_property
+    def widest(self) -> Tensor:  # type: ignore[override]
+        widest = self.widths.clone()
+        for axis in self._straightenings:
+            widest[axis] = self.ticks[axis].diff().max()
+        return widest
 
     @property
     def finest(self) -> list[int]:

@@ -53,6 +53,11 @@ class Mesh:
         return self.widths.expand_as(points)
 
     @property
+    def widest(self) -> Tensor:
+        """`[d]`: the width of each axis's widest cell, which is the unit of a clearance."""
+        return self.widths
+
+    @property
     def finest(self) -> list[int]:
         return self.resolution
 

@@ -60,7 +60,7 @@ class Limits:
 
     @cached_property
     def _widths(self) -> list[float]:
-        return self.mesh.widths.tolist()
+        return self.mesh.widest.tolist()
 
     def of_faces(self, points: States) -> Column:
         """For points that may lie beyond them."""

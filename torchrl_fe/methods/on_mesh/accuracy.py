@@ -15,7 +15,14 @@ _LEAST_SIZE = 0.1  # of the mean deviation over the box, for what is about 0
 _ACTIONS_TO_RETURNS = (
     5  # times the accuracy that actions may be off, since the loss is about the square of that
 )
-_ELSEWHERE = 10  # times the accuracy, beyond which a controller is unsound away from the user's starts
+_SOUND = (
+    2.5,
+    10,
+)  # times the accuracy, within which a controller is sound: at the first group, and over the box
+_ORDER_OF_STEPS = (
+    1.5  # with no time step, errors fall with the square of the cells, but more slowly at a kink
+)
+_LEAST_FINER = 1.05
 
 
 class Attempt(NamedTuple):
@@ -50,7 +57,9 @@ class Accuracy(NamedTuple):
         return max(controller, promise, actions / _ACTIONS_TO_RETURNS) / goal
 
     def has_a_sound_controller(self, goal: float) -> bool:
-        return self.groups[0].controller <= goal and self.groups[-1].controller <= _ELSEWHERE * goal
+        return (
+            self.groups[0].controller <= _SOUND[0] * goal and self.groups[-1].controller <= _SOUND[1] * goal
+        )
 
     def entries(self) -> dict[str, float | None]:
         """For a report."""
@@ -120,8 +129,21 @@ def accuracy_of(attempt: Attempt, before: Attempt | None) -> Accuracy:
             groups.append(Errors(math.inf, comparison.gap(), 0.0))
         else:
             probes = _probes(policy) if is_the_box else [check.starts]
-            groups.append(comparison.errors(policy, before.policy, before.checks[number], probes))
+            errors = comparison.errors(policy, before.policy, before.checks[number], probes)
+            groups.append(errors._replace(actions=0.0) if number else errors)
     return Accuracy(groups, before is not None, True)
+
+
+def earns_less(attempt: Attempt, before: Attempt, goal: float) -> bool:
+    """Whether it is clearly worse than the mesh before, from the first group of starts."""
+    new, old = attempt.checks[0], before.checks[0]
+    counts = old.promised.isfinite()
+    if not counts.any():
+        return False
+    size = value_sizes(before.policy).of(old.promised)[counts].mean()
+    loss = (old.earned - new.earned)[counts].nan_to_num(0).mean()
+    is_lost = not new.promised.isfinite().any()
+    return is_lost or bool(loss > goal * size + 3 * math.hypot(new.standard_error, old.standard_error))
 
 
 class _Comparison(NamedTuple):
@@ -151,7 +173,8 @@ class _Comparison(NamedTuple):
         finer = math.prod(policy.mesh.cells[axis] / coarser.mesh.cells[axis] for axis in axes) ** (
             1 / len(axes)
         )
-        left = 1 / (finer - 1)  # of a change, is the error that remains
+        order = _ORDER_OF_STEPS if policy.settings.get("dt") is None else 1
+        left = 1 / (max(finer, _LEAST_FINER) ** order - 1)  # of a change, is the error that remains
         values = left * max(self._change_of_values(policy, coarser, states) for states in probes)
         actions = left * max(_change_of_actions(policy, coarser, states) for states in probes)
         noise = math.hypot(check.standard_error, before.standard_error)
@@ -177,6 +200,8 @@ def _change_of_actions(policy: MeshPolicy, coarser: MeshPolicy, states: Tensor) 
     law = policy.free_law
     steering = getattr(law, "steering", None)
     states = states[law.values(states, 0.0).isfinite()]
+    if all(getattr(each.free_law, "handover", None) for each in (policy, coarser)):
+        states = states[law.hands_over(states) == coarser.free_law.hands_over(states)]  # type: ignore[attr-defined]
     if steering is None or not len(states):
         return 0.0
     everywhere = policy.mesh.domain.sample(_PROBES, torch.Generator().manual_seed(2)).to(states.device)

@@ -60,7 +60,7 @@ def backed_off(scheme: Scheme, commands: Tensor, following: Following, times: Te
     assert interval is not None
     mesh: Any = scheme.mesh
     low, high = interval.limits.to(commands.device)
-    bends = bends_of(mesh, commands, lambda *_: True) / 4
+    bends = bends_of(mesh, commands, lambda *_: True, by_length=True) / 4
     from_the_ends = (commands - low).minimum(high - commands).abs()
     least = _LEAST_BACKING * (high - low).minimum(from_the_ends / NEAR_AN_END)
     moves = (bends + least).minimum(_MOST_BACKING * (high - low))

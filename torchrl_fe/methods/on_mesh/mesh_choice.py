@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,11 +12,13 @@ from torchrl_fe.evaluation.check import checks_from, starts_in_the_box
 from torchrl_fe.evaluation.starts import starts_within
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.ticks import Layout, as_layout, spelled_out, with_a_vertex_on
-from torchrl_fe.methods.on_mesh.accuracy import Accuracy, Attempt, accuracy_of
+from torchrl_fe.methods.on_mesh.accuracy import Accuracy, Attempt, accuracy_of, earns_less
 from torchrl_fe.methods.on_mesh.placement import MOST_CELLS, finer_layout
+from torchrl_fe.methods.on_mesh.repair import Unrepaired
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.problems.system import System
+from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.memory import TooLarge
 from torchrl_fe.support.monitoring import on_one_rank
 from torchrl_fe.support.options import as_number
@@ -23,7 +26,7 @@ from torchrl_fe.support.progress import stage
 
 _ACCURACY = 0.01
 _WORK = 1e9  # for a controller; two cores do about 6e7 in a second
-_POLISHING = 0.05  # of that, for the rest, unless an accuracy or a time was asked for
+_POLISHING = 0.08  # of that, for the rest, unless an accuracy or a time was asked for
 _FIRST_VERTICES = 1500
 _FIRST_CELLS = (4, 200)  # on an axis, at least and at most
 _MOST_GROWTH = 25  # of the vertices, from one mesh to the next
@@ -101,13 +104,17 @@ def choose_cells(
                 return _reported(last, accuracy, goal, None)
             finer = _how_much_finer(last.policy, accuracy, goal, budget)
             if finer is None:
-                return _reported(last, accuracy, goal, budget.name)
-            layout = on_one_rank(lambda: finer_layout(last, finer, anchor))  # noqa: B023
+                return _reported(last, accuracy, goal, f"{budget.name} ran out")
+            layout = on_one_rank(partial(finer_layout, last, finer, anchor))
             try:
                 before, last = last, attempt(layout, last.policy)
             except TooLarge:
-                return _reported(last, accuracy, goal, "the memory")
-            accuracy = on_one_rank(lambda: accuracy_of(last, before))  # noqa: B023
+                return _reported(last, accuracy, goal, "the memory ran out")
+            except (Unrepaired, Unseen, NotConverged):
+                return _reported(last, accuracy, goal, "a finer mesh failed")
+            if accuracy.has_two_meshes and earns_less(last, before, goal):
+                return _reported(before, accuracy, goal, "a finer mesh earned less")
+            accuracy = accuracy_of(last, before)
 
 
 def _first_that_sees(attempt: Callable[[Layout], Attempt], domain: Box, anchor: Tensor | None) -> Attempt:
@@ -132,7 +139,8 @@ def _how_much_finer(policy: MeshPolicy, accuracy: Accuracy, goal: float, budget:
     least = _LEAST_FINER ** min(1, 3 / dimension)
     if affordable < least or max(mesh.cells[axis] for axis in mesh.domain.continuous) >= MOST_CELLS:
         return None
-    wanted = max(accuracy.shortfall(goal), _USUAL_FINER) if accuracy.has_two_meshes else _USUAL_FINER
+    needed = accuracy.shortfall(goal) if accuracy.has_two_meshes else _MOST_FINER / dimension
+    wanted = max(needed, _USUAL_FINER)
     wanted = min(wanted, _MOST_FINER, _MOST_GROWTH ** (1 / dimension))
     if affordable > wanted * _USUAL_FINER ** min(1, 2 / dimension):
         return wanted
@@ -141,7 +149,7 @@ def _how_much_finer(policy: MeshPolicy, accuracy: Accuracy, goal: float, budget:
 
 def _reported(last: Attempt, accuracy: Accuracy, goal: float, limit: str | None) -> MeshPolicy:
     policy = last.policy
-    verdict = f"within {goal:.2%}" if limit is None else f"short of {goal:.2%} when {limit} ran out"
+    verdict = f"within {goal:.2%}" if limit is None else f"short of {goal:.2%} when {limit}"
     words = f"{verdict}: on {policy.mesh.cells} cells, {accuracy.in_words(goal)}"
     if limit is not None:
         _log.warning("The accuracy is %s", words)

@@ -37,6 +37,10 @@ _OTHERS = 3072
 _LONGER = 3  # times than the set took to settle, or than a cell a step takes to cross the box
 
 
+class Unrepaired(ValueError):
+    """Starts that are called feasible still break a constraint."""
+
+
 def surviving_policy(
     solve: Callable[[Caution], tuple[MeshPolicy, Solved]],
     problem: ControlProblem | System,
@@ -70,7 +74,7 @@ def surviving_policy(
         # With a horizon, a path may go wrong far from its start, at the edge of a later set.
         warier = _WARIER if policy.horizon else _warier_around(policy.mesh, lost)  # type: ignore[arg-type]
         caution = Caution(caution.factor * warier, solved.settled)
-    raise ValueError(
+    raise Unrepaired(
         f"after {_MOST_REPAIRS} repairs, {len(lost)} of {len(starts)} feasible starts still break a constraint, "
         f"such as {lost[0].tolist()}; use more cells or a shorter dt"
     )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -107,7 +107,10 @@ class Scheme:
     @property
     def is_untraced(self) -> bool:
         """Whether any of the user's functions is called as it is."""
-        problem = getattr(self.models[0], "problem", None)
+        bare: Any = self.models[0]
+        while hasattr(bare, "model") and not hasattr(bare, "problem"):
+            bare = bare.model
+        problem = getattr(bare, "problem", None)
         return problem is not None and bool(problem.compilation.untraced)
 
     @property

@@ -6,7 +6,8 @@ The unit is a corner of a simplex, or a stage of a step, in compiled code.
 from torchrl_fe.methods.on_mesh.scheme import Scheme, Settled
 
 _INTEGRATING = 5
-_UNCOMPILED = 8  # times the work, for a step that is made by torch
+_UNTRACED = 2.5
+_UNCOMPILED = 3  # times the work, for a step that is made by torch
 _TRIES_IN_A_LAYER = 30  # for each number of an interval's action
 _TRIES_FOR_EVER = 60
 _SWEEP = 0.02  # for a corner of a stored row
@@ -21,7 +22,8 @@ def work_of(scheme: Scheme, settled: Settled | None) -> float:
     corners = mesh.dimension + 1
     rows = mesh.size * len(scheme.models) * model.outcome_count * model.disturbance_count
     layers = scheme.steps or 1
-    of_a_step = corners + scheme.substeps + (_INTEGRATING if scheme.substeps else 0)
+    integrating = _INTEGRATING + scheme.substeps if scheme.substeps else 0
+    of_a_step = (corners + integrating) * (_UNTRACED if scheme.is_untraced else 1)
     sweeps = scheme.steps or _SWEEPS_FOR_A_CELL * max(mesh.resolution)
     of_a_row = len(scheme.levels) * (
         of_a_step * (layers if scheme.is_timed else 1) + _SWEEP * corners * sweeps
@@ -33,6 +35,6 @@ def work_of(scheme: Scheme, settled: Settled | None) -> float:
         tries = (
             _TRIES_IN_A_LAYER * scheme.steps or _TRIES_FOR_EVER
         ) + _TRIES_FOR_THE_SAFEST * layers_of_limits
-        is_compiled = scheme.judges[0].is_compiled and not scheme.is_untraced
+        is_compiled = scheme.judges[0].is_compiled
         of_a_row += scheme.levels.shape[1] * tries * of_a_step * (1 if is_compiled else _UNCOMPILED)
     return rows * of_a_row

@@ -19,7 +19,6 @@ from torchrl_fe.simulation.limits import TOUCHING
 _CLEARLY = 2e-3  # of the cost: a smaller gain over the linear law is not worth a change of law
 _BEATEN = 0.1  # of the cost
 _AT_THE_CENTRE = 1e-2  # of the level, where the factor is 1
-_WORK_OF_A_STEP = 0.3  # for each corner, under the linear law; the mesh's commands take twice that
 _HANDICAPS = (0.0, 0.02, 0.06, 0.2, 0.6, 1.0)  # on the mesh's advantage
 _TRIED_STARTS = 512
 _NEAREST = 1 / 16  # of the way from the set point to a state of the box, that those are drawn
@@ -40,7 +39,7 @@ def with_a_handover(policy: MeshPolicy, regulator: Regulator, starts: Tensor | N
     race = _Race(law, regulator, level)
     race.from_the_vertices()
     race.handicap_the_mesh(starts)
-    policy.report["work"] += _WORK_OF_A_STEP * (law.mesh.dimension + 1) * race.steps
+    policy.report["work"] += regulator.work_of_a_step * race.steps
     return policy.with_law(race.result())
 
 
@@ -93,7 +92,7 @@ class _Race:
         rivals = (self._mesh.greatest_nearby(own.arrives, 1) & (levels > self._level)).nonzero()[:, 0]
         if len(rivals):
             other = Runner(self._regulator.course, self._feedback).runs(states[rivals], self._level)
-            self.steps += float(other.steps.sum())
+            self.steps += float(other.steps.sum())  # twice in all, for reading the mesh
             by_the_mesh = by_the_mesh.index_put((rivals,), self._earned(other))
             other_keeps = other.room >= TOUCHING
             costs = (linear.tangent(states) - by_the_law.maximum(by_the_mesh)).abs()

@@ -19,17 +19,21 @@ from torchrl_fe.methods.regulation.set_point import linear_law
 from torchrl_fe.methods.regulation.statement import local_form, plant_for, suits_a_regulator
 from torchrl_fe.simulation.closed_loop import Feedback
 from torchrl_fe.simulation.limits import TOUCHING
+from torchrl_fe.simulation.simulator import EquationPlant
 from torchrl_fe.statement.problem import Problem
 
 _PERIOD = (
     0.12  # of the fastest mode's time constant; holding an action so long costs about a quarter of a percent
 )
 _PATIENCE = 12  # time constants of the slowest mode, for a run to arrive
-_STEPS = (48, 3000)  # of a run, at least and at most
+_STEPS = (48, 20_000)  # of a run, at least and at most
 _DIRECTIONS = 64
 _SHELLS = 20  # each at half the level of the last
 _NEARLY_THERE = 1e-2  # of its first level, at which a run from a shell is over
 _BORNE_OUT = 0.02  # of the quadratic term, by which the return may differ from the value
+_WORK_FOR_AN_AXIS = 0.2
+_WORK_OF_A_SUBSTEP = 1.0
+_UNTRACED = 10
 _FLAT = 1e-9  # beside the largest curvature
 
 
@@ -80,6 +84,14 @@ class Regulator:
         course = Course(plant, problem.discount, limits, linear, block_steps)
         regulator = cls(problem, course, period, local.is_discrete)
         return regulator if regulator.level else None
+
+    @property
+    def work_of_a_step(self) -> float:
+        """In the units of `work_of`."""
+        plant = self.course.plant
+        substeps = plant.time_step.substeps if isinstance(plant, EquationPlant) else 0
+        work = _WORK_FOR_AN_AXIS * (self.linear.domain.dimension + 1) + _WORK_OF_A_SUBSTEP * substeps
+        return work * (_UNTRACED if plant.untraced else 1)
 
     def feedback(self, commands: Callable[[Tensor], Tensor]) -> Feedback:
         """Of a function from states to `[B, c]`."""

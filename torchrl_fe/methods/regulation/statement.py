@@ -11,6 +11,7 @@ from torchrl_fe.simulation.plants import Plant, Seeding
 from torchrl_fe.simulation.simulator import EquationPlant, Simulator
 from torchrl_fe.simulation.stepper import SystemPlant
 from torchrl_fe.simulation.survey import Survey
+from torchrl_fe.simulation.time_steps import TimeStep
 from torchrl_fe.statement.inputs import cycled
 from torchrl_fe.statement.problem import Problem
 from torchrl_fe.support.discounting import step_worth
@@ -33,7 +34,11 @@ def plant_for(problem: Problem, period: float, device: torch.device, limits: Lim
     if problem.step.is_given:
         return SystemPlant(problem, Seeding(0))
     time_step = Simulator(lambda *_: problem, period).plant(some).time_step
-    return EquationPlant(problem, time_step, Seeding(0), limits)
+    # A simulator allows for the top speeds of the box, which these runs seldom reach.
+    halved = TimeStep(period, math.ceil(time_step.substeps / 2), 2 * time_step.looks)
+    return EquationPlant(
+        problem, halved if problem.has_terminal_set else halved._replace(looks=1), Seeding(0), limits
+    )
 
 
 def local_form(problem: Problem, device: torch.device, dtype: torch.dtype, dt: float | None) -> Local:

@@ -33,7 +33,7 @@ def limit_units(problem: Problem, mesh: KuhnMesh, times: list[float]) -> list[fl
     axes = [axis for axis, faces in enumerate(problem.domain.faces) if "limit" in faces]
     if not axes:
         return [1.0] * mesh.dimension
-    widths = mesh.widths.tolist()
+    widths = mesh.widest.tolist()
     unit = _unit(problem.clearance if problem.clearance.is_given else None, mesh, times) or widths[axes[0]]
     return [width / unit for width in widths]
 
