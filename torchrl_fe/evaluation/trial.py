@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -111,6 +112,10 @@ class Trial:
         self.foreseen = self._returns
         if self._horizon is None and over_the_block < 1:  # as if every later block earned what this one did
             self.foreseen = self._returns + self._decay / (1 - over_the_block) * returns.where(~self.ended, 0)
+
+    def leave_out(self, are_done: Callable[[Tensor], Tensor]) -> None:
+        """Ends the trajectories at whose present states that holds."""
+        self.ended = self.ended | are_done(self._states)
 
     def run_until_foreseen(self, is_random: bool, deadline: float) -> None:
         """Until neither what is earned nor what is still promised changes, among the starts that had a promise."""

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 
+BORNE_OUT = 0.02  # of the quadratic term, by which a return may differ from the value within the level
+
 
 @dataclass(frozen=True, eq=False)
 class LinearLaw:
@@ -87,4 +89,5 @@ class Handover(NamedTuple):
         return self.is_near(states) | torch.where(arrives == mesh_arrives, found.advantage >= 0, arrives)
 
     def values(self, states: Tensor, found: Findings) -> Tensor:
-        return self.linear.tangent(states) - found.factor * self.linear.levels(states)
+        factor = found.factor.clamp(1 - BORNE_OUT, 1 + BORNE_OUT).where(self.is_near(states), found.factor)
+        return self.linear.tangent(states) - factor * self.linear.levels(states)

@@ -189,9 +189,9 @@ class MeshLaw(Law):
         """Whether the linear law is the one that acts."""
         assert self.handover is not None
         inside = self.mesh.domain.confined(states.double())
-        return self.handover.applies(inside, self._findings(states), self.keeps_clear(states, 0.0))
+        return self.handover.applies(inside, self.findings_at(states), self.keeps_clear(states, 0.0))
 
-    def _findings(self, states: Tensor) -> Findings:
+    def findings_at(self, states: Tensor) -> Findings:
         assert self.handover is not None
         return Findings(*self.corners(states, 0.0).interpolate(self.handover.findings).unbind(1))
 
@@ -253,7 +253,7 @@ class MeshLaw(Law):
         if self.handover is None or self.clearance is None:
             return feasible
         is_inside = self.mesh.domain.room_to_limits(states, self.mesh.widths) >= TOUCHING
-        return feasible | (is_inside & self.handover.arrives(states, self._findings(states)))
+        return feasible | (is_inside & self.handover.arrives(states, self.findings_at(states)))
 
     def keeps_clear(self, states: Tensor, t: Time) -> Tensor:
         """By the mesh's own commands."""
@@ -276,7 +276,7 @@ class MeshLaw(Law):
         corners = self.corners(states, t)
         if self.handover is not None and among is None:
             inside = self.mesh.domain.confined(states.double())
-            found = self._findings(states)
+            found = self.findings_at(states)
             return self.handover.values(inside, found).where(
                 self.handover.arrives(inside, found), corners.interpolate(self.vertex_values)
             )

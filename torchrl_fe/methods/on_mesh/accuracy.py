@@ -46,6 +46,7 @@ class Accuracy(NamedTuple):
     groups: list[Errors]
     has_two_meshes: bool
     is_feasible: bool  # from some of the starts of each group
+    infeasible_starts: int = 0  # of the user's own, which a finer mesh might save
 
     @property
     def worst(self) -> Errors:
@@ -54,12 +55,13 @@ class Accuracy(NamedTuple):
     def shortfall(self, goal: float) -> float:
         """How many times too large the worst error is."""
         controller, promise, actions = self.worst
+        if self.infeasible_starts:
+            return math.inf
         return max(controller, promise, actions / _ACTIONS_TO_RETURNS) / goal
 
     def has_a_sound_controller(self, goal: float) -> bool:
-        return (
-            self.groups[0].controller <= _SOUND[0] * goal and self.groups[-1].controller <= _SOUND[1] * goal
-        )
+        first, over_the_box = self.groups[0].controller, self.groups[-1].controller
+        return first <= _SOUND[0] * goal and over_the_box <= _SOUND[1] * goal and not self.infeasible_starts
 
     def entries(self) -> dict[str, float | None]:
         """For a report."""
@@ -69,7 +71,7 @@ class Accuracy(NamedTuple):
 
     def in_words(self, goal: float) -> str:
         if not self.is_feasible:
-            return "the task cannot be done from any start that was tried"
+            return "no way was found to do the task from any start that was tried"
 
         def sizes(name: str) -> str:
             shares = [getattr(group, name) for group in self.groups]
@@ -82,6 +84,8 @@ class Accuracy(NamedTuple):
         ]
         if self.worst.actions > _ACTIONS_TO_RETURNS * goal:
             parts.append(f"its actions may be off by {sizes('actions')}")
+        if self.infeasible_starts:
+            parts.append(f"no way was found to do the task from {self.infeasible_starts} of the starts")
         return "; ".join(parts if self.has_two_meshes else [*parts, "no second mesh was solved"])
 
 
@@ -131,7 +135,8 @@ def accuracy_of(attempt: Attempt, before: Attempt | None) -> Accuracy:
             probes = _probes(policy) if is_the_box else [check.starts]
             errors = comparison.errors(policy, before.policy, before.checks[number], probes)
             groups.append(errors._replace(actions=0.0) if number else errors)
-    return Accuracy(groups, before is not None, True)
+    infeasible = sum(int(check.promised.isneginf().sum()) for check in attempt.checks[:-1])
+    return Accuracy(groups, before is not None, True, infeasible)
 
 
 def earns_less(attempt: Attempt, before: Attempt, goal: float) -> bool:

@@ -19,9 +19,13 @@ from torchrl_fe.bellman.table import Table
 from torchrl_fe.bellman.totals import TotalIteration, soonest_among_ties
 from torchrl_fe.methods.on_mesh.edges import backed_off, best_rewards, with_poles_nudged
 from torchrl_fe.methods.on_mesh.results import Solved, guard_fields, solved_from, under_any_mask
-from torchrl_fe.methods.on_mesh.scheme import Scheme, Settled
+from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.methods.on_mesh.smoothing import smoothed
-from torchrl_fe.methods.on_mesh.viability import Viability, ViabilityIteration, viability_before
+from torchrl_fe.methods.on_mesh.viability import (
+    Viability,
+    settled_clearance,
+    viability_before,
+)
 from torchrl_fe.simulation.limits import TOUCHING
 
 _LONGEST_STAY = 1000  # steps, that a dead end is taken to last where nothing is discounted
@@ -63,13 +67,8 @@ class InfiniteHorizon:
             is_dead = self._dead_ends()
         if not is_dead.any() and self._scheme.limits is None:
             return
-        if self._settled is None:
-            iteration = ViabilityIteration(self._scheme, self._stated)
-            iteration.run()
-            self._viability = iteration.viability
-            self._settled = Settled(iteration.viability.following, iteration.sweeps)
-        else:
-            self._viability = viability_before(self._scheme, self._stated, self._settled.clearance)
+        self._settled = self._settled or settled_clearance(self._scheme, self._stated)
+        self._viability = viability_before(self._scheme, self._stated, self._settled.clearance)
         self._first_commands = self._viability.safest
 
     def _dead_ends(self) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor
 from torchrl_fe.evaluation.check import checks_from, starts_in_the_box
 from torchrl_fe.evaluation.starts import starts_within
 from torchrl_fe.geometry.box import Box
-from torchrl_fe.geometry.ticks import Layout, as_layout, spelled_out, with_a_vertex_on
+from torchrl_fe.geometry.ticks import Layout
 from torchrl_fe.methods.on_mesh.accuracy import Accuracy, Attempt, accuracy_of, earns_less
-from torchrl_fe.methods.on_mesh.placement import MOST_CELLS, finer_layout
+from torchrl_fe.methods.on_mesh.placement import MOST_CELLS, finer_layout, first_layout
 from torchrl_fe.methods.on_mesh.repair import Unrepaired
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem
@@ -122,7 +122,7 @@ def _first_that_sees(attempt: Callable[[Layout], Attempt], domain: Box, anchor: 
     count = min(max(2 * round(_FIRST_VERTICES ** (1 / dimension) / 2), _FIRST_CELLS[0]), _FIRST_CELLS[1])
     while True:
         try:
-            return attempt(spelled_out(with_a_vertex_on(anchor, as_layout(count, domain), domain), domain))
+            return attempt(first_layout(count, domain, anchor))
         except Unseen:
             count *= 2
             if count > MOST_CELLS or count**dimension > _FIRST_VERTICES**2:

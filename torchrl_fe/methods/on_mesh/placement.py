@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.geometry.ticks import Layout, Ticks, respaced, spelled_out
+from torchrl_fe.geometry.ticks import Layout, Ticks, as_layout, respaced, spelled_out
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.on_mesh.accuracy import Attempt, value_sizes
 
@@ -23,6 +24,8 @@ _FEWEST_CELLS = 4
 _PIECES = 14  # of an axis, in each of which the cells are even; a search of five steps then finds any
 _EVEN_SHARE = 0.25  # of the cells, that are spread evenly for whatever the runs did not meet
 _UNEVEN = 3.0  # times the mean, that one axis may have more or fewer cells than the others for its own sake
+_CORE = 0.2  # of an axis, round a set point, beyond which the first cells grow with their distance from it
+_FINE_CELLS = 256
 _VISITS = 32  # of each run
 _PROBES = 2048
 _OF_PROBES = 0.1  # the weight of states from all over the mesh, beside that of the runs
@@ -33,6 +36,18 @@ class _Visits(NamedTuple):
     states: Tensor
     times: Tensor
     weights: Tensor
+
+
+def first_layout(count: int, domain: Box, anchor: Tensor | None) -> Layout:
+    """Even; or graded towards a set point, since runs spend most of their time there, and earn little."""
+    layout = spelled_out(as_layout(_FINE_CELLS, domain), domain)
+    for axis in domain.continuous if anchor is not None else ():
+        assert anchor is not None
+        ticks = np.array(layout[axis])
+        away = np.abs((ticks[1:] + ticks[:-1]) / 2 - float(anchor[axis])) / (ticks[-1] - ticks[0])
+        away = np.minimum(away, 1 - away) if domain.periodic[axis] else away
+        layout[axis] = _knots(ticks, 1 / np.hypot(away, _CORE))
+    return spelled_out(respaced(layout, domain, [count] * domain.dimension, anchor), domain)
 
 
 def finer_layout(attempt: Attempt, finer: float, anchor: Tensor | None) -> Layout:

@@ -25,7 +25,9 @@ from torchrl_fe.support.monitoring import on_one_rank
 _MOST_REPAIRS = 5
 _WARIER = 1.6  # times, at each repair
 _LEAST_CUT = 0.25  # cells
-_WORK_OF_A_STEP = 5
+_WORK_OF_A_STEP = 8
+_BLOCKS = 16
+_AT_REST = 0.25  # of the level within which a linear law was borne out
 _AROUND = 2  # cells from a lost start, within which a step may lead to it
 _NO_DOUBT = 0.01  # cells; clearances that bend less are as good as linear, and so exact
 _LATTICE_POINTS = (
@@ -48,36 +50,77 @@ def surviving_policy(
 ) -> MeshPolicy:
     """The first that loses no start."""
     caution = Caution()
-    work = 0.0
-    all_lost: list[Tensor] = []
-    for _ in range(_MOST_REPAIRS + 1):
+    trials = _Trials(problem, final_clearance)
+    for repairs in range(_MOST_REPAIRS + 1):
         policy, solved = solve(caution)
-        work += policy.report["work"]
+        trials.work += policy.report["work"]
         has_a_linear_law = "linear" in policy.settings and solved.law.guard is not None
         is_linear = solved.widest_margin < _NO_DOUBT and problem.clearance is None and not has_a_linear_law
         if is_linear or not problem.domain.continuous:
             return policy
-        steps = policy.steps or _long_enough(policy, solved)
-        # What only a linear law had claimed is mended without solving again.
-        for _ in range(_MOST_REPAIRS + 1):
-            tried = _without_claims_at(policy, all_lost) if has_a_linear_law else policy
-            starts = _hardest_starts(tried.free_law)  # type: ignore[arg-type]
-            work += _WORK_OF_A_STEP * len(starts) * steps
-            lost = starts[on_one_rank(partial(_are_lost, tried, problem, starts, steps, final_clearance))]
-            if not len(lost):
-                trial = {"starts": len(starts), "lost": 0, "repairs": len(all_lost)}
-                tried.report |= {"trial": trial, "violated_in_trials": 0.0, "work": work}
-                return tried
-            all_lost.append(lost)
-            if not has_a_linear_law or solved.law.is_feasible(lost, 0.0).any():
-                break
+        if survivor := trials.survivor(policy, solved):
+            return survivor
+        if has_a_linear_law and (repairs == _MOST_REPAIRS or not trials.give_hope):
+            survivor = trials.survivor(_with_only_linear_claims(policy), solved)
+            if survivor:
+                return survivor
         # With a horizon, a path may go wrong far from its start, at the edge of a later set.
-        warier = _WARIER if policy.horizon else _warier_around(policy.mesh, lost)  # type: ignore[arg-type]
+        warier = _WARIER if policy.horizon else _warier_around(policy.mesh, trials.lost[-1])  # type: ignore[arg-type]
         caution = Caution(caution.factor * warier, solved.settled)
+    lost = trials.lost[-1]
     raise Unrepaired(
-        f"after {_MOST_REPAIRS} repairs, {len(lost)} of {len(starts)} feasible starts still break a constraint, "
+        f"after {_MOST_REPAIRS} repairs, {len(lost)} of {trials.start_count} feasible starts still break a constraint, "
         f"such as {lost[0].tolist()}; use more cells or a shorter dt"
     )
+
+
+class _Trials:
+    """Those of one mesh.
+
+    Attributes:
+        lost: the starts of each that failed.
+    """
+
+    def __init__(self, problem: ControlProblem | System, final_clearance: Any) -> None:
+        self.lost: list[Tensor] = []
+        self.work = 0.0
+        self.start_count = 0
+        self._problem = problem
+        self._final_clearance = final_clearance
+
+    @property
+    def give_hope(self) -> bool:
+        """That repairs will mend the mesh's claims."""
+        counts = [len(lost) for lost in self.lost]
+        return counts[-1] < self.start_count / 2 and counts[-1] == min(counts)
+
+    def survivor(self, policy: MeshPolicy, solved: Solved) -> MeshPolicy | None:
+        """None if it must be solved again. What only a linear law had claimed is mended without that."""
+        steps = policy.steps or _long_enough(policy, solved)
+        own: Any = policy.free_law
+        has_a_linear_law = own.handover is not None and own.guard is not None
+        for _ in range(_MOST_REPAIRS + 1):
+            tried = _without_claims_at(policy, self.lost) if has_a_linear_law else policy
+            starts = _hardest_starts(tried.free_law)  # type: ignore[arg-type]
+            self.start_count = len(starts)
+            self.work += _WORK_OF_A_STEP * len(starts) * steps
+            lost = starts[
+                on_one_rank(partial(_are_lost, tried, self._problem, starts, steps, self._final_clearance))
+            ]
+            if not len(lost):
+                trial = {"starts": len(starts), "lost": 0, "repairs": len(self.lost)}
+                tried.report |= {"trial": trial, "violated_in_trials": 0.0, "work": self.work}
+                return tried
+            self.lost.append(lost)
+            if not has_a_linear_law or own.keeps_clear(lost, 0.0).any():
+                break
+        return None
+
+
+def _with_only_linear_claims(policy: MeshPolicy) -> MeshPolicy:
+    """Where the linear law cannot do the task, the mesh still acts, but promises nothing."""
+    law: Any = policy.free_law
+    return policy.with_law(dataclasses.replace(law, clearance=law.clearance.clamp(max=-1)))
 
 
 def _long_enough(policy: MeshPolicy, solved: Solved) -> int:
@@ -96,10 +139,15 @@ def _without_claims_at(policy: MeshPolicy, all_lost: list[Tensor]) -> MeshPolicy
     level = handover.level
     found = Findings(*handover.findings[0].T)
     room = found.room
-    for number, lost in enumerate(all_lost):
+    cuts = 0
+    for lost in all_lost:
+        lost = lost[handover.arrives(lost, law.findings_at(lost))]
+        if not len(lost):
+            continue
         corners = law.mesh.corners(lost)[0].flatten()
-        room = room - torch.zeros_like(room).index_fill(0, corners, _LEAST_CUT * 2**number)
+        room = room - torch.zeros_like(room).index_fill(0, corners, _LEAST_CUT * 2**cuts)
         level = min(level, float(handover.linear.levels(lost).min()) / 2)
+        cuts += 1
     findings = torch.stack(found._replace(room=room), 1)[None]
     return policy.with_law(
         dataclasses.replace(law, handover=handover._replace(level=level, findings=findings))
@@ -126,7 +174,14 @@ def _are_lost(
         return starts.new_zeros(0, dtype=torch.bool)
     bound = policy.obeying(getattr(problem, "allowed", None))
     trial = Trial(bound, problem, starts, None, policy.horizon, final_clearance, seeks_violations=True)
-    trial.advance(steps)
+    handover = getattr(policy.free_law, "handover", None)
+    if handover is None:
+        trial.advance(steps)
+        return trial.violated
+    for _ in range(_BLOCKS):
+        trial.advance(steps // _BLOCKS + 1)
+        trial.leave_out(lambda states: handover.linear.levels(states) < _AT_REST * handover.level)
+        trial.ended |= trial.violated
     return trial.violated
 
 

@@ -42,6 +42,7 @@ class Settled(NamedTuple):
 
     clearance: Curved
     steps: int
+    was_searched: bool  # in each of them, if there is an interval
 
 
 class Caution(NamedTuple):

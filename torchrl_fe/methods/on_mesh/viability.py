@@ -20,7 +20,7 @@ from torchrl_fe.bellman.search import Effort
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.curved import Curved
 from torchrl_fe.methods.on_mesh.drift import harmless_loss
-from torchrl_fe.methods.on_mesh.scheme import Scheme
+from torchrl_fe.methods.on_mesh.scheme import Scheme, Settled
 from torchrl_fe.simulation.limits import FAR, TOUCHING
 from torchrl_fe.support.archives import Archive
 from torchrl_fe.support.errors import NotConverged
@@ -56,12 +56,14 @@ def curved(scheme: Scheme, clearance: Tensor) -> Curved:
     return Curved(mesh, clearance if scheme.chain is None else scheme.chain.least(clearance))
 
 
-def viability_of(scheme: Scheme, levels: Tensor, following: Curved, t: float = 0.0) -> Viability:
-    """From the clearance that each level keeps."""
+def viability_of(
+    scheme: Scheme, levels: Tensor, following: Curved, t: float = 0.0, searches: bool = True
+) -> Viability:
+    """From the clearance that each level keeps, and that a search of any interval finds."""
     mesh: Any = scheme.mesh
     lasting, columns = levels.max(1)
     safest = None if scheme.interval is None else scheme.levels[columns]
-    if safest is not None and (lasting < FAR).any():
+    if safest is not None and searches and (lasting < FAR).any():
         own = scheme.shard
         beyond_reach = torch.full_like(lasting[own], FAR + 1)
         after = Following(torch.zeros_like(lasting), following, t)
@@ -86,9 +88,11 @@ def viability_of(scheme: Scheme, levels: Tensor, following: Curved, t: float = 0
     return Viability(following, lasting, levels - doubts[:, None], doubts, safest, most, least, is_dead)
 
 
-def viability_before(scheme: Scheme, table: Table, following: Curved) -> Viability:
+def viability_before(scheme: Scheme, table: Table, following: Curved, searches: bool = True) -> Viability:
     """By the rows of the scheme's table."""
-    return viability_of(scheme, table.per_node(partial(clearances_of, following=following)), following)
+    return viability_of(
+        scheme, table.per_node(partial(clearances_of, following=following)), following, 0.0, searches
+    )
 
 
 def doubt(scheme: Scheme, clearances: Tensor) -> Tensor:
@@ -115,13 +119,33 @@ def widest_margin(viability: Viability) -> Tensor:
     return viability.doubts.where((viability.levels.abs() < 1).any(1), 0).max()
 
 
+def settled_clearance(scheme: Scheme, table: Table) -> Settled:
+    """C with no horizon.
+
+    A flow can switch between the levels of an interval, and so keep about what any action between them would. A search
+    costs ten times as much, so for a flow it is made only if the levels leave nothing.
+    """
+    levels_may_do = scheme.interval is not None and scheme.substeps > 0 and scheme.interval.bounds is None
+    for searches in (False, True) if levels_may_do else (True,):
+        iteration = ViabilityIteration(scheme, table, searches)
+        iteration.run()
+        if _has_a_linear_law(scheme) or iteration.viability.most.max() >= TOUCHING:
+            break
+    return Settled(iteration.viability.following, iteration.sweeps, searches)
+
+
+def _has_a_linear_law(scheme: Scheme) -> bool:
+    return scheme.rests is not None and not scheme.rests.stays
+
+
 class ViabilityIteration(Iteration):
     """C with no horizon. A round is as many steps as a quarter of the mesh."""
 
     description = "Finding the feasible set"
     viability: Viability
 
-    def __init__(self, scheme: Scheme, table: Table) -> None:
+    def __init__(self, scheme: Scheme, table: Table, searches: bool) -> None:
+        self._searches = searches
         self._scheme = scheme
         self._table = table
         self._lasting = torch.full_like(scheme.states[:, 0], FAR)
@@ -132,7 +156,9 @@ class ViabilityIteration(Iteration):
         self._harmless_loss = harmless_loss(scheme.mesh, table)  # type: ignore[arg-type]
 
     def signature(self) -> Tensor:
-        return torch.nn.functional.pad(self._scheme.signature(), (0, 1))  # which is not that of V
+        return torch.nn.functional.pad(
+            self._scheme.signature(), (0, 1 + self._searches)
+        )  # which is not that of V
 
     def state(self) -> Archive:
         return self._state
@@ -152,7 +178,9 @@ class ViabilityIteration(Iteration):
         steps = max(scheme.mesh.cells) // 4 + 1
         for _ in range(steps):
             self.sweeps += 1
-            self.viability = viability_before(scheme, self._table, curved(scheme, self._lasting))
+            self.viability = viability_before(
+                scheme, self._table, curved(scheme, self._lasting), self._searches
+            )
             self.is_done = torch.equal(self.viability.lasting, self._lasting)
             if self.is_done:
                 return 1.0
@@ -162,8 +190,7 @@ class ViabilityIteration(Iteration):
         is_still = not falls.any()
         only_wavers = self._only_wavers(float(near.sum()), falls)
         # Where a linear law keeps the limits, an empty set is not worth watching any longer.
-        has_a_linear_law = scheme.rests is not None and not scheme.rests.stays
-        is_of_no_use = has_a_linear_law and bool(self.viability.most.max() < TOUCHING)
+        is_of_no_use = _has_a_linear_law(scheme) and bool(self.viability.most.max() < TOUCHING)
         self.is_done = (is_still or only_wavers or is_of_no_use) and not scheme.is_finite
         if self.sweeps >= _MOST_ROUNDS * steps and not self.is_done:
             raise NotConverged(

@@ -10,6 +10,7 @@ _UNTRACED = 2.5
 _UNCOMPILED = 3  # times the work, for a step that is made by torch
 _TRIES_IN_A_LAYER = 30  # for each number of an interval's action
 _TRIES_FOR_EVER = 60
+_UNDER_LIMITS = 5  # times as many, and each reads a clearance too
 _SWEEP = 0.02  # for a corner of a stored row
 _SWEEPS_FOR_A_CELL = 4
 _TRIES_FOR_THE_SAFEST = 15
@@ -32,9 +33,9 @@ def work_of(scheme: Scheme, settled: Settled | None) -> float:
     layers_of_limits = 0 if scheme.limits is None else scheme.steps or settling_steps
     of_a_row += len(scheme.levels) * _READING_A_CLEARANCE * corners * layers_of_limits
     if scheme.interval is not None:
-        tries = (
-            _TRIES_IN_A_LAYER * scheme.steps or _TRIES_FOR_EVER
-        ) + _TRIES_FOR_THE_SAFEST * layers_of_limits
+        searched_layers = layers_of_limits if settled is None or settled.was_searched else 1
+        for_ever = _TRIES_FOR_EVER * (1 if scheme.limits is None else _UNDER_LIMITS)
+        tries = (_TRIES_IN_A_LAYER * scheme.steps or for_ever) + _TRIES_FOR_THE_SAFEST * searched_layers
         is_compiled = scheme.judges[0].is_compiled
         of_a_row += scheme.levels.shape[1] * tries * of_a_step * (1 if is_compiled else _UNCOMPILED)
     return rows * of_a_row

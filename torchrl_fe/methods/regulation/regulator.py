@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl_fe.evaluation.controllers import FunctionFeedback
 from torchrl_fe.evaluation.inspection import limits_of
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.laws.linear import LinearLaw
+from torchrl_fe.laws.linear import BORNE_OUT, LinearLaw
 from torchrl_fe.methods.on_mesh.scheme import Rests
 from torchrl_fe.methods.regulation.reach import room_of
 from torchrl_fe.methods.regulation.runs import BLOCKS, Course, Runner, Runs
@@ -30,7 +30,6 @@ _STEPS = (48, 20_000)  # of a run, at least and at most
 _DIRECTIONS = 64
 _SHELLS = 20  # each at half the level of the last
 _NEARLY_THERE = 1e-2  # of its first level, at which a run from a shell is over
-_BORNE_OUT = 0.02  # of the quadratic term, by which the return may differ from the value
 _WORK_FOR_AN_AXIS = 0.2
 _WORK_OF_A_SUBSTEP = 1.0
 _UNTRACED = 10
@@ -107,7 +106,7 @@ class Regulator:
     def _level_borne_out(self, states: Tensor) -> float:
         levels = self.linear.levels(states)
         runs = self.runner.runs(states, _NEARLY_THERE * levels)
-        is_true = (runs.returns - self.linear.values(states)).abs() <= _BORNE_OUT * levels
+        is_true = (runs.returns - self.linear.values(states)).abs() <= BORNE_OUT * levels
         is_borne_out = (is_true & runs.arrives & (runs.room >= TOUCHING)) | (levels <= _FLAT * levels.max())
         level = float(levels.where(~is_borne_out, 2 * levels.max()).min()) / 2
         return level if level > levels.max() / 2 ** (_SHELLS - 1) else 0.0
