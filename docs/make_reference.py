@@ -14,8 +14,8 @@ INTERNAL = {
     *("archive", "controller", "filter_for", "as_proposed", "as_problem", "is_traceable", "traced_law"),
     *("confined", "held", "reflected", "passes", "has_left", "pushes_on", "holds", "displacement"),
     *("drawn", "some_states", "rounded", "corners_in_a_row", "over", "ends_at", "stored_bounds", "scanned"),
-    *("locate", "read", "exact", "nearest_vertex", "anchor", "credit", "simplex_along", "crossing_time"),
-    "greatest_nearby",
+    *("locate", "read", "exact", "nearest_vertex", "credit", "simplex_along", "crossing_time"),
+    *("greatest_nearby", "finest", "widest", "widths_at", "with_counts", "at_shares", "with_law", "through"),
 }
 _SECTION = re.compile(r"^(Args|Attributes):\n((?:    .*\n?)+)", re.M)
 

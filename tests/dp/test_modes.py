@@ -156,3 +156,9 @@ def test_a_door_opens_and_a_ban_ends_at_their_times():
 def test_what_cannot_be_honoured_is_refused(changes, options, message):
     with pytest.raises(ValueError, match=message):
         fe.solve_hjb(fe.systems.line().replace(**changes), 8, **options)
+
+
+def test_a_jump_whose_rate_is_minus_zero_never_comes():
+    box = fe.Box([-1], [1], "wall")
+    problem = fe.ControlProblem(lambda x, u: 0 * x, [-1.0], box, 0.5, jumps=lambda x, u: (-x, 0 * u))
+    assert (fe.rollout(lambda x: -1 + 0 * x[:, 0], problem.simulator(0.1), [[0.5]], 5).states == 0.5).all()

@@ -59,8 +59,9 @@ def solve_dp(
     """The value function and the best actions of a system whose step is known.
 
     Args:
-        cells: along each axis that is not whole numbers; one number, or one for each. If not given, it chooses them
-            as `solve_hjb` does, by `accuracy` and `seconds`. Whole-number axes alone are solved exactly.
+        cells: along each axis that is not whole numbers; one number, or a number or the rising ticks for each. If not
+            given, it chooses them as `solve_hjb` does, by `accuracy` and `seconds`. Whole-number axes alone are solved
+            exactly.
         horizon: the number of steps. The policy then depends on the time `t` = 0, 1, ...
         final_reward: `x -> [B]`, paid at the horizon.
         final_clearance: `x -> [B]`, which must be at least 0 at the horizon.

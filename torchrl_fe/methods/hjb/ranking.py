@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
+from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.methods.hjb.discretisation import Discretisation, scheme_of
 from torchrl_fe.methods.hjb.obstacles import cautious_table
 from torchrl_fe.methods.hjb.task import Task
@@ -13,6 +15,7 @@ from torchrl_fe.methods.on_mesh.results import Solved
 
 # A vertex inside a goal wants to stay, which is wrong for a state just outside. So those outside get the say.
 _DEFERENCE = 0.05
+_SLIGHTLY = 1e-6
 _IMPATIENCE = 1e-4  # for each step, which tells a way to the target from an equally valued delay
 
 
@@ -51,8 +54,17 @@ def ranked(
         return solved
     if goals is not None and goals.peaks is not None and goals.grid is scheme.mesh:
         scores[goals.peaks.flatten()] *= _DEFERENCE
+    if goals is not None and goals.targets is not None and goals.grid is scheme.mesh:
+        scores = _with_targets_like_their_neighbours(scores, goals.grid, goals.targets.flatten())
     law = dataclasses.replace(solved.law, q=_in_the_order_of(solved.law.q[0], scores)[None])
     return solved._replace(law=law, report=report)
+
+
+def _with_targets_like_their_neighbours(scores: Tensor, mesh: KuhnMesh, is_a_target: Tensor) -> Tensor:
+    """A state that rounding leaves just outside a target leans only on its vertices, where every action is as good."""
+    losses = scores.amax(1, keepdim=True) - scores
+    nearby = torch.stack([mesh.greatest_nearby(column.contiguous(), 1) for column in losses.T], 1)
+    return (-_SLIGHTLY * nearby).where(is_a_target[:, None], scores)
 
 
 def _in_the_order_of(q: Tensor, scores: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Set points: states that earn the highest rate of all, and at which the system can stay.
 
 Between vertices it could not be held, since interpolation would keep scattering the state. That costs a little at
-every step, and so a lot under a slow discount. The mesh is therefore bent to have a vertex on one of them. Any others
+every step, and so a lot under a slow discount. The mesh therefore gets a vertex on one of them. Any others
 are held at their nearest vertices.
 """
 

@@ -65,11 +65,12 @@ def solve_hjb(
     """The value function and a feedback law for a problem whose equation is known.
 
     Args:
-        cells: along each axis; one number, or one for each. If not given, it solves on finer and finer meshes,
-            and `report["accuracy"]` says how far it came.
-        accuracy: without `cells`, how near the promised and the earned return must be, and the values on the last
-            two meshes, as a share of the returns; 0.01 by default.
-        seconds: without `cells`, about how long it may take; 8 by default.
+        cells: along each axis; one number, or a number or the rising ticks for each. If not given, it places the
+            ticks of finer and finer meshes, and `report["accuracy"]` says how far it came.
+        accuracy: without `cells`, how near the return must be to the best, and the value to the return, as a share
+            of it; 0.01 by default.
+        seconds: without `cells`, about how long it may take. By default the budget is one of work, which is the same
+            on any machine.
         max_vertices: start from `cells`, and split cells where it matters until there are this many vertices.
         method: the default follows each action for several cells; "paper" is scheme (3), one simplex.
         dt: how long each action is followed; by default about sqrt(cells) cells at top speed. Constraints
@@ -162,9 +163,7 @@ def _require_suitable(task: Task, settings: HjbSettings, cells: Any) -> None:
                 "method 'paper' cannot honour final_clearance, or an allowed that takes t; leave it out"
             )
     if settings.max_vertices is not None and (task.has_limits or task.equation.has_modes):
-        raise ValueError(
-            "max_vertices cannot honour the problem's limits or modes, which need even cells; leave it out"
-        )
+        raise ValueError("max_vertices cannot honour the problem's limits or modes; leave it out")
     is_total = settings.horizon is None and not task.equation.discount.rate
     wants = {
         "cells": cells is None,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.evaluation.check_results import Check
+from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.policies.mesh import MeshPolicy
 
 _QUANTILE = 0.95
@@ -23,6 +24,7 @@ _ORDER_OF_STEPS = (
     1.5  # with no time step, errors fall with the square of the cells, but more slowly at a kink
 )
 _LEAST_FINER = 1.05
+_PLACES_ON_A_PATH = 32
 
 
 class Attempt(NamedTuple):
@@ -132,7 +134,7 @@ def accuracy_of(attempt: Attempt, before: Attempt | None) -> Accuracy:
         if before is None:
             groups.append(Errors(math.inf, comparison.gap(), 0.0))
         else:
-            probes = _probes(policy) if is_the_box else [check.starts]
+            probes = _probes(policy) if is_the_box else None
             errors = comparison.errors(policy, before.policy, before.checks[number], probes)
             groups.append(errors._replace(actions=0.0) if number else errors)
     infeasible = sum(int(check.promised.isneginf().sum()) for check in attempt.checks[:-1])
@@ -172,16 +174,19 @@ class _Comparison(NamedTuple):
     def gap(self) -> float:
         return self._of_the_runs(self.check.promised - self.check.earned, self.check.standard_error)
 
-    def errors(self, policy: MeshPolicy, coarser: MeshPolicy, before: Check, probes: list[Tensor]) -> Errors:
+    def errors(
+        self, policy: MeshPolicy, coarser: MeshPolicy, before: Check, probes: list[Tensor] | None
+    ) -> Errors:
+        """Values and actions are compared at the `probes`, or else at the starts."""
         check = self.check
-        axes = policy.mesh.domain.continuous
-        finer = math.prod(policy.mesh.cells[axis] / coarser.mesh.cells[axis] for axis in axes) ** (
-            1 / len(axes)
-        )
+        by_count, on_the_paths = _refinements(policy.mesh, coarser.mesh, check)
         order = _ORDER_OF_STEPS if policy.settings.get("dt") is None else 1
-        left = 1 / (max(finer, _LEAST_FINER) ** order - 1)  # of a change, is the error that remains
-        values = left * max(self._change_of_values(policy, coarser, states) for states in probes)
-        actions = left * max(_change_of_actions(policy, coarser, states) for states in probes)
+        # Of a change, these shares are the error that remains.
+        left, anywhere = (1 / (finer**order - 1) for finer in (max(on_the_paths, by_count), by_count))
+        at_the_probes = left if probes is None else anywhere
+        tried = probes or [check.starts]
+        values = at_the_probes * max(self._change_of_values(policy, coarser, states) for states in tried)
+        actions = at_the_probes * max(_change_of_actions(policy, coarser, states) for states in tried)
         noise = math.hypot(check.standard_error, before.standard_error)
         usual = float(self.sizes.of(check.promised)[check.promised.isfinite()].median())
         controller = left * self._of_the_runs(check.earned - before.earned, noise, usual)
@@ -193,12 +198,22 @@ class _Comparison(NamedTuple):
             controller = max(controller, unseen)
         else:
             controller = max(controller, self._of_the_runs(unearned, 0.0, usual))
-        return Errors(controller, max(self.gap(), values), actions)
+        is_measured = probes is None and not check.standard_error and not check.unfinished.any()
+        return Errors(controller, self.gap() if is_measured else max(self.gap(), values), actions)
 
     def _change_of_values(self, policy: MeshPolicy, coarser: MeshPolicy, states: Tensor) -> float:
         new, old = (each.free_law.values(states, 0.0) for each in (policy, coarser))
         changes = ((new - old).abs() / self.sizes.of(new)).nan_to_num(posinf=1)
         return _high(changes[new.isfinite() | old.isfinite()])
+
+
+def _refinements(mesh: Mesh, coarser: Mesh, check: Check) -> tuple[float, float]:
+    """How many times finer a mesh is on the average axis: by its count of cells, and where the runs went."""
+    axes = mesh.domain.continuous
+    by_count = math.prod(mesh.cells[axis] / coarser.cells[axis] for axis in axes) ** (1 / len(axes))
+    paths = check.paths[:, :: check.paths.shape[1] // _PLACES_ON_A_PATH + 1].flatten(0, 1)
+    ratios = (coarser.widths_at(paths) / mesh.widths_at(paths))[:, axes]
+    return max(by_count, _LEAST_FINER), float(ratios.log().mean(1).quantile(0.25).exp())
 
 
 def _change_of_actions(policy: MeshPolicy, coarser: MeshPolicy, states: Tensor) -> float:
