@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+import regulators
 import torch
 from exam.marking import mark_seed
 from exam.programs.continuous import bermudan_put, crra_savings
@@ -82,6 +83,28 @@ def test_an_empty_feasible_set_is_never_accurate():
     assert not report["accuracy_reached"]
     assert report["controller_error"] is None
     assert "no way was found" in report["accuracy"]
+
+
+def test_limits_that_only_the_linear_law_is_trusted_with_are_said_to_be_so(monkeypatch):
+    monkeypatch.setattr(mesh_choice, "first_layout", lambda *_: [6] * 4)
+    report = fe.solve_hjb(regulators.cart_pole("limit").problem, seconds=1e-3).report
+    assert "only the states from which the linear law" in report["accuracy"]
+
+
+def test_an_offset_in_the_rewards_does_not_end_a_check_early():
+    def problem(offset):
+        return fe.ControlProblem(
+            lambda x, u: -0.2 * x,
+            [0],
+            fe.Box([0], [1], "wall"),
+            0.98,
+            lambda x, u: offset + x[:, 0],
+            starts=[[1.0]],
+        )
+
+    earned = fe.check(fe.solve_hjb(problem(100), 50), problem(100), dt=0.02).earned.item()
+    rate = -math.log(0.98)
+    assert earned - 100 / rate == pytest.approx(1 / (0.2 + rate), rel=0.01)
 
 
 def test_a_start_with_no_way_is_named():

@@ -135,6 +135,19 @@ def test_a_learner_on_ticks_learns_saves_and_refines(tmp_path):
     torch.testing.assert_close(fe.FERL.load(tmp_path / "learner").refine().mesh.ticks[0][::2], ticks)
 
 
+def test_given_ticks_stay_where_they_are_beside_a_set_point():
+    problem = fe.ControlProblem(
+        lambda x, u: u,
+        fe.Interval([-1, -1], [1, 1]),
+        fe.Box([0, 0], [1, 1], "wall"),
+        1,
+        lambda x, u: -((x - 0.33) ** 2 + u**2).sum(1),
+    )
+    given, counted = fe.solve_hjb(problem, [[0, 0.25, 0.5, 0.75, 1], 4]).mesh.ticks
+    assert given.tolist() == [0, 0.25, 0.5, 0.75, 1]
+    assert counted[1].item() == pytest.approx(0.33)
+
+
 def test_the_published_methods_need_even_cells():
     problem = fe.systems.line()
     ticks = torch.lerp(problem.domain.low, problem.domain.high, CUBIC)

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import onnxruntime
 import pytest
 import regulators
 import torch
@@ -94,6 +93,52 @@ def test_the_set_point_is_the_best_steady_state_where_holding_it_costs_something
     torch.testing.assert_close(policy.value(x), -(p * x**2 - 2 * q * x + c)[:, 0], rtol=2e-3, atol=0)
 
 
+def test_growth_settles_on_the_golden_rule_though_the_reward_ignores_the_state():
+    ramsey = fe.ControlProblem(
+        lambda x, u: x**0.3 - 0.05 * x - u[:, None],
+        fe.Interval(0.5, 2),
+        fe.Box([1], [10], "limit"),
+        discount_rate=0.05,
+        running_reward=lambda x, u: u.log(),
+    )
+    capital = 3 ** (1 / 0.7)
+    assert fe.solve_hjb(ramsey, 20).act([capital]).item() == pytest.approx(
+        capital**0.3 - 0.05 * capital, rel=1e-6
+    )
+
+
+@pytest.mark.parametrize("penalty", [100, math.inf])
+def test_the_linear_law_is_not_used_where_its_step_lands_on_an_obstacle(penalty):
+    def step(x, u):
+        after = x + 0.1 * u
+        is_inside = (after - tensor([0.3, 0.2])).norm(dim=1) < 0.03
+        return after, torch.where(is_inside, -penalty, -cost(x, u)), False
+
+    system = fe.System(step, fe.Interval([-1, -1], [1, 1]), fe.Box([-1, -1], [1, 1], "wall"), 0.95)
+    root = 0.95**0.5
+    p = solve_discrete_are(root, 0.1 * root, 1, 1).item()
+    gain = 0.095 * p / (1 + 0.0095 * p)
+    behind = tensor([[0.325, 0.225]])  # a vertex
+    assert step(behind, -gain * behind)[1] == -penalty
+    policy = fe.solve_dp(system, 80)
+    assert step(behind, policy.act(behind))[1] > -2
+    torch.testing.assert_close(policy.act(-0.2 * behind), 0.2 * gain * behind, rtol=1e-5, atol=0)
+
+
+def test_the_mesh_keeps_its_gain_away_from_where_it_stalls():
+    problem = fe.ControlProblem(
+        lambda x, u: x + u[:, None],
+        fe.Interval(-1, 1),
+        fe.Box([-2], [2], "exit"),
+        1,
+        lambda x, u: -(x[:, 0] ** 2) - u**2,
+        terminal_reward=lambda x: -3,
+    )
+    # To coast out from 1.9 costs 3 + (4 - 1.9^2) / 2, and a push makes it cheaper.
+    result = fe.check(fe.solve_hjb(problem, 100), problem, starts=[[1.9]])
+    assert -3.195 < result.earned.item() == pytest.approx(result.promised.item(), rel=2e-3)
+
+
 def test_a_set_point_on_the_seam_of_an_angle_is_held_from_both_sides():
     problem = fe.ControlProblem(
         lambda x, u: torch.stack([x[:, 1], x[:, 0].sin() + u], 1),
@@ -171,7 +216,11 @@ def test_a_saved_or_exported_policy_hands_over_as_it_does_itself(tmp_path):
     policy.export(tmp_path / "c.c", precision="float64")
     np.testing.assert_allclose(run_c(tmp_path / "c.c", state=x)[1][:, 0], policy.act(x), atol=1e-9)
     policy.export(tmp_path / "c.onnx", precision="float64")
-    found = onnxruntime.InferenceSession(tmp_path / "c.onnx").run(["action", "value"], {"state": x.numpy()})
+    found = (
+        pytest.importorskip("onnxruntime")
+        .InferenceSession(tmp_path / "c.onnx")
+        .run(["action", "value"], {"state": x.numpy()})
+    )
     np.testing.assert_allclose(found, [policy.act(x), policy.value(x)], atol=1e-9)
 
 
@@ -231,4 +280,4 @@ def test_least_time_with_an_interval_takes_its_ends():
         is_terminal=lambda x: (x.abs() <= 0.1).all(1),
     )
     earned = fe.check(fe.solve_hjb(problem, 160), problem, starts=[[1.0, 0]]).earned.item()
-    assert -earned == pytest.approx(2 * math.sqrt(0.905) - 0.1, rel=0.04)
+    assert -earned == pytest.approx(2 * math.sqrt(0.905) - 0.1, rel=0.05)

@@ -12,6 +12,7 @@ from torchrl_fe.evaluation.adversary import Opposed, OpposedToLimits
 from torchrl_fe.evaluation.check_results import PATHS_KEPT
 from torchrl_fe.evaluation.inspection import Inspector
 from torchrl_fe.evaluation.rollout import closed_loop, final_rewards, plant_of
+from torchrl_fe.laws.base import Law
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.problems.control import ControlProblem
@@ -30,6 +31,8 @@ _BLOCK = 50  # steps, after which it is judged whether the rest of a trajectory 
 _MOST_BLOCKS = 60
 _FORESEEN = 2e-4  # of the returns' size
 _FORESEEN_IN_NOISE = 2e-3
+_STATES_FOR_A_SPREAD = 256
+_ALIKE = 1e-6
 _STILL_PAYING = 0.01  # of the returns' size in a block, under no discount
 
 
@@ -81,6 +84,7 @@ class Trial:
         self._loop = closed_loop(controller, plant, starts, stated.discount, self._inspector)
         self._controller = controller
         self._horizon = horizon
+        self._domain = stated.domain
         self._rate = stated.discount.rate
         self._states = starts
         self._time = 0.0
@@ -117,6 +121,12 @@ class Trial:
         """Ends the trajectories at whose present states that holds."""
         self.ended = self.ended | are_done(self._states)
 
+    def _spread_of(self, law: Law) -> float:
+        """Of its values over the box, unless they are all alike. An offset in the rewards must not end a run early."""
+        states = self._domain.sample(_STATES_FOR_A_SPREAD, torch.Generator().manual_seed(0))
+        low, high = law.finite_values(states.to(self._states), 0.0).nan_to_num(0, 0, 0).aminmax()
+        return float(high - low) if high - low > _ALIKE * high.abs() else math.inf
+
     def run_until_foreseen(self, is_random: bool, deadline: float) -> None:
         """Until neither what is earned nor what is still promised changes, among the starts that had a promise."""
         tolerance = _FORESEEN_IN_NOISE if is_random else _FORESEEN
@@ -128,6 +138,7 @@ class Trial:
         feasible = ~self.ended if law is None else law.values(self._states, 0.0).isfinite()
         feasible |= ~feasible.any()
         values = promised()
+        largest_size = math.inf if law is None or is_random else self._spread_of(law)
         calm_blocks = 0
         for _ in range(_MOST_BLOCKS):
             foreseen_before, values_before = self.foreseen, values
@@ -137,7 +148,7 @@ class Trial:
             promise_change = self._decay * (values - values_before).nan_to_num(0, 0, 0) * ~self.ended
             changes = torch.stack([self.foreseen - foreseen_before, promise_change])
             sizes = self.foreseen[feasible].abs()
-            size = float(sizes.mean().minimum(sizes.median() * 4))
+            size = min(float(sizes.mean().minimum(sizes.median() * 4)), largest_size)
             earning, promising = (changes if is_random else changes.abs())[:, feasible].mean(1).abs().tolist()
             # Only a promise can say that nothing new will come.
             is_calm = law is not None and max(earning if self._rate else 0.0, promising) < tolerance * size

@@ -28,8 +28,11 @@ _SAME_WIDTH = 1e-9
 _SEARCH_DEPTHS = (5, 10)  # so that meshes of many sizes share their compiled code
 
 
-def as_layout(cells: Any, domain: Box) -> Layout:
-    """From one count for all axes, or a count or ticks for each. Whole-number axes may be left out."""
+def as_layout(cells: Any, domain: Box, anchor: Tensor | None = None) -> Layout:
+    """From one count for all axes, or a count or ticks for each. Whole-number axes may be left out.
+
+    The axes that are given by a count get a vertex on the `anchor`, as in `respaced`.
+    """
     given = list(cells) if _is_a_list(cells) else [cells] * domain.dimension
     if len(given) not in (domain.dimension, len(domain.continuous)):
         if len(domain.continuous) != 1 or len(given) < 2 or any(map(_is_a_list, given)):
@@ -40,7 +43,11 @@ def as_layout(cells: Any, domain: Box) -> Layout:
         given = [cells]  # the ticks of the only axis that has any
     numbers = range(len(given)) if len(given) == domain.dimension else domain.continuous
     by_axis = dict(zip(numbers, given, strict=True))
-    return [_as_spacing(by_axis.get(number), axis, number) for number, axis in enumerate(domain.axes)]
+    layout = [_as_spacing(by_axis.get(number), axis, number) for number, axis in enumerate(domain.axes)]
+    if anchor is None:
+        return layout
+    moved = respaced(layout, domain, [count_of(spacing) for spacing in layout], anchor)
+    return [layout[number] if _is_a_list(by_axis.get(number)) else new for number, new in enumerate(moved)]
 
 
 def _is_a_list(entry: Any) -> bool:
@@ -48,7 +55,7 @@ def _is_a_list(entry: Any) -> bool:
 
 
 def _as_spacing(entry: Any, axis: Axis, number: int) -> Spacing:
-    if isinstance(entry, Ticks):
+    if isinstance(entry, Ticks) and (entry[0], entry[-1]) == (axis.low, axis.high):
         return entry
     whole_cells = round(axis.high - axis.low)
     if not _is_a_list(entry):
@@ -113,12 +120,6 @@ def respaced(
         spacing if axis.is_whole else _respaced(spacing, axis, count, place)
         for spacing, axis, count, place in zip(layout, domain.axes, counts, wanted, strict=True)
     ]
-
-
-def with_a_vertex_on(state: Tensor | None, layout: Layout, domain: Box) -> Layout:
-    """As `respaced` does it, but only on even axes: ticks that were given stay where they are."""
-    moved = respaced(layout, domain, [count_of(spacing) for spacing in layout], state)
-    return [new if isinstance(old, int) else old for old, new in zip(layout, moved, strict=True)]
 
 
 def _respaced(spacing: Spacing, axis: Axis, count: int, through: float | None) -> Spacing:

@@ -92,14 +92,13 @@ class _Machine(NamedTuple):
 
 def _compiled(text: str, lanes: int, is_tuned: bool) -> _Machine:
     """No optimiser runs: the graph has shared and hoisted its nodes already, and nothing may be fused or reordered."""
-    with _compiling:
-        features = _features().flatten()
-        machine = llvm.Target.from_default_triple().create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=features, opt=int(is_tuned), jit=True
-        )
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
-        engine.finalize_object()
-        return _Machine(engine, _Function(engine.get_function_address("segment")), lanes)
+    features = _features().flatten()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=features, opt=int(is_tuned), jit=True
+    )
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
+    engine.finalize_object()
+    return _Machine(engine, _Function(engine.get_function_address("segment")), lanes)
 
 
 @dataclass
@@ -156,19 +155,22 @@ class _Launch:
 
     def bound(self, rows: int, tensors: Sequence[Tensor], values: dict[Node, Any]) -> Callable[[], None]:
         """The launch on this thread, for as long as the tensors live."""
-        return partial(self._machine_for(math.inf).function, self._words(tensors, values), 0, rows)
+        launch = partial(self._machine_for(math.inf).function, self._words(tensors, values), 0, rows)
+        vars(launch)["code"] = self._code  # which owns what it calls
+        return launch
 
     def _machine_for(self, work: float) -> _Machine:
+        """Neither form is ever replaced, since a launch that is bound to it may outlive this call."""
         code = self._code
-        if (
-            code.tuned is None
-            and code.seconds_in_haste + _SECONDS_LOST_IN_HASTE * work > self._seconds_to_tune
-        ):
-            code.tuned = _compiled(_text_of(self._segment, self._tuned_lanes), self._tuned_lanes, True)
         if code.tuned is not None:
             return code.tuned
-        code.hasty = code.hasty or _compiled(self._text, self._lanes, False)
-        return code.hasty
+        with _compiling:
+            if code.seconds_in_haste + _SECONDS_LOST_IN_HASTE * work > self._seconds_to_tune:
+                lanes = self._tuned_lanes
+                code.tuned = code.tuned or _compiled(_text_of(self._segment, lanes), lanes, True)
+                return code.tuned
+            code.hasty = code.hasty or _compiled(self._text, self._lanes, False)
+            return code.hasty
 
     def _words(self, tensors: Sequence[Tensor], values: dict[Node, Any]) -> bytes:
         numbers = self._constants.copy()

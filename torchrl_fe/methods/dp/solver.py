@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchrl_fe.bellman.policy_iteration import Stopping
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.geometry.ticks import Layout, as_layout, with_a_vertex_on
+from torchrl_fe.geometry.ticks import Layout, as_layout
 from torchrl_fe.methods.dp.chains import find_chain
 from torchrl_fe.methods.on_mesh.binding import has_a_binding_limit
 from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
@@ -144,7 +144,7 @@ def solve_dp(
         )
     else:
         refuse_options("applies only where cells are to be chosen", accuracy=accuracy, seconds=seconds)
-        policy = solve_on(with_a_vertex_on(anchor, as_layout(1 if cells is None else cells, domain), domain))
+        policy = solve_on(as_layout(1 if cells is None else cells, domain, anchor))
     policy.report["untraced"] = dict(problem.compilation.untraced)
     policy.report["seconds"] = time.perf_counter() - started
     return policy

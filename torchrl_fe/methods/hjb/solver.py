@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchrl_fe.bellman.ending import NO_TOTAL
 from torchrl_fe.geometry.kuhn import KuhnMesh, vertex_shape
-from torchrl_fe.geometry.ticks import Layout, as_layout, with_a_vertex_on
+from torchrl_fe.geometry.ticks import Layout, as_layout
 from torchrl_fe.methods.hjb import default, paper
 from torchrl_fe.methods.hjb.bang_bang import with_the_ends_listed
 from torchrl_fe.methods.hjb.rest import find_rest
@@ -113,9 +113,9 @@ def solve_hjb(
     _require_suitable(task, settings, cells)
     if cells is not None:
         refuse_options("applies only without cells", accuracy=accuracy, seconds=seconds)
-        cells = as_layout(cells, problem.domain)
-        settings = _require_room(task, cells, settings, device)
-        task = task._replace(has_own_ticks=not all(isinstance(spacing, int) for spacing in cells))
+        given = as_layout(cells, problem.domain)
+        settings = _require_room(task, given, settings, device)
+        task = task._replace(has_own_ticks=not all(isinstance(spacing, int) for spacing in given))
         if task.has_own_ticks and method == "paper":
             raise ValueError("method 'paper' needs even cells; give counts, or use the default")
     if method == "default":
@@ -148,7 +148,7 @@ def solve_hjb(
             solve_on, problem, anchor, Wishes(accuracy, seconds, final_reward, final_clearance)
         )
     else:
-        policy = solve_on(with_a_vertex_on(anchor, cells, problem.domain))
+        policy = solve_on(as_layout(cells, problem.domain, anchor))
     policy.report["untraced"] = dict(equation.compilation.untraced)
     policy.report["seconds"] = time.perf_counter() - started
     return policy

@@ -1,7 +1,7 @@
 """How far a policy on a mesh is from the best, and its value from what it earns: by runs, and by the mesh before."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrl_fe.evaluation.check_results import Check
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.policies.mesh import MeshPolicy
+from torchrl_fe.simulation.limits import TOUCHING
 
 _QUANTILE = 0.95
 _PROBES = 1024  # of each kind
@@ -49,21 +50,28 @@ class Accuracy(NamedTuple):
     has_two_meshes: bool
     is_feasible: bool  # from some of the starts of each group
     infeasible_starts: int = 0  # of the user's own, which a finer mesh might save
+    is_only_linear: bool = (
+        False  # whether the mesh's claims to keep the limits were withdrawn, or it made none
+    )
 
     @property
     def worst(self) -> Errors:
         return Errors(*map(max, zip(*self.groups, strict=True)))
 
+    @property
+    def _may_be_too_wary(self) -> bool:
+        return bool(self.infeasible_starts) or self.is_only_linear
+
     def shortfall(self, goal: float) -> float:
         """How many times too large the worst error is."""
         controller, promise, actions = self.worst
-        if self.infeasible_starts:
+        if self._may_be_too_wary:
             return math.inf
         return max(controller, promise, actions / _ACTIONS_TO_RETURNS) / goal
 
     def has_a_sound_controller(self, goal: float) -> bool:
         first, over_the_box = self.groups[0].controller, self.groups[-1].controller
-        return first <= _SOUND[0] * goal and over_the_box <= _SOUND[1] * goal and not self.infeasible_starts
+        return first <= _SOUND[0] * goal and over_the_box <= _SOUND[1] * goal and not self._may_be_too_wary
 
     def entries(self) -> dict[str, float | None]:
         """For a report."""
@@ -88,6 +96,8 @@ class Accuracy(NamedTuple):
             parts.append(f"its actions may be off by {sizes('actions')}")
         if self.infeasible_starts:
             parts.append(f"no way was found to do the task from {self.infeasible_starts} of the starts")
+        if self.is_only_linear:
+            parts.append("only the states from which the linear law keeps the limits are called feasible")
         return "; ".join(parts if self.has_two_meshes else [*parts, "no second mesh was solved"])
 
 
@@ -138,7 +148,12 @@ def accuracy_of(attempt: Attempt, before: Attempt | None) -> Accuracy:
             errors = comparison.errors(policy, before.policy, before.checks[number], probes)
             groups.append(errors._replace(actions=0.0) if number else errors)
     infeasible = sum(int(check.promised.isneginf().sum()) for check in attempt.checks[:-1])
-    return Accuracy(groups, before is not None, True, infeasible)
+    return Accuracy(groups, before is not None, True, infeasible, _is_only_linear(policy))
+
+
+def _is_only_linear(policy: MeshPolicy) -> bool:
+    law: Any = policy.free_law
+    return law.handover is not None and law.clearance is not None and bool(law.clearance.max() < TOUCHING)
 
 
 def earns_less(attempt: Attempt, before: Attempt, goal: float) -> bool:

@@ -23,6 +23,7 @@ from torchrl_fe.simulation.distances import edge_of, finer_lattice
 from torchrl_fe.support.monitoring import on_one_rank
 
 _MOST_REPAIRS = 5
+_QUICK_REPAIRS = 2  # which only widen the margin, and do not find the feasible set again
 _WARIER = 1.6  # times, at each repair
 _LEAST_CUT = 0.25  # cells
 _WORK_OF_A_STEP = 8
@@ -61,12 +62,17 @@ def surviving_policy(
         if survivor := trials.survivor(policy, solved):
             return survivor
         if has_a_linear_law and (repairs == _MOST_REPAIRS or not trials.give_hope):
-            survivor = trials.survivor(_with_only_linear_claims(policy), solved)
-            if survivor:
+            fresh = _Trials(problem, final_clearance)
+            fresh.work = trials.work
+            if survivor := fresh.survivor(_with_only_linear_claims(policy), solved):
+                survivor.report["trial"] |= {
+                    "repairs": len(trials.lost) + len(fresh.lost),
+                    "only_linear": True,
+                }
                 return survivor
         # With a horizon, a path may go wrong far from its start, at the edge of a later set.
         warier = _WARIER if policy.horizon else _warier_around(policy.mesh, trials.lost[-1])  # type: ignore[arg-type]
-        caution = Caution(caution.factor * warier, solved.settled)
+        caution = Caution(caution.factor * warier, solved.settled if repairs < _QUICK_REPAIRS else None)
     lost = trials.lost[-1]
     raise Unrepaired(
         f"after {_MOST_REPAIRS} repairs, {len(lost)} of {trials.start_count} feasible starts still break a constraint, "
@@ -91,8 +97,7 @@ class _Trials:
     @property
     def give_hope(self) -> bool:
         """That repairs will mend the mesh's claims."""
-        counts = [len(lost) for lost in self.lost]
-        return counts[-1] < self.start_count / 2 and counts[-1] == min(counts)
+        return len(self.lost[-1]) < self.start_count / 2
 
     def survivor(self, policy: MeshPolicy, solved: Solved) -> MeshPolicy | None:
         """None if it must be solved again. What only a linear law had claimed is mended without that."""
@@ -141,7 +146,7 @@ def _without_claims_at(policy: MeshPolicy, all_lost: list[Tensor]) -> MeshPolicy
     room = found.room
     cuts = 0
     for lost in all_lost:
-        lost = lost[handover.arrives(lost, law.findings_at(lost))]
+        lost = lost[handover.arrives(lost, law.findings_at(lost)) & law.hands_over(lost)]
         if not len(lost):
             continue
         corners = law.mesh.corners(lost)[0].flatten()

@@ -77,9 +77,9 @@ def viability_of(
     most = lasting - doubts
     is_dead = lasting == RULED_OUT
     lasting = flattened(mesh, lasting.where(~is_dead, FAR))
-    if scheme.steps:  # the deeper a failure counts, the further to the safe side a smeared cliff has its zero
-        deeper = (lasting * scheme.caution.factor).clamp(min=-FAR)
-        lasting = lasting.where(lasting >= TOUCHING, lasting.minimum(deeper))
+    # The deeper a failure counts, the further to the safe side a smeared cliff has its zero.
+    deeper = (lasting * scheme.caution.factor).clamp(min=-FAR)
+    lasting = lasting.where(lasting >= TOUCHING, lasting.minimum(deeper))
     if is_dead.any():
         room = room_to(mesh, is_dead)
         lasting = lasting.minimum(room)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ _CLEARLY = 2e-3  # of the cost: a smaller gain over the linear law is not worth 
 _BEATEN = 0.1  # of the cost
 _AT_THE_CENTRE = 1e-2  # of the level, where the factor is 1
 _HANDICAPS = (0.0, 0.02, 0.06, 0.2, 0.6, 1.0)  # on the mesh's advantage
+_LOCAL_HANDICAPS = (0.06, 0.6)
 _TRIED_STARTS = 512
 _NEAREST = 1 / 16  # of the way from the set point to a state of the box, that those are drawn
 _WEIGHT_OF_A_LOSS = 20  # beside a gain, since the linear law is what the user would have had
@@ -53,6 +55,15 @@ def _unbeaten_level(law: MeshLaw, regulator: Regulator) -> float:
     return min(level, regulator.level) if level > _AT_THE_CENTRE**2 * regulator.level else 0.0
 
 
+class _Trial(NamedTuple):
+    """Starts between the vertices, with what the linear law does from them."""
+
+    starts: Tensor
+    weights: Tensor
+    by_the_law: Tensor
+    counts: Tensor  # whether it does the task
+
+
 class _Race:
     """Its findings are written in place, so that one trace of the joint law serves every run."""
 
@@ -75,6 +86,10 @@ class _Race:
     def _feedback(self) -> Feedback:
         return self._regulator.feedback(lambda x: self._joint.commands(x, 0.0))
 
+    @cached_property
+    def _joint_runner(self) -> Runner:
+        return Runner(self._regulator.course, self._feedback)
+
     def _earned(self, runs: Runs) -> Tensor:
         """What has not arrived is credited with the mesh's value."""
         self.steps += float(runs.steps.sum())
@@ -91,7 +106,7 @@ class _Race:
         advantage = torch.where(own.arrives, _CLEARLY, -1.0).to(levels)
         rivals = (self._mesh.greatest_nearby(own.arrives, 1) & (levels > self._level)).nonzero()[:, 0]
         if len(rivals):
-            other = Runner(self._regulator.course, self._feedback).runs(states[rivals], self._level)
+            other = self._joint_runner.runs(states[rivals], self._level)
             self.steps += float(other.steps.sum())  # twice in all, for reading the mesh
             by_the_mesh = by_the_mesh.index_put((rivals,), self._earned(other))
             other_keeps = other.room >= TOUCHING
@@ -101,37 +116,65 @@ class _Race:
             advantage[rivals] = gains.where(keeps[rivals] & other_keeps, by_default)
         self._by_the_law, self._by_the_mesh = by_the_law, by_the_mesh
         self._arrives = own.arrives
+        self._rivals = rivals
         self._findings.advantage.copy_(advantage)
         self._findings.room.copy_(self._regulator.room_on(self._mesh))
 
     def handicap_the_mesh(self, own_starts: Tensor | None) -> None:
-        """Between the vertices it may lose what it won at them. The least handicap that ends such losses is best."""
+        """Between the vertices it may lose what it won at them.
+
+        So it must win by more along the runs that lose; and then everywhere, by as little as ends the losses of others.
+        """
         advantage = self._findings.advantage
         if (advantage >= 0).all():
             return
-        regulator = self._regulator
-        starts, weights = _tried_starts(regulator, own_starts)
-        alone = regulator.runner.runs(starts, self._level)
-        by_the_law = self._earned(alone)
-        counts = alone.arrives & (alone.room >= TOUCHING)
-        runner = Runner(regulator.course_in_shorter_steps(self._shorter()), self._feedback)
         unbiased = advantage.clone()
-        scores = []
-        for handicap in _HANDICAPS:
-            advantage.copy_(unbiased + handicap)
-            earned = self._earned(runner.runs(starts, self._level))
-            if not handicap:
-                to_beat = by_the_law.where(counts, earned)
-            gains = (
-                ((earned - to_beat) / (regulator.linear.tangent(starts) - to_beat).abs())
-                .nan_to_num(0)
-                .clamp(-1, 1)
-            )
-            losses = (-gains - _CLEARLY).clamp(min=0) * counts
-            scores.append(float(weights @ (gains - _WEIGHT_OF_A_LOSS * losses)))
+        runner = Runner(self._regulator.course_in_shorter_steps(self._shorter()), self._feedback)
+        first = self._trial(own_starts, seed=5)
+        for handicap in _LOCAL_HANDICAPS:
+            visits: list[Tensor] = []
+            _, losses = self._outcome(first, runner, visits)
             if losses.max() <= _CLEARLY:
                 break
-        advantage.copy_(unbiased + _HANDICAPS[scores.index(max(scores))])
+            visited = self._mesh.corners(torch.stack(visits)[:, losses > _CLEARLY].flatten(0, 1))[0].flatten()
+            advantage[visited] = unbiased[visited] + handicap
+        if not torch.equal(advantage, unbiased):
+            self._handicap_everywhere(self._trial(own_starts, seed=6), runner)
+        if not torch.equal(advantage, unbiased):  # what the mesh earned was without these handovers
+            rivals = self._rivals[advantage[self._rivals] < 0]
+            runs = self._joint_runner.runs(self._mesh.states(rivals), self._level)
+            self._by_the_mesh = self._by_the_mesh.index_put((rivals,), self._earned(runs))
+
+    def _handicap_everywhere(self, trial: _Trial, runner: Runner) -> None:
+        advantage = self._findings.advantage
+        before = advantage.clone()
+        scores = []
+        for handicap in _HANDICAPS:
+            advantage.copy_(before + handicap)
+            earned, losses = self._outcome(trial, runner)
+            if not handicap:
+                to_beat = trial.by_the_law.where(trial.counts, earned)
+            gains = self._gains(trial, earned, to_beat)
+            scores.append(float(trial.weights @ (gains - _WEIGHT_OF_A_LOSS * losses)))
+            if losses.max() <= _CLEARLY:
+                break
+        advantage.copy_(before + _HANDICAPS[scores.index(max(scores))])
+
+    def _trial(self, own_starts: Tensor | None, seed: int) -> _Trial:
+        starts, weights = _tried_starts(self._regulator, own_starts, seed)
+        alone = self._regulator.runner.runs(starts, self._level)
+        return _Trial(starts, weights, self._earned(alone), alone.arrives & (alone.room >= TOUCHING))
+
+    def _outcome(
+        self, trial: _Trial, runner: Runner, visits: list[Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """What the joint law earns, and the share by which that is clearly less than the linear law's."""
+        earned = self._earned(runner.runs(trial.starts, self._level, visits))
+        return earned, (-self._gains(trial, earned, trial.by_the_law) - _CLEARLY).clamp(min=0) * trial.counts
+
+    def _gains(self, trial: _Trial, earned: Tensor, to_beat: Tensor) -> Tensor:
+        costs = (self._regulator.linear.tangent(trial.starts) - to_beat).abs()
+        return ((earned - to_beat) / costs).nan_to_num(0).clamp(-1, 1)
 
     def _shorter(self) -> int:
         dt = self._alone.dt
@@ -150,19 +193,18 @@ class _Race:
         factors = (regulator.linear.tangent(states) - values) / levels
         self._findings.factor.copy_(factors.where(levels > _AT_THE_CENTRE * self._level, 1.0))
         period = law.control_period
-        if (
-            period is not None and not regulator.is_discrete
-        ):  # the mesh's own may be too long for the linear law
+        # The mesh's own may be too long for the linear law.
+        if period is not None and not regulator.is_discrete:
             period /= max(1, math.floor(period / regulator.period))
         return dataclasses.replace(
             law, steering=law.steering._replace(values=values[None]), control_period=period
         )
 
 
-def _tried_starts(regulator: Regulator, own: Tensor | None) -> tuple[Tensor, Tensor]:
+def _tried_starts(regulator: Regulator, own: Tensor | None, seed: int) -> tuple[Tensor, Tensor]:
     """At all distances from the set point, and the user's own, which weigh as much as all the others."""
     linear = regulator.linear
-    generator = torch.Generator().manual_seed(5)
+    generator = torch.Generator().manual_seed(seed)
     drawn = linear.domain.sample(_TRIED_STARTS, generator).to(linear.centre.device)
     shares = _NEAREST ** torch.rand(_TRIED_STARTS, 1, generator=generator, dtype=torch.float64).to(
         drawn.device

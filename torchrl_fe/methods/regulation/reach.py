@@ -1,5 +1,7 @@
 """From where a linear law is claimed to keep the limits. The claim is attacked from its edge, and cut back."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,7 +21,7 @@ _MOST_REPAIRS = 12
 
 def room_of(runs: Runs, mesh: KuhnMesh, runner: Runner, level: float) -> Tensor:
     """`[vertices]`, from the runs that start on them. The law does the task wherever its mean is at least 0."""
-    if runner.course.limits is None:
+    if runner.course.limits is None and (runs.room >= TOUCHING).all():
         return torch.where(runs.arrives, FAR, -1.0).to(runs.room)
     room = _kept(runs) - TOUCHING
     generator = torch.Generator().manual_seed(6)
@@ -42,4 +44,4 @@ def room_of(runs: Runs, mesh: KuhnMesh, runner: Runner, level: float) -> Tensor:
 
 
 def _kept(runs: Runs) -> Tensor:
-    return runs.room.where(runs.arrives, _LOST)
+    return runs.room.where(runs.arrives & (runs.returns > -math.inf), _LOST)

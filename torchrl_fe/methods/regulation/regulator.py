@@ -33,6 +33,7 @@ _NEARLY_THERE = 1e-2  # of its first level, at which a run from a shell is over
 _WORK_FOR_AN_AXIS = 0.2
 _WORK_OF_A_SUBSTEP = 1.0
 _UNTRACED = 10
+_OF_THE_SLOPE = 2e-3  # of the linear term, which holding an action blurs
 _FLAT = 1e-9  # beside the largest curvature
 
 
@@ -103,18 +104,35 @@ class Regulator:
         plant = plant_for(self._problem, self.period / times, self._shells.device, self.course.limits)
         return dataclasses.replace(self.course, plant=plant, block_steps=times * self.course.block_steps)
 
+    def _is_borne_out(self, states: Tensor, runs: Runs, tolerance: float) -> Tensor:
+        linear = self.linear
+        levels = linear.levels(states)
+        slack = tolerance * levels + _OF_THE_SLOPE * (linear.offsets(states) * linear.slope).abs().sum(1)
+        is_true = (runs.returns - linear.values(states)).abs() <= slack
+        return (is_true | (levels <= _FLAT * levels.max())) & runs.arrives & (runs.room >= TOUCHING)
+
     def _level_borne_out(self, states: Tensor) -> float:
         levels = self.linear.levels(states)
         runs = self.runner.runs(states, _NEARLY_THERE * levels)
-        is_true = (runs.returns - self.linear.values(states)).abs() <= BORNE_OUT * levels
-        is_borne_out = (is_true & runs.arrives & (runs.room >= TOUCHING)) | (levels <= _FLAT * levels.max())
-        level = float(levels.where(~is_borne_out, 2 * levels.max()).min()) / 2
+        counts = ~self._is_borne_out(states, runs, BORNE_OUT) & (levels > _FLAT * levels.max())
+        level = float(levels.where(counts, 2 * levels.max()).min()) / 2
         return level if level > levels.max() / 2 ** (_SHELLS - 1) else 0.0
 
     def runs_from(self, mesh: KuhnMesh) -> Runs:
-        if self._last is None or self._last[0] is not mesh:
-            self._last = mesh, self.runner.runs(mesh.states(), self.level)
-        return self._last[1]
+        """From its vertices. They may show an obstacle that the shells missed, and the level then keeps clear of it."""
+        if self._last is not None and self._last[0] is mesh:
+            return self._last[1]
+        states = mesh.states()
+        levels = self.linear.levels(states)
+        while True:
+            runs = self.runner.runs(states, self.level)
+            is_within = (levels <= self.level) & (levels > _FLAT * self.level)
+            fails = is_within & ~self._is_borne_out(states, runs, 2 * BORNE_OUT)
+            if not fails.any():
+                break
+            self.level = float(levels[fails].min()) / 2
+        self._last = mesh, runs
+        return runs
 
     def room_on(self, mesh: KuhnMesh) -> Tensor:
         """`[vertices]`: the law does the task wherever the mean of this is at least 0."""

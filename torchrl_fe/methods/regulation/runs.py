@@ -68,8 +68,11 @@ class Runner:
         self.course = course
         self._loop = ClosedLoop(feedback, course.plant, course.discount, _LeastClearance(course.limits))
 
-    def runs(self, starts: Tensor, levels: Tensor | float) -> Runs:
-        """Each until it is within its level of the linear law."""
+    def runs(self, starts: Tensor, levels: Tensor | float, visits: list[Tensor] | None = None) -> Runs:
+        """Each until it is within its level of the linear law.
+
+        `visits` gets the states before each block, or the start of a run that is over.
+        """
         linear = self.course.linear
         states = starts.clone()
         returns = torch.zeros_like(starts[:, 0])
@@ -83,6 +86,8 @@ class Runner:
             for block in range(BLOCKS):
                 if not len(rows):
                     break
+                if visits is not None:
+                    visits.append(starts.index_copy(0, rows, states[rows]))
                 path, _ = self._loop.run(states[rows], self.course.block_steps)
                 returns[rows] += decays[rows] * path.total
                 decays[rows] *= path.decay

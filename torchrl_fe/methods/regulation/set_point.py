@@ -144,13 +144,19 @@ def linear_law(
 def _steady_states(scaled: _Scaled, starts: NDArray) -> tuple[NDArray, NDArray]:
     """The points at which Newton's method ends, with their multipliers."""
     dimension, size = scaled.dimension, starts.shape[1]
+    starts = np.vstack([starts, starts])
     points = scaled.within_reach(starts)
     multipliers = np.zeros((len(points), dimension))
     ends: list[NDArray] = [np.zeros((0, size + dimension))]
-    for _ in range(_MOST_ROUNDS):
+    for number in range(_MOST_ROUNDS):
         value, jacobian, hessian = scaled.expansion(points)
         motion = jacobian[:, :-1]
         adjoint = (motion - scaled.interest * np.eye(dimension, size)).swapaxes(1, 2)
+        if (
+            not number
+        ):  # 0 suits a set point that is free, but would stay 0 where the reward ignores the state
+            multipliers = -(np.linalg.pinv(np.nan_to_num(adjoint)) @ jacobian[:, -1, :, None])[..., 0]
+            multipliers[: len(starts) // 2] = 0
         conditions = np.hstack([jacobian[:, -1] + (adjoint @ multipliers[..., None])[..., 0], value[:, :-1]])
         bends = hessian[:, -1] + np.einsum("bi,bijk->bjk", multipliers, hessian[:, :-1])
         matrix = np.block([[bends, adjoint], [motion, np.zeros((len(points), dimension, dimension))]])
