@@ -180,20 +180,26 @@ class MeshLaw(Law):
     def commands(self, states: Tensor, t: Time) -> Tensor:
         """`[B, c]`, of an interval."""
         is_guarded = self.guard is not None and self.guard.retreat is not None
-        commands = self._guarded_commands(states, t) if is_guarded else self._mean_commands(states, t)
+        corners = self.corners(states, t)
+        commands = self._guarded_commands(states, t, corners) if is_guarded else self._mean_commands(corners)
         if self.handover is None:
             return commands
-        return self.handover.linear.commands(states).where(self.hands_over(states)[:, None], commands)
+        return self.handover.linear.commands(states).where(
+            self.hands_over(states, corners)[:, None], commands
+        )
 
-    def hands_over(self, states: Tensor) -> Tensor:
+    def hands_over(self, states: Tensor, corners: Corners | None = None) -> Tensor:
         """Whether the linear law is the one that acts."""
         assert self.handover is not None
         inside = self.mesh.domain.confined(states.double())
-        return self.handover.applies(inside, self.findings_at(states), self.keeps_clear(states, 0.0))
+        return self.handover.applies(
+            inside, self.findings_at(states, corners), self.keeps_clear(states, 0.0, corners)
+        )
 
-    def findings_at(self, states: Tensor) -> Findings:
+    def findings_at(self, states: Tensor, corners: Corners | None = None) -> Findings:
         assert self.handover is not None
-        return Findings(*self.corners(states, 0.0).interpolate(self.handover.findings).unbind(1))
+        corners = corners or self.corners(states, 0.0)
+        return Findings(*corners.interpolate(self.handover.findings).unbind(1))
 
     def within_bounds(self, actions: Tensor, states: Tensor, t: Time) -> Tensor:
         """Clipped to the ends that the interval has at the nearest states in the box."""
@@ -213,14 +219,14 @@ class MeshLaw(Law):
         low, high = self.bounds(torch.column_stack([inside, times])).chunk(2, 1)
         return actions.clamp(low.view_as(actions), high.view_as(actions))
 
-    def _mean_commands(self, states: Tensor, t: Time) -> Tensor:
+    def _mean_commands(self, corners: Corners) -> Tensor:
         """The mean of the actions at the corners, kept within reach of the nearest corner's.
 
         Where two ways are equally good, that takes one of them and not the middle.
         """
         steering = self.steering
         assert steering is not None
-        places, weights = corners = self.corners(states, t)
+        places, weights = corners
         if steering.ended is not None:
             weights = weights.where(~steering.ended[places % self.mesh.size], _NO_SAY * weights)
         found = corners.read(steering.commands)
@@ -231,14 +237,13 @@ class MeshLaw(Law):
         mean = nearest[:, 0] + offset.clamp(-steering.reach, steering.reach)
         return (middle + steering.shorter_way(mean - middle)).clamp(*steering.limits)
 
-    def _guarded_commands(self, states: Tensor, t: Time) -> Tensor:
+    def _guarded_commands(self, states: Tensor, t: Time, corners: Corners) -> Tensor:
         """The best command gives way to the safest as far as it must. Where corners disagree, a level is taken."""
         guard = self.guard
         assert guard is not None
         assert guard.retreat is not None
         assert self.steering is not None
         assert self.levels is not None
-        corners = self.corners(states, t)
         found = corners.read(self.steering.commands)
         best = corners.mean(found)
         safest, most, kept = corners.interpolate(guard.retreat).split([best.shape[1], 1, 1], 1)
@@ -255,11 +260,11 @@ class MeshLaw(Law):
         is_inside = self.mesh.domain.room_to_limits(states, self.mesh.widths) >= TOUCHING
         return feasible | (is_inside & self.handover.arrives(states, self.findings_at(states)))
 
-    def keeps_clear(self, states: Tensor, t: Time) -> Tensor:
+    def keeps_clear(self, states: Tensor, t: Time, corners: Corners | None = None) -> Tensor:
         """By the mesh's own commands."""
         if self.clearance is None:
             return torch.ones_like(states[:, 0], dtype=torch.bool)
-        corners = self.corners(states, t)
+        corners = corners or self.corners(states, t)
         feasible = corners.interpolate(self.clearance) >= TOUCHING
         if self.guard is None:
             return feasible
@@ -276,7 +281,7 @@ class MeshLaw(Law):
         corners = self.corners(states, t)
         if self.handover is not None and among is None:
             inside = self.mesh.domain.confined(states.double())
-            found = self.findings_at(states)
+            found = self.findings_at(states, corners)
             return self.handover.values(inside, found).where(
                 self.handover.arrives(inside, found), corners.interpolate(self.vertex_values)
             )
