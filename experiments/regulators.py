@@ -67,7 +67,9 @@ def weak_cart(faces="wall"):
     """Its force is so small that LQR saturates and overshoots."""
     box = fe.Box([-6, -3], [6, 3], faces)
     flow = lambda x, u: torch.stack([x[:, 1], u], 1)  # noqa: E731
-    return rig(flow, box, fe.Interval(-0.5, 0.5), [1, 0.01], [0.01], [0, 0], [0], 0, [3, 1])
+    return rig(flow, box, fe.Interval(-0.5, 0.5), [1, 0.01], [0.01], [0, 0], [0], 0, [3, 1])._replace(
+        steps=3000
+    )
 
 
 def levitator(faces="wall"):

@@ -54,7 +54,7 @@ class Regulator:
         self.is_discrete = is_discrete
         self._problem = problem
         self._shells = _shells(self.linear)
-        self.runner = Runner(course, self.feedback(self.linear.commands))
+        self.runner = Runner(course, self.feedback(self.linear.commands), persists=True)
         self.level = self._level_borne_out(self._shells)
         self._last_room: tuple[KuhnMesh, Tensor] | None = None
         self._last: tuple[KuhnMesh, Runs] | None = None

@@ -19,6 +19,8 @@ from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.progress import stage
 
 BLOCKS = 24  # in a run, after each of which those that have arrived are left out
+_MOST_LONGER = 8
+_NEARER = 0.5  # times its lowest level so far
 
 
 class Runs(NamedTuple):
@@ -62,9 +64,14 @@ class Course:
 
 
 class Runner:
-    """Of one controller on a course. It is compiled once."""
+    """Of one controller on a course. It is compiled once.
 
-    def __init__(self, course: Course, feedback: Feedback) -> None:
+    Args:
+        persists: whether a run that keeps coming nearer gets more time, as one does that saturates for long.
+    """
+
+    def __init__(self, course: Course, feedback: Feedback, persists: bool = False) -> None:
+        self._most_blocks = BLOCKS * (_MOST_LONGER if persists else 1)
         self.course = course
         self._loop = ClosedLoop(feedback, course.plant, course.discount, _LeastClearance(course.limits))
 
@@ -81,9 +88,11 @@ class Runner:
         steps, overshoot = returns.new_zeros(2, len(starts))
         room = torch.full_like(returns, FAR)
         arrives = torch.zeros_like(returns, dtype=torch.bool)
+        lowest = linear.levels(starts)
+        deadlines = torch.full_like(returns, BLOCKS)
         rows = torch.arange(len(starts), device=starts.device)
         with stage("Trying the linear law") as reached:
-            for block in range(BLOCKS):
+            for block in range(self._most_blocks):
                 if not len(rows):
                     break
                 if visits is not None:
@@ -98,8 +107,12 @@ class Runner:
                     overshoot[rows] == 0, overshoot[rows].minimum(path.notes.least)
                 )
                 room[rows] = room[rows].minimum(least).where(path.total > -math.inf, -FAR)
-                arrives[rows] = path.ended | (linear.levels(path.x) <= levels[rows])
-                rows = rows[~arrives[rows] & (room[rows] > -FAR)]
-                reached(block / BLOCKS)
+                reached_levels = linear.levels(path.x)
+                arrives[rows] = path.ended | (reached_levels <= levels[rows])
+                is_nearer = reached_levels < _NEARER * lowest[rows]
+                lowest[rows] = reached_levels.where(is_nearer, lowest[rows])
+                deadlines[rows] = deadlines[rows].masked_fill(is_nearer, block + BLOCKS)
+                rows = rows[~arrives[rows] & (room[rows] > -FAR) & (block + 1 < deadlines[rows])]
+                reached(min(block / BLOCKS, 1))
         returns += (decays * linear.values(states)).where(arrives, 0)
         return Runs(returns, arrives, room.clamp(min=-FAR), states, decays * ~arrives, steps)
