@@ -23,6 +23,7 @@ MOST_CELLS = 1 << 14  # on an axis
 _FEWEST_CELLS = 4
 _PIECES = 14  # of an axis, in each of which the cells are even; a search of five steps then finds any
 _EVEN_SHARE = 0.25  # of the cells, that are spread evenly for whatever the runs did not meet
+_EVEN_SHARE_OF_HELD_ACTIONS = 0.8
 _UNEVEN = 3.0  # times the mean, that one axis may have more or fewer cells than the others for its own sake
 _CORE = 0.2  # of an axis, round a set point, beyond which the first cells grow with their distance from it
 _FINE_CELLS = 256
@@ -59,9 +60,11 @@ def finer_layout(attempt: Attempt, finer: float, anchor: Tensor | None) -> Layou
     visits = _visits(attempt, law, mesh)
     layout = list(mesh.layout)
     needs = {}
+    # A listed action that is held for many cells leaves ripples in V, which only cells of the mean width smooth away.
+    even_share = _EVEN_SHARE_OF_HELD_ACTIONS if law.steering is None and law.dt is not None else _EVEN_SHARE
     for axis in mesh.domain.continuous:
         ticks = mesh.ticks[axis].cpu().numpy()
-        wanted = _cells_wanted(_bends_met(law, mesh, visits, axis), np.diff(ticks))
+        wanted = _cells_wanted(_bends_met(law, mesh, visits, axis), np.diff(ticks), even_share)
         needs[axis] = wanted.sum() ** 1.5  # the error of n cells is the cube of that sum over n^2
         layout[axis] = _knots(ticks, wanted)
     return spelled_out(respaced(layout, mesh.domain, _counts(mesh, needs, finer), anchor), mesh.domain)
@@ -111,10 +114,10 @@ def _bends_met(law: MeshLaw, mesh: KuhnMesh, visits: _Visits, axis: int) -> NDAr
     )
 
 
-def _cells_wanted(bends: NDArray, widths: NDArray) -> NDArray:
+def _cells_wanted(bends: NDArray, widths: NDArray, even_share: float) -> NDArray:
     """In each of the last mesh's cells, but for a common factor."""
     wanted = np.cbrt(bends * widths**2)
-    return (1 - _EVEN_SHARE) * wanted + _EVEN_SHARE * (wanted.sum() or 1e-100) * widths / widths.sum()
+    return (1 - even_share) * wanted + even_share * (wanted.sum() or 1e-100) * widths / widths.sum()
 
 
 def _knots(ticks: NDArray, wanted: NDArray) -> Ticks:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +22,11 @@ from torchrl_fe.simulation.limits import TOUCHING
 _CLEARLY = 2e-3  # of the cost: a smaller gain over the linear law is not worth a change of law
 _BEATEN = 0.1  # of the cost
 _AT_THE_CENTRE = 1e-2  # of the level, where the factor is 1
-_HANDICAPS = (0.0, 0.02, 0.06, 0.2, 0.6, 1.0)  # on the mesh's advantage
+_HANDICAPS = (0.02, 0.06, 0.2, 0.6, 1.0)  # on the mesh's advantage
 _LOCAL_HANDICAPS = (0.06, 0.6)
 _TRIED_STARTS = 512
 _NEAREST = 1 / 16  # of the way from the set point to a state of the box, that those are drawn
+_WHOLE_LOSS = 0.05  # beyond which a loss weighs only as a gain does
 _WEIGHT_OF_A_LOSS = 20  # beside a gain, since the linear law is what the user would have had
 _PERIODS_IN_A_STEP = (
     4  # of the solver. Commands that were made for its step may stall if they are taken sooner
@@ -36,6 +39,7 @@ def with_a_handover(policy: MeshPolicy, regulator: Regulator, starts: Tensor | N
     law = policy.free_law
     assert isinstance(law, MeshLaw)
     level = _unbeaten_level(law, regulator)
+    policy.report["work"] += regulator.work_of_a_step * float(regulator.runs_from(law.mesh).steps.sum())  # type: ignore[arg-type]
     if not level:
         return policy
     race = _Race(law, regulator, level)
@@ -102,6 +106,7 @@ class _Race:
         levels = linear.levels(states)
         own = self._regulator.runs_from(self._mesh)
         by_the_law, by_the_mesh = self._earned(own), self._values
+        self.steps = 0.0  # those are counted with the solve
         keeps = own.room >= TOUCHING
         advantage = torch.where(own.arrives, _CLEARLY, -1.0).to(levels)
         rivals = (self._mesh.greatest_nearby(own.arrives, 1) & (levels > self._level)).nonzero()[:, 0]
@@ -130,47 +135,58 @@ class _Race:
             return
         unbiased = advantage.clone()
         runner = Runner(self._regulator.course_in_shorter_steps(self._shorter()), self._feedback)
-        first = self._trial(own_starts, seed=5)
-        for handicap in _LOCAL_HANDICAPS:
-            visits: list[Tensor] = []
-            _, losses = self._outcome(first, runner, visits)
-            if losses.max() <= _CLEARLY:
-                break
-            visited = self._mesh.corners(torch.stack(visits)[:, losses > _CLEARLY].flatten(0, 1))[0].flatten()
-            advantage[visited] = unbiased[visited] + handicap
-        if not torch.equal(advantage, unbiased):
+        has_losses = self._handicap_the_losers(self._trial(own_starts, seed=5), runner)
+        if has_losses:
             self._handicap_everywhere(self._trial(own_starts, seed=6), runner)
         if not torch.equal(advantage, unbiased):  # what the mesh earned was without these handovers
             rivals = self._rivals[advantage[self._rivals] < 0]
             runs = self._joint_runner.runs(self._mesh.states(rivals), self._level)
             self._by_the_mesh = self._by_the_mesh.index_put((rivals,), self._earned(runs))
 
+    def _handicap_the_losers(self, trial: _Trial, runner: Runner) -> bool:
+        """Gives whether there were any."""
+        advantage = self._findings.advantage
+        unbiased = advantage.clone()
+
+        def along_lost_runs(handicap: float, visited: Tensor) -> None:
+            vertices = self._mesh.corners(visited)[0].flatten()
+            advantage[vertices] = unbiased[vertices] + handicap
+
+        return self._keep_the_best(trial, runner, _LOCAL_HANDICAPS, along_lost_runs)
+
     def _handicap_everywhere(self, trial: _Trial, runner: Runner) -> None:
         advantage = self._findings.advantage
         before = advantage.clone()
-        scores = []
-        for handicap in _HANDICAPS:
-            advantage.copy_(before + handicap)
-            earned, losses = self._outcome(trial, runner)
-            if not handicap:
+        self._keep_the_best(trial, runner, _HANDICAPS, lambda handicap, _: advantage.copy_(before + handicap))
+
+    def _keep_the_best(
+        self,
+        trial: _Trial,
+        runner: Runner,
+        handicaps: Sequence[float],
+        impose: Callable[[float, Tensor], Any],
+    ) -> bool:
+        """Of no handicap, and of each in turn until nothing is lost. Gives whether anything was, at first."""
+        advantage = self._findings.advantage
+        tried: list[tuple[float, Tensor]] = []
+        for handicap in (*handicaps, None):
+            visits: list[Tensor] = []
+            earned = self._earned(runner.runs(trial.starts, self._level, visits))
+            if not tried:
                 to_beat = trial.by_the_law.where(trial.counts, earned)
             gains = self._gains(trial, earned, to_beat)
-            scores.append(float(trial.weights @ (gains - _WEIGHT_OF_A_LOSS * losses)))
-            if losses.max() <= _CLEARLY:
+            losses = (-gains - _CLEARLY).clamp(0, _WHOLE_LOSS) * trial.counts
+            tried.append((float(trial.weights @ (gains - _WEIGHT_OF_A_LOSS * losses)), advantage.clone()))
+            if handicap is None or losses.max() <= _CLEARLY:
                 break
-        advantage.copy_(before + _HANDICAPS[scores.index(max(scores))])
+            impose(handicap, torch.stack(visits)[:, losses > _CLEARLY].flatten(0, 1))
+        advantage.copy_(max(tried, key=itemgetter(0))[1])
+        return len(tried) > 1
 
     def _trial(self, own_starts: Tensor | None, seed: int) -> _Trial:
         starts, weights = _tried_starts(self._regulator, own_starts, seed)
         alone = self._regulator.runner.runs(starts, self._level)
         return _Trial(starts, weights, self._earned(alone), alone.arrives & (alone.room >= TOUCHING))
-
-    def _outcome(
-        self, trial: _Trial, runner: Runner, visits: list[Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """What the joint law earns, and the share by which that is clearly less than the linear law's."""
-        earned = self._earned(runner.runs(trial.starts, self._level, visits))
-        return earned, (-self._gains(trial, earned, trial.by_the_law) - _CLEARLY).clamp(min=0) * trial.counts
 
     def _gains(self, trial: _Trial, earned: Tensor, to_beat: Tensor) -> Tensor:
         costs = (self._regulator.linear.tangent(trial.starts) - to_beat).abs()

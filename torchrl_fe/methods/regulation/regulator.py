@@ -14,7 +14,7 @@ from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.linear import BORNE_OUT, LinearLaw
 from torchrl_fe.methods.on_mesh.scheme import Rests
 from torchrl_fe.methods.regulation.reach import room_of
-from torchrl_fe.methods.regulation.runs import BLOCKS, Course, Runner, Runs
+from torchrl_fe.methods.regulation.runs import BLOCKS, MOST_STEPS, Course, Runner, Runs
 from torchrl_fe.methods.regulation.set_point import linear_law
 from torchrl_fe.methods.regulation.statement import local_form, plant_for, suits_a_regulator
 from torchrl_fe.simulation.closed_loop import Feedback
@@ -26,7 +26,7 @@ _PERIOD = (
     0.12  # of the fastest mode's time constant; holding an action so long costs about a quarter of a percent
 )
 _PATIENCE = 12  # time constants of the slowest mode, for a run to arrive
-_STEPS = (48, 20_000)  # of a run, at least and at most
+_FEWEST_STEPS = 48  # of a run
 _DIRECTIONS = 64
 _SHELLS = 20  # each at half the level of the last
 _NEARLY_THERE = 1e-2  # of its first level, at which a run from a shell is over
@@ -78,7 +78,7 @@ class Regulator:
         linear, riccati = found
         period = (dt or 1.0) if local.is_discrete else _PERIOD / riccati.fastest_pole
         steps = _PATIENCE / riccati.slowest_decay / (1.0 if local.is_discrete else period)
-        block_steps = math.ceil(min(max(steps, _STEPS[0]), _STEPS[1]) / BLOCKS)
+        block_steps = math.ceil(min(max(steps, _FEWEST_STEPS), MOST_STEPS) / BLOCKS)
         limits = limits_of(problem, device)
         plant = plant_for(problem, period, device, limits)
         course = Course(plant, problem.discount, limits, linear, block_steps)

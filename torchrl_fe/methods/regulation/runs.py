@@ -19,6 +19,7 @@ from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.progress import stage
 
 BLOCKS = 24  # in a run, after each of which those that have arrived are left out
+MOST_STEPS = 20_000  # of the linear law
 _MOST_LONGER = 8
 _NEARER = 0.5  # times its lowest level so far
 
@@ -71,7 +72,9 @@ class Runner:
     """
 
     def __init__(self, course: Course, feedback: Feedback, persists: bool = False) -> None:
-        self._most_blocks = BLOCKS * (_MOST_LONGER if persists else 1)
+        self._most_blocks = BLOCKS
+        if persists:
+            self._most_blocks = max(BLOCKS, min(_MOST_LONGER * BLOCKS, MOST_STEPS // course.block_steps))
         self.course = course
         self._loop = ClosedLoop(feedback, course.plant, course.discount, _LeastClearance(course.limits))
 
