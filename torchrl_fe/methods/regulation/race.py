@@ -25,7 +25,6 @@ _AT_THE_CENTRE = 1e-2  # of the level, where the factor is 1
 _HANDICAPS = (0.02, 0.06, 0.2, 0.6, 1.0)  # on the mesh's advantage
 _LOCAL_HANDICAPS = (0.06, 0.6)
 _TRIED_STARTS = 512
-_NEAREST = 1 / 16  # of the way from the set point to a state of the box, that those are drawn
 _WHOLE_LOSS = 0.05  # beyond which a loss weighs only as a gain does
 _WEIGHT_OF_A_LOSS = 20  # beside a gain, since the linear law is what the user would have had
 _PERIODS_IN_A_STEP = (
@@ -218,13 +217,13 @@ class _Race:
 
 
 def _tried_starts(regulator: Regulator, own: Tensor | None, seed: int) -> tuple[Tensor, Tensor]:
-    """At all distances from the set point, and the user's own, which weigh as much as all the others."""
+    """From the edge of the level out to the faces, and the user's own, which weigh as much as all the others."""
     linear = regulator.linear
     generator = torch.Generator().manual_seed(seed)
     drawn = linear.domain.sample(_TRIED_STARTS, generator).to(linear.centre.device)
-    shares = _NEAREST ** torch.rand(_TRIED_STARTS, 1, generator=generator, dtype=torch.float64).to(
-        drawn.device
-    )
+    nearest = (regulator.level / linear.levels(drawn)).clamp(max=1).sqrt()
+    powers = torch.rand(_TRIED_STARTS, generator=generator, dtype=torch.float64).to(drawn.device)
+    shares = (nearest ** powers.square())[:, None]
     groups = [linear.domain.confined(linear.centre + shares * linear.offsets(drawn))]
     if own is not None:
         groups.append(linear.domain.confined(own[:: len(own) // _TRIED_STARTS + 1].to(drawn)))

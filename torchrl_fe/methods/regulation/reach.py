@@ -14,7 +14,7 @@ _LOST = -64 * FAR  # where it never arrives; a cliff may lie anywhere in the cel
 _LATTICE_POINTS = 1 << 15
 _DRAWN = 1 << 13
 _MOST_STARTS = 1 << 14
-_SPARE = 0.1  # cells, that a repair takes beyond what was missing
+_SPARE = 0.1  # cells, that a repair takes beyond what was missing, and twice as many each time
 _MOST_MISSING = 1.0
 _MOST_REPAIRS = 12
 
@@ -23,25 +23,23 @@ def room_of(runs: Runs, mesh: KuhnMesh, runner: Runner, level: float) -> Tensor:
     """`[vertices]`, from the runs that start on them. The law does the task wherever its mean is at least 0."""
     if runner.course.limits is None and (runs.room >= TOUCHING).all():
         return torch.where(runs.arrives, FAR, -1.0).to(runs.room)
-    room = _kept(runs) - TOUCHING
+    room = runs.room.where(runs.arrives & (runs.returns > -math.inf), _LOST) - TOUCHING
     generator = torch.Generator().manual_seed(6)
     lattice = finer_lattice(mesh, _LATTICE_POINTS)
-    for _ in range(_MOST_REPAIRS):
+    for repairs in range(_MOST_REPAIRS):
         edge = edge_of(lattice, lambda states: mesh.interpolate(room, states) >= 0)  # noqa: B023
         shares = torch.rand(_DRAWN, mesh.dimension, generator=generator, dtype=torch.float64)
         drawn = mesh.at_shares(shares.to(mesh.device))
         edge = edge[torch.randperm(len(edge), generator=generator)[:_MOST_STARTS].to(mesh.device)]
         starts = torch.cat([edge, drawn[mesh.interpolate(room, drawn) >= 0]])
-        kept = _kept(runner.runs(starts, level))
+        kept = runner.runs(starts, level).room
         is_lost = kept < TOUCHING
         if not is_lost.any():
             return room
-        missing = (mesh.interpolate(room, starts) - kept)[is_lost].clamp(max=_MOST_MISSING) + _SPARE
+        missing = (mesh.interpolate(room, starts) - kept)[is_lost].clamp(
+            max=_MOST_MISSING
+        ) + _SPARE * 2**repairs
         corners = mesh.corners(starts[is_lost])[0]
         cuts = missing[:, None].expand_as(corners).flatten()
         room = room - torch.zeros_like(room).scatter_reduce(0, corners.flatten(), cuts, "amax")
     return room.clamp(max=-1)
-
-
-def _kept(runs: Runs) -> Tensor:
-    return runs.room.where(runs.arrives & (runs.returns > -math.inf), _LOST)
