@@ -155,3 +155,12 @@ def test_the_published_methods_need_even_cells():
         fe.solve_hjb(problem, [ticks], method="paper")
     with pytest.raises(ValueError, match="needs even cells"):
         fe.learn_ferl(problem, [ticks], 100, method="paper")
+
+
+def test_a_linear_law_takes_over_between_ticks(device):
+    box = fe.Box([-1], [1], "limit")
+    problem = fe.ControlProblem(
+        lambda x, u: x + u[:, None], fe.Interval(-3, 3), box, 1, lambda x, u: -(x[:, 0] ** 2) - u**2
+    )
+    policy = fe.solve_hjb(problem, [[-1, -0.3, 0, 0.5, 1]], device=device)
+    assert policy.act([0.1]).item() == pytest.approx(-0.1 * (1 + math.sqrt(2)), rel=1e-6)

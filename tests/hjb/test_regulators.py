@@ -27,7 +27,7 @@ def linear(x, u):
 
 
 @pytest.mark.parametrize("rate", [0, 0.2])
-def test_a_linear_plant_gets_riccatis_law_and_value_on_a_coarse_mesh(rate, device):
+def test_a_linear_plant_gets_riccatis_law_and_value_on_a_coarse_mesh(rate):
     centre, holding = tensor([300, -2, 0.01]), tensor([7, -7])
 
     def shifted(function):
@@ -37,7 +37,7 @@ def test_a_linear_plant_gets_riccatis_law_and_value_on_a_coarse_mesh(rate, devic
     actions = fe.Interval(holding - 4, holding + 5)
     reward = shifted(lambda x, u: -cost(x, u))
     problem = fe.ControlProblem(shifted(linear), actions, box, discount_rate=rate, running_reward=reward)
-    policy = fe.solve_hjb(problem, 4, device=device).cpu()
+    policy = fe.solve_hjb(problem, 4)
     p = tensor(solve_continuous_are(A - rate / 2 * np.eye(3), B, np.eye(3), np.eye(2)))
     torch.testing.assert_close(policy.act(centre + NEAR), holding - NEAR @ p @ tensor(B), rtol=0, atol=1e-5)
     torch.testing.assert_close(policy.value(centre + NEAR), -((NEAR @ p) * NEAR).sum(1), rtol=0.02, atol=0)

@@ -8,7 +8,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import scipy.ndimage
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -97,6 +96,8 @@ def _visits(attempt: Attempt, law: MeshLaw, mesh: KuhnMesh) -> _Visits:
 
 def _bends_met(law: MeshLaw, mesh: KuhnMesh, visits: _Visits, axis: int) -> NDArray:
     """For each cell of an axis, the weighted sum of the sizes of V'' at the visits to it."""
+    import scipy.ndimage  # slow to load, and not needed where cells are given
+
     ticks = mesh.ticks[axis]
     count = len(ticks) - 1
     cells = (torch.searchsorted(ticks, visits.states[:, axis].contiguous()) - 1).clamp(0, count - 1)

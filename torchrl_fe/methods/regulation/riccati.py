@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 from numpy.typing import NDArray
 
 _NEGLIGIBLE = 1e-6  # beside the largest eigenvalue
@@ -34,6 +33,8 @@ class Riccati(NamedTuple):
 
 def solve_riccati(plant: LinearQuadratic) -> Riccati | None:
     """None unless there is a best law, and it is stable. A mode that costs nothing may stay where it is."""
+    import scipy.linalg  # slow to load, and most solves have no set point
+
     dimension = len(plant.motion)
     a, b = np.hsplit(plant.motion, [dimension])
     cost = (plant.cost + plant.cost.T) / 2
