@@ -9,6 +9,7 @@ import torchrl_fe as fe
 PAGE = Path(__file__).with_name("reference.md")
 # Public for the sake of other modules of the package, and not for users.
 INTERNAL = {
+    "sample_by_cells",
     *("absorb", "present_policy", "state", "restore", "segments_per_update"),
     *("decide", "expired", "law", "free_law", "predictor", "from_law", "extra_repr"),
     *("archive", "controller", "filter_for", "as_proposed", "as_problem", "is_traceable", "traced_law"),

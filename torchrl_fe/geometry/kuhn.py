@@ -117,6 +117,11 @@ class KuhnMesh(Mesh):
         even = torch.lerp(self.grid.ends[0], self.domain.high.to(self.device), shares)
         return even if self.is_even else self._on_uneven_axes(Straightening.bent, even)
 
+    def sample_by_cells(self, count: int, generator: torch.Generator) -> Tensor:
+        """`[count, d]` states, as many in each cell. The generator is the CPU's."""
+        shares = torch.rand(count, self.dimension, generator=generator, dtype=torch.float64)
+        return self.domain.confined(self.at_shares(shares.to(self.device)))
+
     def widths_at(self, points: Tensor, heading: Tensor | None = None) -> Tensor:
         if self.is_even:
             return self.widths.expand_as(points)

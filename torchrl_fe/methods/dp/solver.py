@@ -129,13 +129,16 @@ def solve_dp(
         return policy, solved
 
     regulator = None if steps else Regulator.of(problem, device)
-    anchor = None if steps else _resting_origin(plain, device)
-    anchor = anchor if regulator is None else regulator.linear.centre
+    anchor = None if regulator is None else regulator.linear.centre
+    if anchor is None and not steps:
+        anchor = _resting_origin(plain, device)
 
     def solve_on(layout: Layout, coarser: MeshPolicy | None = None) -> MeshPolicy:
         mesh = KuhnMesh(domain, layout, device, backend)
         require_room(mesh.size, len(levels), 8 + mesh.bytes_per_point, device, steps)
-        start = None if coarser is None or steps else values_on(mesh, coarser)
+        start = None
+        if coarser is not None and not steps:
+            start = values_on(mesh, partial(coarser.free_law.finite_values, t=0.0))
         return surviving_policy(partial(solve_once, mesh, start), system, final_clearance)
 
     if cells is None and len(domain.integer) < domain.dimension:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
@@ -12,17 +12,15 @@ from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.task import Task
 from torchrl_fe.methods.on_mesh.results import values_on
 from torchrl_fe.methods.on_mesh.scheme import Scheme
-from torchrl_fe.support.progress import chunks
 
 _COARSENING = 4  # on each of two axes; with more, the vertices fall by about as much
 _WORTH_A_COARSE_START = 1 << 15  # vertices
-_VERTICES_PER_CHUNK = 1 << 18
 
 
 def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]) -> Tensor | None:
     """Values on `mesh`, or None where a guess does not pay."""
     if task.coarser is not None:
-        return values_on(mesh, task.coarser)
+        return values_on(mesh, partial(task.coarser.free_law.finite_values, t=0.0))
     coarsening = _COARSENING ** (1 / max(1, mesh.dimension // 2))
     if mesh.size < _WORTH_A_COARSE_START or task.allowed is not None:
         return None
@@ -34,5 +32,4 @@ def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]
     scheme = scheme_on(coarse)
     iteration = PolicyIteration(scheme.with_rests(scheme.table(), scheme.levels), Stopping(), start)
     iteration.run()
-    parts = chunks("Refining the values", mesh.size, _VERTICES_PER_CHUNK)
-    return torch.cat([coarse.interpolate(iteration.values, mesh.states(part)) for part in parts])
+    return values_on(mesh, partial(coarse.interpolate, iteration.values))

@@ -14,16 +14,12 @@ from torchrl_fe.simulation.limits import TOUCHING
 _QUANTILE = 0.95
 _PROBES = 1024  # of each kind
 _LEAST_SIZE = 0.1  # of the mean deviation over the box, for what is about 0
-_ACTIONS_TO_RETURNS = (
-    5  # times the accuracy that actions may be off, since the loss is about the square of that
-)
-_SOUND = (
-    2.5,
-    10,
-)  # times the accuracy, within which a controller is sound: at the first group, and over the box
-_ORDER_OF_STEPS = (
-    1.5  # with no time step, errors fall with the square of the cells, but more slowly at a kink
-)
+# Times the accuracy that actions may be off, since the loss is about the square of that.
+_ACTIONS_TO_RETURNS = 5
+# Times the accuracy, within which a controller is sound: at the first group of starts, and over the box.
+_SOUND = (2.5, 10)
+# With no time step, errors fall with the square of the cells, but more slowly at a kink.
+_ORDER_OF_STEPS = 1.5
 _LEAST_FINER = 1.05
 _PLACES_ON_A_PATH = 32
 
@@ -50,9 +46,7 @@ class Accuracy(NamedTuple):
     has_two_meshes: bool
     is_feasible: bool  # from some of the starts of each group
     infeasible_starts: int = 0  # of the user's own, which a finer mesh might save
-    is_only_linear: bool = (
-        False  # whether the mesh's claims to keep the limits were withdrawn, or it made none
-    )
+    is_only_linear: bool = False  # whether the mesh itself claims to keep the limits from no state
 
     @property
     def worst(self) -> Errors:
@@ -135,8 +129,9 @@ def accuracy_of(attempt: Attempt, before: Attempt | None) -> Accuracy:
     if not is_feasible:
         return Accuracy([Errors(math.inf, math.inf, 0.0)], before is not None, False)
     groups = []
+    over_the_box = value_sizes(policy)
     for number, check in enumerate(attempt.checks):
-        sizes = value_sizes(policy)
+        sizes = over_the_box
         is_the_box = check is attempt.checks[-1]
         if not is_the_box:  # the user's starts count by their own size, unless that is next to nothing
             sizes = sizes._replace(least=_LEAST_SIZE * sizes.least)
@@ -251,9 +246,7 @@ def _probes(policy: MeshPolicy) -> list[Tensor]:
     mesh = policy.mesh
     generator = torch.Generator().manual_seed(3)
     even = mesh.domain.sample(_PROBES, generator).to(mesh.device)
-    shares = torch.rand(even.shape, generator=generator, dtype=torch.float64).to(mesh.device)
-    by_cells = mesh.domain.confined(mesh.at_shares(shares))  # type: ignore[attr-defined]
-    return [even, by_cells]
+    return [even, mesh.sample_by_cells(_PROBES, generator)]  # type: ignore[attr-defined]
 
 
 def _high(errors: Tensor) -> float:

@@ -55,7 +55,7 @@ def surviving_policy(
     for repairs in range(_MOST_REPAIRS + 1):
         policy, solved = solve(caution)
         trials.work += policy.report["work"]
-        has_a_linear_law = "linear" in policy.settings and solved.law.guard is not None
+        has_a_linear_law = _has_linear_claims(policy)
         is_linear = solved.widest_margin < _NO_DOUBT and problem.clearance is None and not has_a_linear_law
         if is_linear or not problem.domain.continuous:
             return policy
@@ -65,10 +65,7 @@ def surviving_policy(
             fresh = _Trials(problem, final_clearance)
             fresh.work = trials.work
             if survivor := fresh.survivor(_with_only_linear_claims(policy), solved):
-                survivor.report["trial"] |= {
-                    "repairs": len(trials.lost) + len(fresh.lost),
-                    "only_linear": True,
-                }
+                survivor.report["trial"]["repairs"] += len(trials.lost)
                 return survivor
         # With a horizon, a path may go wrong far from its start, at the edge of a later set.
         warier = _WARIER if policy.horizon else _warier_around(policy.mesh, trials.lost[-1])  # type: ignore[arg-type]
@@ -103,7 +100,7 @@ class _Trials:
         """None if it must be solved again. What only a linear law had claimed is mended without that."""
         steps = policy.steps or _long_enough(policy, solved)
         own: Any = policy.free_law
-        has_a_linear_law = own.handover is not None and own.guard is not None
+        has_a_linear_law = _has_linear_claims(policy)
         for _ in range(_MOST_REPAIRS + 1):
             tried = _without_claims_at(policy, self.lost) if has_a_linear_law else policy
             starts = _hardest_starts(tried.free_law)  # type: ignore[arg-type]
@@ -120,6 +117,12 @@ class _Trials:
             if not has_a_linear_law or own.keeps_clear(lost, 0.0).any():
                 break
         return None
+
+
+def _has_linear_claims(policy: MeshPolicy) -> bool:
+    """Whether a linear law has a part in keeping its constraints."""
+    law: Any = policy.free_law
+    return law.handover is not None and law.guard is not None
 
 
 def _with_only_linear_claims(policy: MeshPolicy) -> MeshPolicy:

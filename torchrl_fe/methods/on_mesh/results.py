@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,6 @@ from torchrl_fe.methods.on_mesh.scheme import Scheme, Settled
 from torchrl_fe.methods.on_mesh.viability import Viability, shipped_clearance, widest_margin
 from torchrl_fe.methods.on_mesh.work import work_of
 from torchrl_fe.models.constraints import PERMITTED, UNCONSTRAINED_REWARDS
-from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.simulation.limits import FAR, TOUCHING
 from torchrl_fe.support.progress import chunks
 
@@ -133,7 +133,7 @@ def under_any_mask(scheme: Scheme, table: Table) -> Masked:
     )
 
 
-def values_on(mesh: Mesh, policy: MeshPolicy) -> Tensor:
-    """Those of another mesh's policy, as a first guess."""
+def values_on(mesh: Mesh, read: Callable[[Tensor], Tensor]) -> Tensor:
+    """A first guess at its vertices, from a function that reads another mesh's values."""
     parts = chunks("Refining the values", mesh.size, _VERTICES_PER_CHUNK)
-    return torch.cat([policy.free_law.finite_values(mesh.states(part), 0.0) for part in parts])
+    return torch.cat([read(mesh.states(part)) for part in parts])

@@ -27,9 +27,8 @@ _LOCAL_HANDICAPS = (0.06, 0.6)
 _TRIED_STARTS = 512
 _WHOLE_LOSS = 0.05  # beyond which a loss weighs only as a gain does
 _WEIGHT_OF_A_LOSS = 20  # beside a gain, since the linear law is what the user would have had
-_PERIODS_IN_A_STEP = (
-    4  # of the solver. Commands that were made for its step may stall if they are taken sooner
-)
+# Commands that were made for the solver's step may stall if they are taken sooner.
+_PERIODS_IN_A_STEP = 4
 _MOST_SHORTER = 8  # times the regulator's period
 
 

@@ -28,17 +28,15 @@ def room_of(runs: Runs, mesh: KuhnMesh, runner: Runner, level: float) -> Tensor:
     lattice = finer_lattice(mesh, _LATTICE_POINTS)
     for repairs in range(_MOST_REPAIRS):
         edge = edge_of(lattice, lambda states: mesh.interpolate(room, states) >= 0)  # noqa: B023
-        shares = torch.rand(_DRAWN, mesh.dimension, generator=generator, dtype=torch.float64)
-        drawn = mesh.at_shares(shares.to(mesh.device))
+        drawn = mesh.sample_by_cells(_DRAWN, generator)
         edge = edge[torch.randperm(len(edge), generator=generator)[:_MOST_STARTS].to(mesh.device)]
         starts = torch.cat([edge, drawn[mesh.interpolate(room, drawn) >= 0]])
         kept = runner.runs(starts, level).room
         is_lost = kept < TOUCHING
         if not is_lost.any():
             return room
-        missing = (mesh.interpolate(room, starts) - kept)[is_lost].clamp(
-            max=_MOST_MISSING
-        ) + _SPARE * 2**repairs
+        overstated = (mesh.interpolate(room, starts) - kept)[is_lost]
+        missing = overstated.clamp(max=_MOST_MISSING) + _SPARE * 2**repairs
         corners = mesh.corners(starts[is_lost])[0]
         cuts = missing[:, None].expand_as(corners).flatten()
         room = room - torch.zeros_like(room).scatter_reduce(0, corners.flatten(), cuts, "amax")

@@ -22,9 +22,8 @@ from torchrl_fe.simulation.limits import TOUCHING
 from torchrl_fe.simulation.simulator import EquationPlant
 from torchrl_fe.statement.problem import Problem
 
-_PERIOD = (
-    0.12  # of the fastest mode's time constant; holding an action so long costs about a quarter of a percent
-)
+# Of the fastest mode's time constant. Holding an action so long costs about a quarter of a percent.
+_PERIOD = 0.12
 _PATIENCE = 12  # time constants of the slowest mode, for a run to arrive
 _FEWEST_STEPS = 48  # of a run
 _DIRECTIONS = 64
@@ -145,9 +144,8 @@ class Regulator:
         runs = self.runs_from(mesh)
         vertices = (runs.arrives & (runs.room >= TOUCHING)).nonzero()[:, 0]
         states = mesh.states(vertices)
-        is_the_centre = (
-            self.linear.levels(states) <= _FLAT * self.level
-        )  # whose rounding would set the tolerance
+        # The rounding of its return would set the tolerance.
+        is_the_centre = self.linear.levels(states) <= _FLAT * self.level
         returns = runs.returns[vertices].where(~is_the_centre, self.linear.value)
         return Rests(vertices, self.linear.commands(states), returns, stays=False)
 
