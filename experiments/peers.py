@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import torchrl_fe as fe
-from torchrl_fe.policies.base import common_settings
+from torchrl_fe.policies.files import common_settings
 from torchrl_fe.support.discounting import Discount
 
 GAMMA = 0.99

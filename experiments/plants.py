@@ -172,6 +172,28 @@ def base_stock(plant, rng):
     return lambda reading: 20.0 * (reading[:, 0] < 30)
 
 
+class HotWater(Plant):
+    """A tank that loses 12 degrees to a draw in one step of a hundred. Heat costs 1, and a step below 45 costs 10."""
+
+    actions = np.arange(2)
+    steps = 500
+
+    def start(self, rng, count):
+        self.x = np.full((count, 1), 58.0)
+
+    def move(self, rng, actions):
+        warmth = self.x[:, 0]
+        drawn = rng.random(len(warmth)) < 0.01
+        self.x = rng.normal(warmth + 0.5 * actions - 0.004 * (warmth - 20) - 12 * drawn, 0.01)[:, None]
+        return -actions - 10.0 * (warmth < 45), False
+
+
+def fickle_thermostat(plant, rng):
+    return lambda reading: rng.binomial(
+        1, np.select([reading[:, 0] < 50, reading[:, 0] < 70], [0.9, 0.5], 0.2)
+    )
+
+
 class Puddles(Plant):
     """The puddle world of Sutton (1996)."""
 

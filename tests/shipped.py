@@ -22,6 +22,20 @@ def log(dtype, ties):
     )
 
 
+def continuous_log(reward):
+    x, u = np.random.default_rng(0).uniform(-2, 2, (2, 1500))
+    return fe.Transitions(x, u, reward(x + u / 4) - u**2 / 100, x + u / 4)
+
+
+def pi_log():
+    """Against a load that wanders, so that only a clone is offered."""
+    x, u = np.zeros((2, 2001))
+    for t, load in enumerate(np.random.default_rng(0).normal(0, 0.02, 2000).cumsum()):
+        x[t + 1] = 0.8 * x[t] + 0.2 * (u[t] + load)
+        u[t + 1] = u[t] - 1.2 * x[t + 1] + x[t]
+    return fe.Transitions(x[:-1], u[:-1], -(x[:-1] ** 2), x[1:])
+
+
 def steered_pendulum(**options):
     return fe.solve_hjb(fe.systems.pendulum().replace(actions=fe.Interval(-1, 1)), 14, **options)
 
@@ -66,6 +80,9 @@ FRESH = {
         log(np.float64, False), gamma=0.9, displacement=True, periods={1: 4}
     ),
     "deep tree": lambda: fe.fit_vrl(fe.systems.car_on_the_hill().sample(9000), gamma=0.9, neighbours=5),
+    "between levels": lambda: fe.fit_vrl(continuous_log(lambda x: -((x**2 - 1) ** 2)), gamma=0.5),
+    "riccati": lambda: fe.fit_vrl(continuous_log(lambda x: -(x**2)), gamma=0.5),
+    "integrator": lambda: fe.fit_vrl(pi_log()),
     "mesh": lambda: fe.solve_hjb(fe.systems.pendulum(), [15, 12]),
     "tree": lambda: fe.solve_hjb(fe.systems.pendulum(), [4, 3], max_vertices=300),
     "vector actions": lambda: fe.solve_hjb(fe.systems.pendulum(2), 5),

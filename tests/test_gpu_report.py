@@ -14,7 +14,7 @@ import torch
 OPTIONAL = [
     *("bs4", "gymnasium", "h5py", "hdf5storage", "hypothesis", "lz4", "matplotlib", "minari", "onnx"),
     *("onnxruntime", "openpyxl", "pandas", "PIL", "psutil", "pyarrow", "pydantic", "rich", "safetensors"),
-    *("scipy", "stable_baselines3", "tensordict", "torchrl", "typer", "xdist"),
+    *("scipy", "stable_baselines3", "tensordict", "threadpoolctl", "torchrl", "typer", "xdist"),
 ]
 
 

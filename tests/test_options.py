@@ -126,13 +126,14 @@ def question(name):
 ENTRY_POINTS = {
     "fit_vrl": (
         fe.fit_vrl,
-        lambda _, **o: fe.fit_vrl(REPEATS, **o),
+        lambda _, data=REPEATS, **o: (made := fe.fit_vrl(data, **o), made.report["race"]),
         {
             **SOLVING,
             "gamma": 0.5,
             "horizon": 3,
             "reward": lambda x, u, y: y[:, 1],
             "history": Refused(1),
+            "seed": Given(1, data=NOISY),
             "method": "paper",
             "neighbours": 3,
             "weighting": "uniform",
@@ -338,7 +339,13 @@ ENTRY_POINTS = {
     "identify": (
         fe.identify,
         lambda _, **o: [(made := fe.identify(NOISY, **o)).gamma, made.sample(9)],
-        {"gamma": 0.5, "periods": {0: 2}, "reward": lambda x, u, y: y[:, 1], "seed": 1},
+        {
+            "gamma": 0.5,
+            "periods": {0: 2},
+            "reward": lambda x, u, y: y[:, 1],
+            "history": Refused(-1),
+            "seed": 1,
+        },
     ),
     "evaluate": (
         fe.evaluate,

@@ -28,9 +28,9 @@ from .plots import (
     plot_trajectories,
 )
 from .policies.base import Policy
-from .policies.clone import ClonePolicy
 from .policies.loading import load
 from .policies.mesh import MeshPolicy
+from .policies.networks import ClonePolicy, RiccatiPolicy
 from .policies.safety import SafeSet
 from .policies.trajectories import Trajectories
 from .policies.voronoi import VoronoiPolicy
@@ -59,6 +59,7 @@ __all__ = [
     "MeshPolicy",
     "NotConverged",
     "Policy",
+    "RiccatiPolicy",
     "SafeSet",
     "SafetyProblem",
     "Score",

@@ -222,3 +222,15 @@ def test_the_next_state_of_a_terminated_row_does_not_matter(method):
         policy = fe.learn_ferl(data.replace(next_states=spoiled), 32, 150_000, method=method)
         assert torch.equal(policy.bounds, clean.bounds)
         assert (policy.value(data.states) - clean.value(data.states)).abs().mean() < 0.2
+
+
+@pytest.mark.parametrize("seed", [3, 4])
+def test_a_log_of_a_thermostat_is_steered_back_to_and_gets_a_verdict(seed):
+    from exam.logs.cases import on_off_case
+    from exam.logs.controllers import from_policy
+
+    case = on_off_case(seed)
+    policy = fe.learn_ferl(case.data)
+    assert case.costs(from_policy(case.plant, policy)).mean() < 0.5 * case.costs(case.controller).mean()
+    assert policy.report["verdict"] == "better"
+    assert fe.learn_ferl(case.data[:100]).report["verdict"] == "unknown"

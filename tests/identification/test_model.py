@@ -74,12 +74,56 @@ def balance(x):
     return (x @ x.new_tensor([0.1, 0.3, 3.0, 0.8]) > 0).long()
 
 
-def test_hidden_state_gets_no_figure():
-    estimate = fe.estimate_return(
-        log_of(Pendulum(shows_speed=False), at_random(), 4000, 0), policy=lambda x: 0 * x[:, 0]
+def test_a_speed_that_is_not_measured_is_recovered_from_the_past():
+    plant = Pendulum(shows_speed=False)
+    data = log_of(plant, at_random(), 4000, 0)
+    estimate = fe.estimate_return(data, policy=lambda x: 0 * x[:, 0])
+    low, high = estimate.interval
+    assert low < plants.mean_return(plant, lambda *_: lambda x: 0 * x[:, 0], 1, 1000) < high < 0.7 * low
+    assert fe.identify(data).state_names[2:] == ["change of x0 (1 back)", "change of x1 (1 back)"]
+
+
+def test_the_interval_covers_the_closed_form_nine_times_in_ten():
+    variances = [4 / 3 * 0.25**t + 0.09 * (1 - 0.25**t) / 0.75 for t in range(40)]
+    logs = (log_of(Drift(noise=0.3), at_random(), 1200, seed) for seed in range(20))
+    intervals = np.array(
+        [fe.estimate_return(data, policy=lambda x: -0.8 * x[:, 0]).interval for data in logs]
     )
-    assert math.isnan(estimate.mean)
-    assert "history=1" in estimate.doubt
+    assert ((intervals[:, 0] < -sum(variances)) & (-sum(variances) < intervals[:, 1])).sum() >= 18
+    assert np.median(intervals[:, 1] - intervals[:, 0]) < 0.6 * sum(variances)
+
+
+def test_solve_dp_takes_the_model_with_its_noise():
+    plant = plants.Inventory()
+    policy = fe.solve_dp(fe.identify(log_of(plant, at_random(), 20_000, 0), gamma=0.95), 24)
+    assert plants.mean_return(plant, plants.following(policy), 1, 500) > 3550  # the best is about 3,780
+
+
+def test_a_policy_that_sees_only_the_observation_rolls_out_in_a_model_with_a_delay():
+    actions = np.random.default_rng(0).uniform(-1, 1, 2002)
+    x = np.zeros(2001)
+    for t in range(2000):
+        x[t + 1] = 0.8 * x[t] + actions[t]
+    data = fe.Transitions(x[:-1], actions[2:], -(x[:-1] ** 2), x[1:])
+    system = fe.identify(data)
+    assert system.state_names == ["x0", "action (1 back)", "action (2 back)"]
+    step = system.step(torch.tensor([[1.0, 0.25, 0.5]]), torch.tensor([-0.75]))
+    assert step.next_states[0].tolist() == pytest.approx([1.3, -0.75, 0.25], abs=1e-4)
+    run = fe.rollout(fe.fit_vrl(data), system.step, [[1.0, 0, 0]], 8)
+    assert run.states[0, -1, 0].abs() < 0.02  # left alone, it would be 0.17
+
+
+def test_rare_draws_are_counted_in_the_estimate_and_planned_for():
+    tank = plants.HotWater()
+    data = log_of(tank, plants.fickle_thermostat, 8000, 0)
+
+    def thrifty(x):
+        return 1 * (x[:, 0] < 47)
+
+    truth = plants.mean_return(tank, lambda *_: thrifty, 1, 400)
+    assert fe.estimate_return(data, policy=thrifty).mean == pytest.approx(truth, rel=0.25)
+    earned = plants.mean_return(tank, plants.following(fe.fit_vrl(data)), 1, 400)
+    assert earned > plants.mean_return(tank, plants.fickle_thermostat, 1, 400) > truth
 
 
 @pytest.mark.parametrize(

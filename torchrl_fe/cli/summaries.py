@@ -8,8 +8,8 @@ from torch import Tensor
 from torchrl_fe.cli.output import words
 from torchrl_fe.evaluation.sparsity import sparsity
 from torchrl_fe.geometry.box import Box
+from torchrl_fe.identification.race import BEHAVIOUR
 from torchrl_fe.methods.held_out import Estimate
-from torchrl_fe.methods.vrl.choice import BEHAVIOUR
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.transitions import Transitions
@@ -110,14 +110,15 @@ def fit_in_words(result: dict[str, Any]) -> Iterator[str]:
     if "verdict" in report:
         race = report["race"] or {"returns": {}}
         others = [name for name in race["returns"] if name not in (report["chosen"], BEHAVIOUR)]
-        yield f"Chosen: {report['chosen']}" + (f", over {' and '.join(others)}." if others else ".")
+        yield f"Chosen: {report['chosen']}" + (f", over {len(others)} other candidate(s)." if others else ".")
         yield f"Verdict against the log's controller: {report['verdict']}. {report['reason']}"
     estimate = result["held_out"] or {}
     if "no_estimate" in estimate:
         yield f"No estimate of its return: {estimate['no_estimate']}."
     elif estimate:
         yield (
-            f"Estimated return in up to {estimate['over_at_most_steps']} steps: {estimate['estimated_return']:.4g}. "
+            f"Estimated return in up to {estimate['over_at_most_steps']} steps: {estimate['estimated_return']:.4g}, "
+            f"between {estimate['interval'][0]:.4g} and {estimate['interval'][1]:.4g}. "
             f"The log earned {estimate['the_logs_own_return']:.4g}."
         )
     findings = report.get("diagnosis", {})
@@ -137,6 +138,7 @@ def describe_estimate(estimate: Estimate) -> dict[str, Any]:
         "the_logs_own_return": estimate.logged,
         "over_mean_steps": estimate.logged_steps,
         "estimated_return": estimate.mean,
+        "interval": list(estimate.interval),
         "over_at_most_steps": estimate.steps,
         "share_that_ran_so_long": estimate.unfinished,
         "std_over_episodes": estimate.std,

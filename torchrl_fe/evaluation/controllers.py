@@ -91,13 +91,14 @@ class PolicyFeedback(Feedback):
         self._policy = policy
         self._plant = plant
         self._remembered: Tensor | None = None
-        self._law = policy.traced_law(starts)
+        self._law = policy.traced_law(starts[:, : policy.observed])
         self.untraced = self.untraced if self._law is None else self._law.untraced
         self.action_shape = tuple(policy.actions.shape[1:])
         self.action_type = policy.actions.dtype
 
     def act(self, x: Vector, t: Node, number: Node, running: Node) -> Any:
         policy = self._policy
+        x = x[: policy.observed]
         if policy.horizon is not None:
             require(~policy.expired(t), [t], self._refuse_the_time)
         if self._law is not None and t.graph.may_trace and self._law.trace is not None:

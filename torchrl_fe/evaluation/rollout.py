@@ -58,12 +58,13 @@ def rollout(
             interpolates it.
         group: a process group, each of whose ranks follows its share of the states. All get the whole result.
     """
+    hidden = getattr(step.step if isinstance(step, System) else step, "hidden_variables", 0)
     if isinstance(step, System):
         step = step.simulator(0 if seed is None else seed)
     else:
         refuse_options("applies only to a fe.System; give it to the simulator", seed=seed)
     policy = obeying(policy, allowed, may_be_listed=True)
-    starts, batch = _as_starts(x0, policy, step)
+    starts, batch = _as_starts(x0, policy, step, hidden)
     steps = None if steps is None and is_a_sequence(policy) else as_count("steps", steps)
     if is_a_sequence(policy):
         policy = as_sequence(policy, batch, steps, starts.device)
@@ -134,10 +135,12 @@ def final_rewards(trajectory: Trajectory, controller: Any, final: UserFunction) 
     return controller.law.final_values(trajectory.x).where(no_step_fits & ~trajectory.ended, 0)
 
 
-def _as_starts(x0: Any, controller: Any, step: StepFunction) -> tuple[Tensor, torch.Size]:
-    if isinstance(controller, Policy):
-        return as_states("x0", x0, controller.observed, controller.device)
+def _as_starts(x0: Any, controller: Any, step: StepFunction, hidden: int) -> tuple[Tensor, torch.Size]:
+    """The model of a log may have `hidden` variables after those that a policy from that log observes."""
     starts = as_floats("x0", x0)
+    if isinstance(controller, Policy):
+        has_hidden = starts.shape[-1:] == (controller.observed + hidden,)
+        return as_states("x0", starts, controller.observed + hidden * has_hidden, controller.device)
     is_stated = isinstance(step, Simulator | Stepper)
     dimension = step.problem.domain.dimension if is_stated else torch.atleast_1d(starts).shape[-1]  # type: ignore[attr-defined]
     return as_states("x0", starts, dimension, None)

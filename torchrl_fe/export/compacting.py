@@ -41,6 +41,10 @@ class Tabulator:
                 "max_bytes is too small for this policy, and a compact table would not keep its hard limits; "
                 "raise max_bytes, or solve on fewer cells"
             )
+        if isinstance(law, CloneLaw) and law.predictor.sites.points.shape[1] < controller.bounds.shape[1]:
+            raise ValueError(
+                "max_bytes is too small for this policy, and no table of its history is smaller; raise it"
+            )
         self._controller = controller
         self._law = law
         self._decide = decide

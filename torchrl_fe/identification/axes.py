@@ -12,8 +12,10 @@ from torchrl_fe.geometry.metrics import choose_metric
 from torchrl_fe.kernels.metric import Metric
 
 _PILE = 2e-3  # of the states at the very end of an axis make it a wall
+_HITS = 10  # a reading that merely sticks at its extreme gets there less often
 _ROUND = 1e-4  # how nearly two squares must add up to a constant
 _BEYOND = 1.0  # widths of the logged range, past which a state is held so that it cannot overflow
+_LEAST_JUMP = 0.1  # standard deviations
 _WRAP = 0.75  # of the range; a longer move may be an angle going round
 
 
@@ -26,9 +28,9 @@ class Axes:
     high: Tensor
     centres: Tensor  # [d]: of the range of each axis
     whole: Tensor  # [d]: which hold only whole numbers
-    circles: tuple[
-        tuple[int, int, float], ...
-    ]  # pairs of axes, such as a cosine and a sine, and their radius
+    has_wall: Tensor  # [d]: that the state often runs into
+    least_jumps: Tensor  # [d]: a smaller surprise is no disturbance, but may be a tick of the sensor
+    circles: tuple[tuple[int, int, float], ...]  # pairs such as a cosine and a sine, and their radius
 
     @classmethod
     def of(cls, states: Tensor, next_states: Tensor, periods: Sequence[float]) -> Self:
@@ -36,9 +38,14 @@ class Axes:
         visited = torch.cat([states, next_states]).double()
         low, high = visited.aminmax(dim=0)
         widths = high - low
-        found = _periods(next_states.double() - states, widths, (visited == visited.round()).all(0))
+        moves = next_states.double() - states
+        ticks = moves.abs().where(moves != 0, widths).amin(0)
+        # Where the reading mostly stands, its rare changes are all the motion that there is.
+        moves_often = (moves != 0).double().mean(0) > 0.5
+        found = _periods(moves, widths, (visited == visited.round()).all(0))
         periods = [given if math.isfinite(given) else own for given, own in zip(periods, found, strict=True)]
         is_wall = [(visited == end).double().mean(0) >= _PILE for end in (low, high)]
+        hits = (((next_states == low) | (next_states == high)) & (moves != 0)).sum(0)
         room = _BEYOND * widths
         wraps = widths.new_tensor(periods).isfinite()
         return cls(
@@ -47,6 +54,8 @@ class Axes:
             high.where(is_wall[1], high + room).where(~wraps, math.inf),
             (low + high) / 2,
             (visited == visited.round()).all(0),
+            (is_wall[0] | is_wall[1]) & ~wraps & (hits >= _HITS),
+            (_LEAST_JUMP * visited.std(0)).maximum(2 * ticks).where(moves_often, widths),
             _circles(visited),
         )
 

@@ -12,6 +12,8 @@ from torchrl_fe.logs.action_levels import levels_of
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.statement.actions import distinct_actions, looks_continuous
 
+AT_A_STOP = 3  # rows at the very end of an action's range show that the actuator goes no further
+
 _MOST_VALUES = 24  # of one number; with more, too few rows show each, and their sizes say more
 _MOST_CATEGORIES = 64
 _LEVELS = {1: 5, 2: 3, 3: 3}  # for each column of a continuous action, by the number of columns
@@ -65,8 +67,12 @@ class ActionCoding:
 
     def columns(self, actions: Tensor) -> Tensor:
         """The place of the nearest level."""
+        return self.nearest(self.standardised(actions))
+
+    def nearest(self, amounts: Tensor) -> Tensor:
+        """The same, of standardised actions."""
         squares, directions = self._standard_levels
-        return torch.addmm(squares, self.standardised(actions), directions).argmin(1)
+        return torch.addmm(squares, amounts, directions).argmin(1)
 
     @cached_property
     def _standard_levels(self) -> tuple[Tensor, Tensor]:
@@ -79,8 +85,18 @@ class ActionCoding:
         identity = torch.eye(count, dtype=torch.float64, device=self.levels.device)
         return (identity - 1 / count)[:, : max(1, count - 1)].contiguous()
 
-    def features(self, actions: Tensor, columns: Tensor) -> Tensor:
-        """`[B, a]`. Categories are centred, so that a rare one falls back on what the others have in common."""
-        if not self.is_categorical:
-            return self.standardised(actions)
+    def indicators(self, columns: Tensor) -> Tensor:
+        """`[B, m - 1]`. They are centred, so that a rare level falls back on what the others have in common."""
         return self._indicators.index_select(0, columns)
+
+    def features(self, actions: Tensor) -> Tensor:
+        """`[B, a]`: what tells one action from another."""
+        return self.indicators(self.columns(actions)) if self.is_categorical else self.standardised(actions)
+
+    @property
+    def rest(self) -> tuple[float, ...]:
+        """The action that is assumed before an episode: the mean of continuous ones, or the level nearest to 0."""
+        levels = self.levels.reshape(len(self.levels), -1).double()
+        return tuple(
+            (self.centre if self.is_continuous else levels[levels.square().sum(1).argmin()]).tolist()
+        )

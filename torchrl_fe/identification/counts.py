@@ -5,17 +5,13 @@ from torch import Tensor
 
 from torchrl_fe.geometry.metrics import choose_metric
 from torchrl_fe.geometry.neighbours import Neighbours
-from torchrl_fe.identification.simulators import LogSimulator, Prediction
+from torchrl_fe.identification.simulators import Actor, LogSimulator, Luck, Prediction
 from torchrl_fe.identification.study import Study
 from torchrl_fe.identification.tables import state_ids
-from torchrl_fe.identification.trials import Actor
 
 
 class Counts(LogSimulator):
     """A state and an action that the log never pairs are outside it."""
-
-    error = 0.0
-    doubt = None
 
     def __init__(self, study: Study, backend: str = "auto") -> None:
         data = study.data
@@ -31,6 +27,7 @@ class Counts(LogSimulator):
         outcomes = torch.stack([next_ids, data.terminated, self._rewards], 1)[self._rows]
         same = (outcomes == outcomes[self._offsets].repeat_interleave(self._sizes, 0)).all()
         self.is_exact = bool(same)
+        self.is_random = not self.is_exact
         self._usual_reward = float(self._rewards.median())
         self._taken, groups = study.columns[firsts].unique(return_inverse=True)
         self._pairs = Neighbours(data.states[firsts], groups, choose_metric(data.states, 1, None, 2), backend)
@@ -45,7 +42,6 @@ class Counts(LogSimulator):
         return returns.where(visits > 1, returns.clamp(max=wasted * self._usual_reward))
 
     def logged_actor(self) -> Actor:
-        """Takes the action of a random row at the same state."""
         data = self.study.data
         generator = torch.Generator(data.device).manual_seed(1)
         actions = self.study.coding.levels[self._taken]
@@ -57,7 +53,7 @@ class Counts(LogSimulator):
 
         return act
 
-    def step(self, states: Tensor, actions: Tensor, draws: Tensor) -> Prediction:
+    def step(self, states: Tensor, actions: Tensor, luck: Luck) -> Prediction:
         data = self.study.data
         columns = self.study.coding.columns(actions)
         groups = torch.searchsorted(self._taken, columns).clamp(max=len(self._taken) - 1)
@@ -65,9 +61,9 @@ class Counts(LogSimulator):
             field[..., 0].gather(1, groups[:, None])[:, 0]
             for field in self._pairs.search(states.to(data.states.dtype), 1)
         )
-        rows = self._rows[self._offsets[found] + (draws * self._sizes[found]).long()]
+        rows = self._rows[self._offsets[found] + (luck.draws * self._sizes[found]).long()]
         unknown = (separations > 0) | (self._taken[groups] != columns)
         # Another id says nothing of this one, so an unknown step goes nowhere.
         arrivals = states.where(unknown[:, None], data.next_states[rows].double())
         rewards = self._rewards[rows].where(~unknown, min(self._usual_reward, 0.0))
-        return Prediction(arrivals, rewards, data.terminated[rows] & ~unknown, unknown, rows)
+        return Prediction(arrivals, rewards, data.terminated[rows] & ~unknown, unknown)

@@ -1,18 +1,26 @@
 """`diagnose`: what about a log would mislead a planner."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
+
+from torch import Tensor
 
 from torchrl_fe.identification.counts import Counts
 from torchrl_fe.identification.dynamics import FittedDynamics
 from torchrl_fe.identification.feedback import ClosedLoop
 from torchrl_fe.identification.findings import (
+    TOO_NARROW,
+    Confounded,
     HiddenState,
     Oversampled,
+    find_confounding,
     find_hidden_state,
     find_hidden_state_in_a_table,
     find_oversampling,
+    find_roughness,
+    has_uneven_draws,
+    is_range_too_narrow,
 )
 from torchrl_fe.identification.glitches import Outliers, find_outliers, without
 from torchrl_fe.identification.simulators import LogSimulator
@@ -32,6 +40,7 @@ class Diagnosis:
     hidden_state: HiddenState | None = None
     oversampled: Oversampled | None = None
     outliers: Outliers | None = None
+    confounded: Confounded | None = None
 
     def in_words(self) -> dict[str, str]:
         """Those that were found."""
@@ -39,12 +48,23 @@ class Diagnosis:
 
 
 class Examination:
-    """The model of a log without glitches, and the findings that rest on it, each worked out once."""
+    """The model of a log without glitches, and the findings that rest on it, each worked out once.
 
-    def __init__(self, study: Study, reward: StepReward | None = None, backend: str = "auto") -> None:
+    Attributes:
+        study: of the rows that the model is of, which for a large log are a sample.
+    """
+
+    def __init__(
+        self,
+        study: Study,
+        reward: StepReward | None = None,
+        backend: str = "auto",
+        history: int | None = None,
+        seed: int = 0,
+    ) -> None:
         self.is_table = study.is_table
         self.study = study if self.is_table else study.of_a_sample()
-        self._reward = reward
+        self._fit = partial(FittedDynamics, self.study, reward, backend, history, seed)
         self._backend = backend
 
     @cached_property
@@ -52,41 +72,50 @@ class Examination:
         """None if the log is too small for one."""
         if self.is_table:
             return Counts(self.study, self._backend)
-        return FittedDynamics(self.study, self._reward, self._backend) if self.study.is_large_enough else None
+        return self._fit() if self.study.is_large_enough else None
 
     @cached_property
-    def models_of_halves(self) -> list[LogSimulator]:
-        """Each from other rows than the other, where the log is large enough for that."""
-        half = self.study.sequences.share_of_blocks(0.5)
-        parts = [self.study.of_part(own) for own in (half, ~half)]
-        return [FittedDynamics(part, self._reward, self._backend) for part in parts if part.is_large_enough]
-
-    @property
     def doubt(self) -> str | None:
         """Why no return in the model can be believed."""
         if self.model is None:
             return TOO_SMALL
+        if isinstance(self.model, FittedDynamics):
+            confounded = self.diagnosis.confounded
+            return str(confounded) if confounded else find_roughness(self.model)
         hidden = self.diagnosis.hidden_state
-        return str(hidden) if hidden else self.model.doubt
+        return hidden and f"{hidden}; try history=1 or more"
+
+    def caveat(self, limits: Tensor | None) -> str | None:
+        """The same, or why returns in it may mislead even so, for a policy whose actions have these limits."""
+        model = self.model
+        if self.doubt or not isinstance(model, FittedDynamics):
+            return self.doubt
+        if is_range_too_narrow(model, limits):
+            return TOO_NARROW
+        # This catches only the plainest unlogged cause.
+        if model.is_random and not self.study.feedback and has_uneven_draws(self.study):
+            return "neither an even draw nor the state chose its actions, so something unlogged may have"
+        return None
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
         if not self.study.is_large_enough:
             return Diagnosis()
-        if not isinstance(self.model, FittedDynamics):
+        model = self.model
+        if not isinstance(model, FittedDynamics):
+            is_exact = model is not None and model.is_exact
             return Diagnosis(
-                self.study.feedback,
-                None if self.model and self.model.is_exact else find_hidden_state_in_a_table(self.study),
+                self.study.feedback, None if is_exact else find_hidden_state_in_a_table(self.study)
             )
-        hidden = find_hidden_state(self.study, self.model)
+        hidden = find_hidden_state(model)
         # Without its speeds a system seems to stand still.
-        slow = None if hidden else find_oversampling(self.study, self.model)
-        return Diagnosis(self.study.feedback, hidden, slow)
+        slow = None if hidden else find_oversampling(model)
+        return Diagnosis(self.study.feedback, hidden, slow, confounded=find_confounding(model))
 
 
 @ignoring_the_default_device
 def diagnose(data: Transitions, *, periods: Any = None) -> Diagnosis:
-    """Test a log for a controller in the loop, for hidden state, for oversampling and for glitches.
+    """Test a log for a controller in the loop, hidden state, oversampling, glitches and confounding.
 
     Args:
         periods: the axes that wrap, as in `fit_vrl`. An angle in radians or degrees is found unasked.
@@ -94,4 +123,4 @@ def diagnose(data: Transitions, *, periods: Any = None) -> Diagnosis:
     require_transitions(data)
     outliers = find_outliers(data)
     found = Examination(Study(without(outliers, data), periods)).diagnosis
-    return Diagnosis(found.closed_loop, found.hidden_state, found.oversampled, outliers)
+    return replace(found, outliers=outliers)

@@ -1,6 +1,5 @@
-"""A model of a log with continuous states: a regression, plus what it missed at a nearby row."""
+"""The model of a log with continuous states: an ensemble of regressions, plus what each missed."""
 
-import dataclasses
 import math
 
 import torch
@@ -8,262 +7,206 @@ from torch import Tensor
 
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.identification.coverage import Coverage
-from torchrl_fe.identification.features import Features
-from torchrl_fe.identification.fitted_reward import KinkedReward
-from torchrl_fe.identification.regression import fit_nested, ridge
-from torchrl_fe.identification.sensors import separate_sensor_noise
+from torchrl_fe.identification.fitted_reward import FittedReward
+from torchrl_fe.identification.grouping import NEAREST
+from torchrl_fe.identification.history import states_at
+from torchrl_fe.identification.misses import Misses
+from torchrl_fe.identification.motion import Motion
+from torchrl_fe.identification.places import Dependence
+from torchrl_fe.identification.regression import MEMBERS
 from torchrl_fe.identification.sequences import some_of
-from torchrl_fe.identification.simulators import LogSimulator, Prediction
+from torchrl_fe.identification.simulators import Actor, LogSimulator, Luck, Prediction
+from torchrl_fe.identification.structure import find_structure
 from torchrl_fe.identification.study import Study
-from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.models.step_rewards import StepReward
 
-_WAVES = 120
-_MOST_ROWS = 40_000  # whose residuals are kept
-_NEAREST = 8  # rows that a residual is drawn from
-_NEAREST_IN_NOISE = 48  # where nearness says nothing of it
+STEPS_AHEAD = 10
+
 _PROBES = 512
-_STEPS_AHEAD = 10
-_MOST_STEPS_AHEAD = 3000
-_BARELY = 0.1  # changes of state, in standard deviations
-_CLEARLY = 0.3
+_ROWS_AT_ONCE = 4096
 _EXACT = 0.05  # ten-step errors
-_ROUGH = 0.5
-_IRRELEVANT = 0.02  # of an output's spread, that an axis must be able to cause
-_KINKED = 0.02  # of the rewards' spread; a smooth fit that misses by more is corrected
-_RANDOM = 0.02  # of the variance of a move, that neither the fit nor near rows explain
-_HEAVY_TAILS = 12.0  # a kurtosis above this is that of rare events, such as contacts, and not of noise
-_FEW_EVENTS = 100.0  # and above this they are too rare to tell from a wall
+_RANDOM = 0.02  # of the variance of a move, that nothing explains
 
 
 class FittedDynamics(LogSimulator):
-    """x' = x + W phi(x, u) + e, and likewise the reward. It ends where the nearest logged arrival did.
+    """x' = x + W phi(x, the past, u) + e, and likewise the reward.
 
     Args:
         reward: gives each step's reward, in place of the fitted one.
+        history: how many steps back it may look, if the user said.
+
+    Attributes:
+        moved_weights: `[d]`, 1 over the spread of each variable that matters and that the action can move; else 0.
     """
 
-    def __init__(self, study: Study, reward: StepReward | None = None, backend: str = "auto") -> None:
-        data = study.data
+    members = MEMBERS
+
+    def __init__(
+        self,
+        study: Study,
+        reward: StepReward | None = None,
+        backend: str = "auto",
+        history: int | None = None,
+        seed: int = 0,
+    ) -> None:
         self.study = study
-        self.axes = study.axes
-        self._reward = reward
-        self._dtype = data.states.dtype  # of every search, so that one compiled kernel serves them all
-        rows = study.sample
-        relevance = _relevance(study)
-        self._features = Features(data.states[rows], study.codes(rows), self.axes.metric, _WAVES, relevance)
-        design = self._features(data.states[rows], study.codes(rows))
-        fit = fit_nested(design, study.outputs(rows), self._features.sizes, study.held_out[rows])
-        weights, self.sensor_noise, real_share = separate_sensor_noise(study, self._features, fit)
-        # An axis that nearly always stands still, such as a set point or a flag, moves only as a neighbour did.
-        moves = study.moves(rows)
-        stands = ((moves == 0).double().mean(0) > 0.8) & (fit.errors[:-1] > moves.abs().mean(0) / 2)
-        self._whole = self.axes.whole if self.axes.whole.any() else None
-        quadratic = design[:, : self._features.sizes[:2][-1]]
-        self._kinked = None
-        spread = float(data.rewards[rows].double().std())
-        if reward is None and fit.errors[-1] > _KINKED * spread:
-            kinked = KinkedReward(study, quadratic)
-            self._kinked = kinked if kinked.error < 0.9 * fit.errors[-1] else None
-        self._size = max(fit.sizes if self._kinked is None else fit.sizes[:-1])
-        self._weights = weights[: self._size] * torch.nn.functional.pad(~stands, (0, 1), value=True)
-        real_share = torch.nn.functional.pad(real_share, (0, 1), value=1.0)
-        self._keep_residuals(relevance, real_share, backend)
-        steps = _STEPS_AHEAD
-        self.error, change = self._held_out_error(steps)
-        is_slow = self._is_rough and change < _BARELY
-        if is_slow:  # the drift may then lie wholly in rare ticks of a sensor, which a robust fit passes over
-            many = some_of(~data.terminated & ~study.held_out, _MOST_ROWS)
-            self._weights[:, :-1] = ridge(self.design(many), study.moves(many))
-            self._keep_residuals(relevance, real_share, backend)
-            while change < _CLEARLY and 4 * steps < min(len(data) / 5, _MOST_STEPS_AHEAD):
-                steps *= 4
-                self.error, change = self._held_out_error(steps)
-        self._keep_arrivals(relevance, backend)
-        self.is_exact = self.error < _EXACT and not is_slow
-        self._coverage = Coverage(study, self._arrivals, quadratic, self.is_exact)
-        self.doubt = None
-        if self._is_rough:
-            self.doubt = f"the model of the log misses {self.error:.0%} of the change over {steps} steps"
-
-    @property
-    def _is_rough(self) -> bool:
-        return self.error > _ROUGH and not self._misses_are_noise
-
-    def step(self, states: Tensor, actions: Tensor, draws: Tensor) -> Prediction:
-        coding = self.study.coding
-        columns = coding.columns(actions)
-        design = self._features(
-            states, coding.features(actions, columns), max(self._size, self._coverage.size)
+        self._backend = backend
+        self._observed = study.data.dimension
+        self.structure = find_structure(study, history, backend)
+        self.memory = self.structure.memory
+        self.motion = Motion(study, self.structure, backend, seed)
+        self._given_reward = reward
+        self._fitted_reward = FittedReward(study, seed) if reward is None else None
+        self.misses = self._find_misses()
+        self.sensor_noise = self.misses.sensor_noise
+        self._mean_misses = self.misses.real.mean(0)
+        is_local = self.misses.is_local[:-1]
+        self.replays = study.sequences.are_runs and not (is_local.any() or study.data.terminated.any())
+        # Rounding would swallow the slow drift of a coarse reading, whose misses already hold its ticks.
+        self._whole = study.axes.whole & is_local if (study.axes.whole & is_local).any() else None
+        self._has_whole_axes = bool(study.axes.whole.any())
+        self.is_linear = (
+            self.motion.is_nearly_linear and not (self.misses.is_local & ~self.misses.is_by_chance)[:-1].any()
         )
-        found = self._sites.search(states.to(self._dtype), self._nearest)[0]
-        own = found[torch.arange(len(states), device=states.device), columns]
-        row = own.gather(1, (draws * (own >= 0).sum(1)).long()[:, None])[:, 0]
-        residuals = self._residuals[row]
-        outputs = torch.addmm(residuals, design[:, : self._size], self._weights)
-        arrivals = self.confine(states + outputs[:, :-1])
-        rewards = outputs[:, -1]
-        if self._kinked is not None:
-            rewards = self._kinked(design, states, actions, arrivals) + residuals[:, -1]
-        rewards = rewards.clamp(*self._reward_range)
-        nearest, separations = self._arrivals.search(arrivals.to(self._dtype), 1)
-        outside = self._coverage.excludes(design, arrivals, separations[:, 0, 0])
-        terminated = torch.zeros_like(outside)
-        if self._reward is not None:
-            rewards = self._reward(states, actions, arrivals, rewards)
-        # An end pays what the logged one did, since that often differs from any step.
-        if self._ends is not None:
-            stops = self._always_ends[columns]
-            ending = nearest[:, 0, 0].long()
-            terminated = self._ends[ending] | stops
-            rewards = self._paid[ending].where(~stops, self._site_rewards[row]).where(terminated, rewards)
-        return Prediction(arrivals, rewards, terminated, outside, self._site_rows[row])
+        self._coverage = Coverage(study, self._believed_arrivals, self.is_linear, backend)
+        self.moved_weights = self.sensor_noise.new_tensor(self.motion.places.metric.weights[: self._observed])
+        self.moved_weights *= ~self.structure.unmoved
+        by_chance = self.misses.real.var(0) > _RANDOM * study.outputs(study.sample).var(0)
+        by_chance &= self.misses.is_by_chance
+        self.is_random = bool((by_chance[:-1] & (self.moved_weights > 0) & (self.sensor_noise == 0)).any())
+        self.error = self._held_out_error()
+        self.is_exact = self.error < _EXACT
 
-    def confine(self, states: Tensor) -> Tensor:
-        """The nearest states that the system could be in."""
-        states = self.axes.confine(states)
-        return states if self._whole is None else states.round().where(self._whole, states)
+    def step(self, states: Tensor, actions: Tensor, luck: Luck) -> Prediction:
+        observations = states[:, : self._observed]
+        misses = self.misses.of_a_step(states, actions, luck)
+        moves = self.motion.of_every_member(states, actions).take_along_dim(luck.members[:, None, None], 1)[
+            :, 0
+        ]
+        arrivals = self.confine(observations + moves + misses[:, :-1])
+        rewards = self.rewards(observations, actions, arrivals, luck.members) + misses[:, -1]
+        judged = self._coverage.judge(observations, actions, arrivals, rewards)
+        return judged._replace(next_states=self.next_states(states, actions, arrivals))
 
-    def predicted(self, states: Tensor, rows: Tensor) -> Tensor:
-        """The regression's outputs for `states`, under the actions of these rows."""
-        return self._features(states, self.study.codes(rows), self._size) @ self._weights
+    def mean_step(self, observations: Tensor, actions: Tensor) -> Prediction:
+        """To an observation, by the best fit, without noise, and after a rest under the same action."""
+        memory = self.memory
+        states = (
+            observations
+            if memory is None
+            else memory.state(observations, memory.resting_at(observations, actions))
+        )
+        misses = self._mean_misses
+        arrivals = self.study.axes.confine(observations + self.motion.mean(states, actions) + misses[:-1])
+        rewards = self.rewards(
+            observations, actions, arrivals, torch.zeros_like(states[:, 0], dtype=torch.long)
+        )
+        return self._coverage.judge(observations, actions, arrivals, rewards + misses[-1])
 
-    def design(self, rows: Tensor) -> Tensor:
-        """The features of these rows that the regression uses."""
-        return self._features(self.study.data.states[rows], self.study.codes(rows), self._size)
+    def next_states(self, states: Tensor, actions: Tensor, arrivals: Tensor) -> Tensor:
+        return (
+            arrivals if self.memory is None else self.memory.next_states(states, actions.double(), arrivals)
+        )
+
+    def rewards(self, observations: Tensor, actions: Tensor, arrivals: Tensor, members: Tensor) -> Tensor:
+        """Without their noise. Where a function has no value, as it may not beyond the log, the log's lowest."""
+        if self._fitted_reward is not None:
+            every = self._fitted_reward.of_every_member(observations, actions, arrivals)
+            return every.gather(1, members[:, None])[:, 0]
+        assert self._given_reward is not None
+        return self._given_reward(observations, actions, arrivals, self.study.lowest_reward)
+
+    def confine(self, observations: Tensor) -> Tensor:
+        """The nearest that the system could give."""
+        observations = self.study.axes.confine(observations)
+        return observations if self._whole is None else observations.round().where(self._whole, observations)
+
+    def readings(self, states: Tensor) -> Tensor:
+        observations = states[:, : self._observed]
+        if self._has_whole_axes:
+            observations = observations.round().where(self.study.axes.whole, observations)
+        return super().readings(observations)
+
+    def logged_misses(self, members: Tensor, origins: Tensor, step: int) -> Tensor:
+        return self.misses.logged(members, origins, step)
 
     @property
-    def inverse_spreads(self) -> Tensor:
-        """`[d]`: 1 over each axis's standard deviation, or 0 if the axis does not matter."""
-        return self.sensor_noise.new_tensor(self._sites.metric.weights)
+    def local_outputs(self) -> Tensor:
+        return self.misses.is_local
 
-    def _misses(self, rows: Tensor) -> Tensor:
+    @property
+    def wanders(self) -> Tensor:
+        structure = self.structure
+        return structure.unmoved & ~structure.stands & ~self.misses.is_serial[:-1]
+
+    def fresh_luck(self, draws: Tensor) -> Luck:
+        return Luck(torch.zeros_like(draws, dtype=torch.long), draws, self.misses.fresh(draws))
+
+    def logged_actor(self) -> Actor:
         data = self.study.data
-        states = data.states[rows]
-        misses = self.study.outputs(rows) - self.predicted(states, rows)
-        if self._kinked is not None:
-            design = self._features(states, self.study.codes(rows), self._features.sizes[:2][-1])
-            misses[:, -1] = data.rewards[rows] - self._kinked(
-                design, states, data.actions[rows], data.next_states[rows]
-            )
-        return misses
+        generator = torch.Generator(data.device).manual_seed(1)
+        index = Neighbours(data.states, None, self.study.axes.metric, self._backend)
 
-    def _keep_residuals(self, relevance: Tensor, real_share: Tensor, backend: str) -> None:
+        def act(states: Tensor, step: int, running: Tensor) -> Tensor:
+            draws = torch.randint(NEAREST, (len(states), 1), generator=generator, device=data.device)
+            return data.actions[index.search(states, NEAREST)[0][:, 0].gather(1, draws)[:, 0]]
+
+        return act
+
+    def _find_misses(self) -> Misses:
         study = self.study
         data = study.data
-        count = len(study.coding.levels)
-        going_on = study.columns[~data.terminated].bincount(minlength=count)
-        self._always_ends = (going_on == 0) & (study.columns.bincount(minlength=count) > 0)
-        rows = some_of(~data.terminated | self._always_ends[study.columns], _MOST_ROWS)
-        residuals = torch.cat([self._misses(part) for part in rows.split(4096)])
-        residuals *= ~data.terminated[rows, None]
-        # An action that these rows never took borrows one row, and its leverage marks it as unknown.
-        absent = (study.columns[rows].bincount(minlength=count) == 0).nonzero()[:, 0]
-        groups = torch.cat([study.columns[rows], absent])
-        places = torch.cat([torch.arange(len(rows), device=rows.device), torch.zeros_like(absent)])
-        self._sites = Neighbours(data.states[rows[places]], groups, self._metric(relevance), backend)
-        self._site_rows = rows[places]
-        self._site_rewards = data.total_rewards()[self._site_rows]
-        low, high = data.rewards[~data.terminated].double().aminmax()
-        self._reward_range = (float(low), float(high))
-        residuals = residuals[places]
-        self._judge_residuals(residuals)
-        if self.sensor_noise.any():  # the unbiased fit leaves a trend in them, which is the noise's own
-            residuals = residuals.where(real_share == 1, residuals.roll(len(residuals) // 2, 0) * real_share)
-        self._residuals = residuals
+        series = study.sequences.series()
+        states = states_at(study.sequences, series.rows, self.memory)
+        parts = []
+        for rows, own in zip(series.rows.split(_ROWS_AT_ONCE), states.split(_ROWS_AT_ONCE), strict=True):
+            in_moves = study.moves(rows)[:, None] - self.motion.of_every_member(own, data.actions[rows])
+            in_rewards = torch.zeros_like(in_moves[..., 0])
+            if self._fitted_reward is not None:
+                step = own[:, : self._observed], data.actions[rows], data.next_states[rows].double()
+                in_rewards = data.rewards[rows, None] - self._fitted_reward.of_every_member(*step)
+            parts.append(torch.cat([in_moves, in_rewards[..., None]], 2))
+        values = torch.cat(parts)
+        some = study.sequences.positions[study.sample]
+        of_rewards = self.motion.places.dependence(
+            values[some, 0, -1:], data.rewards[study.sample, None].double()
+        )
+        dependence = Dependence(*map(torch.cat, zip(self.motion.dependence, of_rewards, strict=True)))
+        return Misses(study, series, states, values, self.motion.places, dependence)
 
-    def _judge_residuals(self, residuals: Tensor) -> None:
-        """Noise is what near rows do not share, and what is not concentrated in a few events."""
-        sites = self._sites
-        assert sites.groups is not None
-        probes = some_of(torch.ones_like(sites.groups, dtype=torch.bool), _PROBES)
-        around = sites.search(sites.points[probes], _NEAREST + 1)[0]
-        around = around[torch.arange(len(probes), device=probes.device), sites.groups[probes], 1:]
-        sizes = residuals.square().mean(0)
-        variances = self.study.outputs(self.study.sample).var(0)
-        matters = sizes > 1e-3 * variances
-        left = (residuals[probes] - residuals[around].mean(1)).square().mean(0)
-        shared = left < 0.8 * residuals[probes].square().mean(0)
-        kurtosis = residuals.pow(4).mean(0) / sizes.square()
-        self._nearest = _NEAREST if (shared & matters).any() or not matters.any() else _NEAREST_IN_NOISE
-        self._misses_are_noise = not ((kurtosis > _HEAVY_TAILS) & matters)[:-1].any()
-        by_chance = (sizes > _RANDOM * variances) & ~shared & (kurtosis < _FEW_EVENTS)
-        self.is_random = bool((by_chance[:-1] & (self.inverse_spreads > 0) & (self.sensor_noise == 0)).any())
-
-    def _keep_arrivals(self, relevance: Tensor, backend: str) -> None:
+    def _believed_arrivals(self, rows: Tensor) -> Tensor:
+        """Those of the log where the model could have made them, and otherwise its own."""
         study = self.study
-        data = study.data
-        rows = some_of(~self._always_ends[study.columns], _MOST_ROWS)
-        arrivals = data.next_states[rows].clone()
-        ended = data.terminated[rows]
-        self._ends = ended if data.terminated.any() else None
-        self._paid = data.total_rewards()[rows]
-        if ended.any():  # a log may hold anything as the next state of its last step
-            last = rows[ended]
-            starts = data.states[last].double()
-            moves = self.predicted(starts, last)[:, :-1]
-            misses = (study.moves(last) - moves).abs()
-            largest = self._residuals[:, :-1].abs().amax(0) + 6 * self.sensor_noise + moves.abs() / 2
-            believed = (misses <= largest).all(1, keepdim=True) & study.moves(last).any(1, keepdim=True)
-            arrivals[ended] = arrivals[ended].where(believed, self.confine(starts + moves).to(arrivals.dtype))
-            relevance = torch.ones_like(relevance)  # an axis that moves nothing may still end an episode
-        self._arrivals = Neighbours(arrivals, None, self._metric(relevance), backend)
+        moves = self.motion.mean(states_at(study.sequences, rows, self.memory), study.data.actions[rows])
+        largest = self.misses.values[:, 0, :-1].abs().amax(0) + moves.abs() / 2
+        logged = study.moves(rows)
+        is_believed = ((logged - moves).abs() <= largest).all(1, keepdim=True) & logged.any(1, keepdim=True)
+        predicted = self.confine(study.data.states[rows] + moves)
+        return study.data.next_states[rows].double().where(is_believed, predicted)
 
-    def _metric(self, relevance: Tensor) -> Metric:
-        weights = relevance * relevance.new_tensor(self.axes.metric.weights)
-        return dataclasses.replace(self.axes.metric, weights=tuple(weights.tolist()))
-
-    def _held_out_error(self, steps: int) -> tuple[float, float]:
-        """Of the regression alone under the logged actions, as a share of the change of state; and that change.
-
-        It is over one step where the log holds no trajectories.
-        """
+    def _held_out_error(self) -> float:
+        """Of the regression alone under the logged actions. It is over one step where the log holds no runs."""
         study = self.study
         data = study.data
         paths = [some_of(study.held_out & ~data.terminated, _PROBES)]
-        while study.sequences.are_runs and len(paths) < steps:
+        while study.sequences.are_runs and len(paths) < STEPS_AHEAD:
             following = study.sequences.following[paths[-1]]
             goes_on = (following >= 0) & ~data.terminated[following]
             if goes_on.sum() < _PROBES // 16:
                 break
-            paths = [*paths, following] if goes_on.all() else [rows[goes_on] for rows in (*paths, following)]
-        starts = states = data.states[paths[0]].double()
+            paths = [rows[goes_on] for rows in (*paths, following)]
+        states = states_at(study.sequences, paths[0], self.memory)
         for rows in paths:
-            states = self.axes.confine(states + self.predicted(states, rows)[:, :-1])
-        metric = self._sites.metric
-        truth = metric.wrap(data.next_states[paths[-1]].double())
-        miss, change = (metric.separation(metric.wrap(each), truth).mean() for each in (states, starts))
-        # Two readings differ by their noise, which is neither a miss nor a change.
-        noise = 2 * (self.sensor_noise * self.sensor_noise.new_tensor(metric.weights)).square().sum()
-        return math.sqrt(float((miss - noise).clamp(min=0) / (change - noise).clamp(min=1e-300))), math.sqrt(
-            change
+            arrivals = study.axes.confine(
+                states[:, : self._observed] + self.motion.mean(states, data.actions[rows])
+            )
+            arrivals = data.next_states[rows].double().where(self.structure.unmoved, arrivals)
+            states = self.next_states(states, data.actions[rows], arrivals)
+        truth = data.next_states[paths[-1]].double()
+        miss, change = (
+            (study.axes.metric.wrap(each - truth) * self.moved_weights).square().sum(1).mean()
+            for each in (arrivals, data.states[paths[0]])
         )
-
-
-def _relevance(study: Study) -> Tensor:
-    """1 for each axis that the reward depends on, at once or through other axes, and 0 for the rest."""
-    rows = study.sample
-    states = study.data.states[rows]
-    codes = study.codes(rows)
-    features = study.polynomials
-    size = features.sizes[:2][-1]
-    outputs = study.outputs(rows)
-    design = features(states, codes, size)
-    weights = ridge(design, outputs, 1e-4)
-    unexplained = (outputs - design @ weights).std(0)
-    chance = (
-        3 * unexplained * math.sqrt(2 * study.data.dimension / len(rows))
-    )  # what fitting noise would show
-    few = some_of(torch.ones_like(rows, dtype=torch.bool), _PROBES)
-    effects = []
-    for axis in range(study.data.dimension):
-        shuffled = states[few].clone()
-        shuffled[:, axis] = shuffled[:, axis].roll(len(few) // 2)
-        effects.append(((features(shuffled, codes[few], size) - design[few]) @ weights).std(0))
-    causes = torch.stack(effects) > _IRRELEVANT * outputs.std(0) + chance
-    relevant = causes[:, -1]
-    if study.data.terminated.any() or not relevant.any():
-        return torch.ones_like(relevant, dtype=torch.float64)
-    for _ in range(study.data.dimension):
-        relevant = relevant | (causes[:, :-1] & relevant).any(1)
-    return relevant.double()
+        # Two readings differ by their noise, which is neither a miss nor a change.
+        noise = 2 * (self.sensor_noise * self.moved_weights).square().sum()
+        return math.sqrt(float((miss - noise).clamp(min=0) / (change - noise).clamp(min=1e-300)))

@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.identification.features import Features
+from torchrl_fe.identification.grouping import are_like_their_neighbours, around_the_held_out
 from torchrl_fe.identification.regression import share_explained
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.statement.actions import distinct_actions
 
+SELDOM = 0.25  # of the rows, in which the action changes
+
 _FEEDBACK = 0.03  # of what the last action leaves of the next one, that the state explains
 _STRONG = 0.1
+_TIMED = 0.6  # the correlation of switching with that at near states; a staircase repeats itself less
 _WAVES = 36
 _SURE = 5.0  # rows' worth, that chance alone may seem to explain
 
@@ -48,11 +52,15 @@ def find_feedback(
     if metric is None:
         designs = [means_of_the_others(distinct_actions(states)[1], choices)]
     else:
-        features = Features(states, ones[:, :0], metric, _WAVES)
-        design = features(states, ones[:, :0])
+        features = Features(states, None, metric, _WAVES)
+        design = features(states)
         designs = [design[:, :size] for size in features.sizes[::2]]
     explained = max(float(share_explained(base, each, choices, held_out).max()) for each in designs)
-    if last_choices is not None and explained <= _FEEDBACK:
+    if (
+        last_choices is not None
+        and explained <= _FEEDBACK
+        and _is_timed(states, choices, last_choices, held_out)
+    ):
         # A controller that changes its action slowly is hidden by the last action. Where that explains nearly all,
         # see whether the state does too.
         by_last, alone = (
@@ -60,6 +68,16 @@ def find_feedback(
         )
         explained = alone if alone > max(0.5, 0.6 * by_last) else explained
     return ClosedLoop(explained) if explained > _FEEDBACK + _SURE / int(held_out.sum()) else None
+
+
+def _is_timed(states: Tensor, choices: Tensor, last_choices: Tensor, held_out: Tensor) -> bool:
+    """Whether the action changes often, or at certain states. In a step test the state only follows the action."""
+    changes = (choices != last_choices).any(1, keepdim=True).double()
+    if changes.mean() > SELDOM:
+        return True
+    points = torch.cat([states.double(), last_choices], 1)
+    around = around_the_held_out((points / points.std(0)).nan_to_num(0, 0, 0), held_out)
+    return bool(are_like_their_neighbours(changes, held_out, around, _TIMED))
 
 
 def means_of_the_others(ids: Tensor, columns: Tensor) -> Tensor:

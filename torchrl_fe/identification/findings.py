@@ -1,4 +1,4 @@
-"""Tests of a log for hidden state and for oversampling. Each gives its evidence, or None."""
+"""What would mislead a planner, as the model of a log shows it. Each test gives its evidence, or None."""
 
 import math
 from typing import NamedTuple
@@ -6,31 +6,43 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_fe.identification.dynamics import FittedDynamics
+from torchrl_fe.identification.coding import AT_A_STOP
+from torchrl_fe.identification.dynamics import STEPS_AHEAD, FittedDynamics
 from torchrl_fe.identification.feedback import means_of_the_others
-from torchrl_fe.identification.regression import ridge, share_explained
+from torchrl_fe.identification.history import states_at, whole_memory
+from torchrl_fe.identification.regression import left_by, ordinary_size, share_explained, size_of
 from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.identification.study import FEWEST_ROWS, Study
 from torchrl_fe.statement.actions import distinct_actions
 
-_HIDDEN = 0.15  # of the misses, that the step before explains
-_HIDDEN_AMONG_CONTACTS = 0.4  # one bounce tells of the next, though the state would too
-_LARGE_MISS = 0.4  # of the spread of the moves
+TOO_NARROW = (
+    "a signal that drifts may go further than it did in the log, and then the logged range of the action is too "
+    "narrow to answer it; state the actuator's own with actions=fe.Interval(low, high)"
+)
+
+_SAME_RANGE = 0.1  # of it
+_HIDDEN = 0.15  # of the misses, that the past explains
 _FEWEST_REPEATS = 5
 _SLOW = 0.04  # standard deviations that the fastest axis moves in a step
 _VERY_SLOW = 0.01
 _USEFUL_MOVE = 0.2
 _LONGEST_WINDOW = 50
+_ROUGH = 0.5  # ten-step errors
+_UNEVEN = 0.2  # by which a share may differ from that of actions drawn at random
+_ROWS = 20_000
+_UNEXCITED = 1e-3  # of the action's variance, that the past leaves
+_SUMMED_STEPS = 20
+_DRIFTS = 1.5  # times the variance that sums of independent misses have
+_DITHER = 0.2  # of the action's spread; the effect then shows clearly in a few thousand rows
 
 
 class HiddenState(NamedTuple):
-    """The step before helps to predict the next, so the state is not all there is to know."""
+    """Earlier steps help to predict the next, so the observation is not all there is to know."""
 
-    explained: float  # the share of a model's misses that it explains
-    by_last_action: float
+    explained: float  # the share of a model's misses that they explain
 
     def __str__(self) -> str:
-        return f"the past explains {self.explained:.0%} of what the state does not; try history=1 or more"
+        return f"the past explains {self.explained:.0%} of what the state does not"
 
 
 class Oversampled(NamedTuple):
@@ -43,53 +55,72 @@ class Oversampled(NamedTuple):
         return f"a step moves the state by only {self.move:.2g} standard deviations; plans take {self.window} at once"
 
 
-def find_hidden_state(study: Study, model: FittedDynamics) -> HiddenState | None:
-    """The miss of the step before is left out where a sensor is noisy, since that noise alone would show."""
-    rows = study.linked_sample
-    held_out = study.held_out[rows]
-    if len(rows) < FEWEST_ROWS or model.is_exact or not 0 < held_out.sum() < len(rows):
+class Confounded(NamedTuple):
+    """The controller only ever answered a disturbance that is not logged, so the two effects cannot be parted."""
+
+    experiment: str  # that would part them
+
+    def __str__(self) -> str:
+        return (
+            "the action only ever answered a disturbance that is not logged, so its own effect cannot be known; "
+            + self.experiment
+        )
+
+
+def experiment_for(study: Study) -> str:
+    """What to log so that the action's effect shows."""
+    coding = study.coding
+    if not coding.is_continuous:
+        return "take a random action in about one step in five, hold it for a few steps, and log again"
+    sizes = " and ".join(f"{size:.2g}" for size in (_DITHER * coding.spread).tolist())
+    return f"add random steps of about {sizes} either way to the action, each held for a few samples, and log again"
+
+
+def find_hidden_state(model: FittedDynamics) -> HiddenState | None:
+    """By the model's own lags, or by misses that persist and are not the fit's own, as an unlogged load's do."""
+    misses = model.misses
+    ordinary = misses.ordinary[:, :-1]
+    persistence = (ordinary * ordinary.roll(1, 0)).mean(0) / size_of(ordinary).square()
+    is_noise = misses.is_by_chance[:-1] & (model.moved_weights > 0) & misses.matter[:-1]
+    explained = max(
+        model.structure.explained_by_the_past, float((persistence.clamp(min=0) * is_noise).max()) ** 2
+    )
+    return HiddenState(explained) if explained > _HIDDEN or model.structure.has_a_delay else None
+
+
+def find_confounding(model: FittedDynamics) -> Confounded | None:
+    """An ensemble cannot see it: every member gives the load's effect to the action, and they agree."""
+    study = model.study
+    if not (study.feedback and study.sequences.are_runs):
         return None
-    before = study.sequences.previous[rows]
-    base = model.design(rows)
-    outputs = study.outputs(rows)[:, :-1]
-    last_action = study.codes(before)
-    last_move = study.moves(before) * model.inverse_spreads
-    by_action, by_both = (
-        share_explained(base, extra, outputs, held_out)
-        for extra in (last_action, torch.cat([last_action, last_move], 1))
-    )
-    # The reading before is a second one of the same state, which is worth up to a quarter of a noisy miss.
-    by_both = by_both - 0.25 * (model.sensor_noise > 0)
-    # The last move also mends a fit that is merely too stiff, but such a fit leaves little to mend.
-    missed = (outputs - model.predicted(study.data.states[rows], rows)[:, :-1]).abs().mean(0)
-    is_large = missed > _LARGE_MISS * (outputs - outputs.mean(0)).abs().mean(0)
-    by_run = _by_an_offset_for_each_run(study, rows, base, outputs)
-    explained = float(
-        ((by_both * is_large).maximum(by_action).maximum(by_run) * (model.inverse_spreads > 0)).max()
-    )
-    least = _HIDDEN_AMONG_CONTACTS if model.doubt else _HIDDEN
-    return HiddenState(explained, float(by_action.max())) if explained > least else None
+    series = study.sequences.series(_ROWS)
+    rows = series.rows
+    observed = study.data.dimension
+    amounts = study.coding.standardised(study.data.actions[rows])
+    past = states_at(study.sequences, rows, whole_memory(study, 2))
+    # The step of a set point is an experiment, so it must not count among the things that explain the action.
+    changes = past[:, observed : 2 * observed]
+    past[:, :observed] -= changes * model.structure.set_points
+    changes *= ~model.structure.set_points
+    begins = study.sequences.run_ages[rows] < 2
+    free = left_by(past[~begins], amounts[~begins]).square().sum(0) + begins.sum() * (begins.sum() > 2)
+    if (free > _UNEXCITED * len(rows)).all():
+        return None
+    misses = left_by(torch.cat([study.data.states[rows], amounts], 1), study.moves(rows))
+    sums = misses.unfold(0, _SUMMED_STEPS, 1).sum(2)
+    drifts = sums.var(0) > _DRIFTS * _SUMMED_STEPS * misses.var(0)
+    is_noise = model.misses.is_by_chance[:-1] & model.misses.matter[:-1] & (model.moved_weights > 0)
+    return Confounded(experiment_for(study)) if (drifts & is_noise).any() else None
 
 
-def _by_an_offset_for_each_run(study: Study, rows: Tensor, design: Tensor, moves: Tensor) -> Tensor:
-    """The share of the misses that goes if each episode gets a constant of its own, as an unlogged load is.
-
-    The misses themselves do not show it, since under a controller some logged variable stands in for the load.
-    """
-    blocks = study.sequences.blocks[rows].unique(return_inverse=True)[1]
-    counts = blocks.bincount()
-    both = torch.cat([design, moves], 1)
-    means = (
-        both.new_zeros(len(counts), both.shape[1]).index_put_((blocks,), both, accumulate=True)
-        / counts[:, None]
-    )
-    left = []
-    for columns, lost in ((both, 0), (both - means[blocks], len(counts))):
-        x, y = columns.split([design.shape[1], moves.shape[1]], 1)
-        misses = y - x @ ridge(x, y, 1e-6)
-        cap = 5 * misses.abs().mean(0)
-        left.append(misses.clamp(-cap, cap).square().sum(0) / max(1, len(rows) - lost - design.shape[1]))
-    return (left[0] - left[1]) / (left[0] + 1e-2 * moves.var(0) + 1e-300) * (2 * len(counts) < len(rows))
+def find_roughness(model: FittedDynamics) -> str | None:
+    """Large errors do no harm if they are noise. Rare events at certain places, such as contacts, are not."""
+    misses = model.misses.values[:, 0, :-1]
+    is_event = misses.abs() > ordinary_size(misses, model.study.axes.least_jumps)
+    by_events = (misses * is_event).square().sum(0) > misses.square().sum(0) / 2
+    if model.error > _ROUGH and (by_events & model.motion.dependence.in_size).any():
+        return f"the model of the log misses {model.error:.0%} of the change over {STEPS_AHEAD} steps"
+    return None
 
 
 def find_hidden_state_in_a_table(study: Study) -> HiddenState | None:
@@ -109,18 +140,41 @@ def find_hidden_state_in_a_table(study: Study) -> HiddenState | None:
     base = torch.nn.functional.pad(usual, (0, 1), value=1.0)[counted]
     past = torch.cat([study.codes(before), study.moves(before)], 1)
     past = (past - means_of_the_others(pairs, past))[counted]
-    by_action, by_both = (
-        float(share_explained(base, extra, moves[counted], held_out[counted], 0.01).max())
-        for extra in (past[:, : -moves.shape[1]], past)
-    )
-    return HiddenState(by_both, by_action) if by_both > _HIDDEN else None
+    explained = float(share_explained(base, past, moves[counted], held_out[counted], 0.01).max())
+    return HiddenState(explained) if explained > _HIDDEN else None
 
 
-def find_oversampling(study: Study, model: FittedDynamics) -> Oversampled | None:
+def find_oversampling(model: FittedDynamics) -> Oversampled | None:
     """Small steps do no harm to a clean log until they are very small."""
+    study = model.study
     rows = some_of(~study.data.terminated, 1000)
-    moves: Tensor = model.predicted(study.data.states[rows], rows)[:, :-1]
-    move = float((moves * model.inverse_spreads).square().mean(0).sqrt().max())
+    moves = model.motion.mean(states_at(study.sequences, rows, model.memory), study.data.actions[rows])
+    move = float((moves * model.moved_weights).square().mean(0).sqrt().max())
     if not 0 < move < (_VERY_SLOW if model.is_exact and not model.sensor_noise.any() else _SLOW):
         return None
     return Oversampled(move, min(math.ceil(_USEFUL_MOVE / move), _LONGEST_WINDOW))
+
+
+def has_uneven_draws(study: Study) -> bool:
+    """Whether listed actions, each chosen afresh, have shares that chance alone would not give."""
+    coding = study.coding
+    previous = study.sequences.previous
+    shares = study.columns.bincount().double() / len(previous)
+    repeats = ((study.columns == study.columns[previous]) & (previous >= 0)).double().mean()
+    even = 1 / len(shares)
+    is_uneven = ((shares - even).abs() > _UNEVEN * even + 4 * (even / len(previous)) ** 0.5).any()
+    return coding.is_categorical and bool(is_uneven & (repeats < shares.square().sum() + _UNEVEN))
+
+
+def is_range_too_narrow(model: FittedDynamics, limits: Tensor | None) -> bool:
+    """Whether these limits are only what the controller happened to need, against a signal that drifts by chance."""
+    study = model.study
+    amounts = study.data.actions.reshape(len(study.data), -1).double()
+    if limits is None or not model.wanders.any() or not study.coding.is_continuous:
+        return False
+    ends = torch.stack(amounts.aminmax(dim=0))
+    slack = _SAME_RANGE * (ends[1] - ends[0])
+    is_met = (amounts == ends[:, None]).sum(1) >= AT_A_STOP
+    is_only_logged = (~is_met & ((limits.to(ends) - ends).abs() <= slack)).any(0)
+    answers = left_by(study.data.states[:, model.wanders].double(), amounts).var(0) < amounts.var(0) / 2
+    return bool((is_only_logged & answers).any())

@@ -1,83 +1,79 @@
 """Puts earlier observations and actions into the states of a log."""
 
-import dataclasses
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from torchrl_fe.identification.features import Features
-from torchrl_fe.identification.regression import share_explained
 from torchrl_fe.identification.sequences import Sequences
 from torchrl_fe.identification.study import Study
-from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.laws.memory import Memory
 from torchrl_fe.problems.transitions import Transitions
 
-_WELL_PREDICTED = 0.1  # a quadratic leaves less than this of a smooth system
-_WORTH_AN_AXIS = 0.1  # of what is still unexplained; each axis makes neighbours scarcer
+
+def memory_of(study: Study, places: Iterable[int]) -> Memory | None:
+    """That keeps these places of the full state. What comes from far back must pass through each later step."""
+    observed = study.data.dimension
+    rest = study.coding.rest
+    width = observed + len(rest)
+    kept = sorted({later for place in places for later in range(place, observed - 1, -width)})
+    if not kept:
+        return None
+    periods = study.axes.metric.periods if study.is_large_enough else study.periods
+    return Memory((kept[-1] - observed) // width + 1, periods, rest, tuple(kept))
+
+
+def whole_memory(study: Study, steps: int) -> Memory:
+    """That keeps all of so many steps, at least one."""
+    observed = study.data.dimension
+    memory = memory_of(study, range(observed, observed + steps * (observed + len(study.coding.rest))))
+    assert memory is not None
+    return memory
+
+
+def remembered_at(sequences: Sequences, rows: Tensor, memory: Memory) -> Tensor:
+    """What a policy would remember on reaching these rows, had it taken the logged actions."""
+    data = sequences.data
+    actions = data.actions.reshape(len(data), -1)
+    parts = [torch.ones_like(rows, dtype=torch.float64)[:, None]]
+    for _ in range(memory.steps):
+        earlier = sequences.previous[rows]
+        rows = earlier.where(earlier >= 0, rows)
+        observations = data.states[rows].double()
+        assumed = memory.assumed_actions(observations)
+        parts += [observations, actions[rows].double().where(earlier[:, None] >= 0, assumed)]
+    return torch.cat(parts, 1)
+
+
+def states_at(sequences: Sequences, rows: Tensor, memory: Memory | None) -> Tensor:
+    """Those of a memory, in float64."""
+    observations = sequences.data.states[rows].double()
+    return (
+        observations if memory is None else memory.state(observations, remembered_at(sequences, rows, memory))
+    )
+
+
+def require_trajectories(sequences: Sequences, steps: int) -> None:
+    """Raise unless most rows have so many steps before them."""
+    count = int((sequences.run_ages >= steps).sum())
+    if 2 * count < len(sequences.data):
+        raise ValueError(
+            f"history = {steps} needs trajectories, but only {count:,} of {len(sequences.data):,} rows have that "
+            "many steps before them; each next state must be the state of the following row of its episode"
+        )
+
+
+def state_names(data: Transitions, memory: Memory | None) -> list[str] | None:
+    """Of the states of a memory."""
+    return data.state_names if memory is None else memory.names(data.state_names)
 
 
 def with_memory(data: Transitions, memory: Memory) -> tuple[Transitions, Tensor]:
     """The rows that have enough steps before them, in the states of that memory, and their numbers."""
-    previous = Sequences(data).previous
-    rows = earlier = torch.arange(len(data), device=data.device)
-    actions = data.actions.reshape(len(data), -1).double()
-    parts = [torch.ones_like(actions[:, :1])]
-    for _ in range(memory.steps):
-        earlier = previous[earlier].where(earlier >= 0, -1)
-        parts += [data.states[earlier].double(), actions[earlier]]
-    rows = rows[earlier >= 0]
-    if 2 * len(rows) < len(data):
-        raise ValueError(
-            f"history = {memory.steps} needs trajectories, but only {len(rows):,} of {len(data):,} rows have that "
-            "many steps before them; each next state must be the state of the following row of its episode"
-        )
+    sequences = Sequences(data)
+    rows = (sequences.run_ages >= memory.steps).nonzero()[:, 0]
     part = data[rows]
-    remembered = torch.cat(parts, 1)[rows]
-    states = memory.state(part.states, remembered)
-    arrivals = memory.state(part.next_states, memory.after(part.states, part.actions, remembered))
-    names = memory.names(data.state_names or [f"x{axis}" for axis in range(data.dimension)])
-    return part.replace(states=states, next_states=arrivals, state_names=names), rows
-
-
-def choose_memory(study: Study, steps: int) -> Memory:
-    """Keep what helps to predict the next observation, the reward or a controller's action."""
-    dimension = study.data.dimension
-    levels = study.coding.levels.reshape(len(study.coding.levels), -1).double()
-    rest = levels[levels.square().sum(1).argmin()]
-    every = tuple(range(dimension, dimension + steps * (dimension + len(rest))))
-    periods = study.axes.metric.periods if study.is_large_enough else study.periods
-    memory = Memory(steps, periods, tuple(rest.tolist()), every)
-    full = Study(with_memory(study.data, memory)[0], [*periods, *[None] * len(every)], study.coding)
-    if not full.is_large_enough:
-        return memory
-    rows = full.sample
-    states = full.data.states[rows]
-    held_out = full.held_out[rows]
-    codes = full.codes(rows)
-    outputs = full.outputs(rows)[:, [*range(dimension), -1]]
-    questions = [(codes, outputs)] + [(codes[:, :0], codes)] * bool(study.feedback)
-
-    def design(axes: list[int], given: Tensor) -> Tensor:
-        metric = Metric((1.0,) * len(axes), tuple(full.periods[axis] for axis in axes))
-        features = Features(states[:, axes], given, metric)
-        return features(states[:, axes], given, features.sizes[:2][-1])
-
-    def gain(axis: int) -> float:
-        shares = (
-            share_explained(
-                design(axes, given), design([*axes, axis], given), targets, held_out, _WELL_PREDICTED
-            )
-            for given, targets in questions
-        )
-        return max(float(share.sum()) for share in shares)
-
-    axes = list(range(dimension))
-    while left := [axis for axis in every if axis not in axes]:
-        best, axis = max((gain(axis), axis) for axis in left)
-        if best < _WORTH_AN_AXIS:
-            break
-        axes.append(axis)
-    # What is kept from far back must pass through each later step, or the state could not be predicted.
-    kept = {later for axis in axes[dimension:] for later in range(axis, dimension - 1, -memory.width)}
-    return dataclasses.replace(memory, kept=tuple(sorted(kept)))
+    states = states_at(sequences, rows, memory)
+    arrivals = memory.next_states(states, part.actions.double(), part.next_states.double())
+    states, arrivals = (each.to(data.states.dtype) for each in (states, arrivals))
+    return part.replace(states=states, next_states=arrivals, state_names=state_names(data, memory)), rows

@@ -9,8 +9,9 @@ from torch import Tensor
 from torchrl_fe.geometry.metrics import as_periods
 from torchrl_fe.identification.axes import Axes
 from torchrl_fe.identification.coding import ActionCoding
-from torchrl_fe.identification.features import Features
-from torchrl_fe.identification.feedback import ClosedLoop, find_feedback
+from torchrl_fe.identification.features import ActionShapes, Features
+from torchrl_fe.identification.feedback import SELDOM, ClosedLoop, find_feedback
+from torchrl_fe.identification.relevance import Relevance, find_relevance
 from torchrl_fe.identification.sequences import Sequences, some_of
 from torchrl_fe.identification.tables import is_table
 from torchrl_fe.problems.transitions import Transitions
@@ -77,8 +78,20 @@ class Study:
         return Axes.of(self.data.states[rows], self.data.next_states[rows], self.periods)
 
     @cached_property
-    def polynomials(self) -> Features:
-        return Features(self.data.states[self.sample], self.codes(self.sample), self.axes.metric)
+    def lowest_reward(self) -> Tensor:
+        return self.data.rewards.min().double()
+
+    @cached_property
+    def shapes(self) -> ActionShapes:
+        return ActionShapes(self.coding, self.data.actions[self.sample])
+
+    @cached_property
+    def relevance(self) -> Relevance:
+        rows = self.sample
+        states = self.data.states[rows]
+        features = Features(states, self.shapes, self.axes.metric)
+        can_end = bool(self.data.terminated.any())
+        return find_relevance(features, states, self.data.actions[rows], self.outputs(rows), can_end)
 
     @cached_property
     def is_table(self) -> bool:
@@ -96,11 +109,16 @@ class Study:
         changes = (self.data.actions != self.data.actions[previous]).reshape(len(previous), -1).any(1) & (
             previous >= 0
         )
-        if found or not FEWEST_ROWS / 2 < changes.sum() < len(previous) / 4:
+        if found or not FEWEST_ROWS / 2 < changes.sum() < SELDOM * len(previous):
             return found
         return self._feedback_in(
             some_of(changes, _SAMPLE), previous
         )  # it may look at the state only now and then
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether a controller chose much of the action."""
+        return self.feedback is not None and self.feedback.is_strong
 
     def _feedback_in(self, rows: Tensor, previous: Tensor | None) -> ClosedLoop | None:
         last = None if previous is None else self.codes(previous[rows])
@@ -109,7 +127,7 @@ class Study:
 
     def codes(self, rows: Tensor) -> Tensor:
         """The features of these rows' actions."""
-        return self.coding.features(self.data.actions[rows], self.columns[rows])
+        return self.coding.features(self.data.actions[rows])
 
     def moves(self, rows: Tensor) -> Tensor:
         return self.axes.metric.wrap(self.data.next_states[rows].double() - self.data.states[rows])

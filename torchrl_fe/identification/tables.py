@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchrl_fe.identification.regression import left_by, size_of
+from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.statement.actions import distinct_actions, looks_continuous
 
@@ -11,6 +13,8 @@ _NOVEL = 0.1
 _NOVEL_IN_FEW = 0.35
 _FEW = 200
 _GLANCE = 64
+_SAMPLE = 5000
+_SMOOTH = 0.1  # of its spread, by which a linear fit may miss a variable
 
 
 def is_table(data: Transitions) -> bool:
@@ -18,10 +22,27 @@ def is_table(data: Transitions) -> bool:
     for states in (data.states[:_GLANCE], data.states, data.next_states[~data.terminated]):
         if (states != states.round()).any():
             return False
-    once = distinct_actions(data.states)[1].bincount() == 1
+    ids = distinct_actions(data.states)[1]
+    once = ids.bincount() == 1
     if once.sum() > (_NOVEL if len(data) >= _FEW else _NOVEL_IN_FEW) * len(data):
         return False
-    return not looks_continuous(distinct_actions(data.actions)[0], len(data))
+    actions, columns = distinct_actions(data.actions)
+    if looks_continuous(actions, len(data)):
+        return False
+    is_thin = 2 * len((ids * len(actions) + columns).unique()) < len(once) * len(actions)
+    return not (is_thin and data.action_names is None and _moves_smoothly(data))
+
+
+def _moves_smoothly(data: Transitions) -> bool:
+    """As a quantity does that a sensor reads in whole units. Its neighbours then tell more than its few counts."""
+    rows = some_of(~data.terminated, _SAMPLE)
+    if len(rows) < _FEW:
+        return False
+    states = data.states[rows].double()
+    inputs = torch.cat([states, data.actions[rows].reshape(len(rows), -1)], 1)
+    moves = data.next_states[rows] - states
+    misses = size_of(left_by(inputs, moves))
+    return bool(((misses <= _SMOOTH * states.std(0)) & (misses <= moves.std(0) / 2)).all())
 
 
 def state_ids(data: Transitions) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.base import Time
+from torchrl_fe.laws.between_levels import as_actions_like
 from torchrl_fe.laws.linear import LinearLaw
 
 FULL_SCALE = 65535  # the entry that stands for the top of a continuous range
@@ -65,8 +66,7 @@ class ActionTable:
             is_near = self.linear.levels(self.mesh.domain.confined(points)) <= self.level
             applies = is_near | ((entries[..., 0] % 2 * weights).sum(1) >= 0.5)
             commands = self.linear.commands(points).where(applies[:, None], commands)
-        commands = commands.view(-1, *self.actions.shape[1:])
-        return (commands if self.actions.is_floating_point() else commands.round()).to(self.actions.dtype)
+        return as_actions_like(self.actions, commands)
 
     def _entries(self, vertices: Tensor) -> Tensor:
         """`[..., fields]`"""

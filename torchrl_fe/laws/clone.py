@@ -1,4 +1,4 @@
-"""A copy of the controller that made a log."""
+"""A controller that is a small function of the state: a copy of the one that made a log, or a Riccati law."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.laws.base import Law, Time
+from torchrl_fe.laws.between_levels import as_actions_like
 from torchrl_fe.laws.network import Network
 from torchrl_fe.laws.voronoi import VoronoiLaw
 from torchrl_fe.models.predictors import Predictor
@@ -18,7 +19,7 @@ class Imitation:
 
     network: Network
     levels: Tensor
-    limits: Tensor | None = None  # [2, c]: the logged range of the numbers, if it gives those
+    limits: Tensor | None = None  # [2, c]: the range of the numbers, if it gives those
     is_continuous: bool = False  # whether they are used as they are, and not as the nearest level
 
     def commands(self, states: Tensor) -> Tensor:
@@ -30,7 +31,9 @@ class Imitation:
         """`[B, m]`: the higher, the more like the controller."""
         if self.limits is None:
             return self.network(states)
-        gaps = (self.commands(states)[:, None] - self.levels.reshape(len(self.levels), -1)) / self.widths
+        gaps = (
+            self.commands(states)[:, None] - self.levels.reshape(len(self.levels), -1).double()
+        ) / self.widths
         return -gaps.square().sum(2)
 
     @property
@@ -42,8 +45,7 @@ class Imitation:
         """Shaped and typed as the log's."""
         if not self.is_continuous:
             return self.levels.index_select(0, self.preferences(states).argmax(1))
-        commands = self.commands(states).view(-1, *self.levels.shape[1:])
-        return (commands if self.levels.is_floating_point() else commands.round()).to(self.levels.dtype)
+        return as_actions_like(self.levels, self.commands(states))
 
 
 @dataclass(frozen=True)
@@ -67,5 +69,7 @@ class CloneLaw(Law):
     def q_values_among(self, states: Tensor, t: Time, among: Tensor | None) -> Tensor:
         preferences = self.scores(states, t, among)
         best, columns = preferences.max(1, keepdim=True)
-        q = self.critic.q_values(states, t).gather(1, columns) + (preferences - best)
+        q = self.critic.q_values(self.predictor.known_part(states), t).gather(1, columns) + (
+            preferences - best
+        )
         return torch.where(best.isfinite(), q, -math.inf)

@@ -66,6 +66,7 @@ class Settings(Coverage):
     usual_state: Tensor
 
     def covers(self, states: Tensor) -> Tensor:
+        states = states[:, : len(self.usual_state)]
         varies = constant(self.metric.weights, states.device) > 0
         leeway = (_SAME_SETTING * self.usual_state.abs()).where(~varies, math.inf)
         return ((states.double() - self.usual_state).abs() <= leeway).all(1)
@@ -81,7 +82,9 @@ class InBalls(Coverage):
 
     def separations(self, states: Tensor) -> Tensor:
         metric = self.settings.metric
-        return metric.separation(metric.wrap(states.double())[:, None], self.centres).amin(1)
+        return metric.separation(
+            metric.wrap(states[:, : self.centres.shape[1]].double())[:, None], self.centres
+        ).amin(1)
 
     def covers(self, states: Tensor) -> Tensor:
         return (self.separations(states) <= self.reach) & self.settings.covers(states)
@@ -89,7 +92,7 @@ class InBalls(Coverage):
 
 @dataclass(frozen=True)
 class NearTheLog(Coverage):
-    """Of a law's sites.
+    """Of a law's sites, which may have only the first variables of a state.
 
     Attributes:
         has_copies: whether every action has one at each state, as where a model made them.
@@ -138,7 +141,9 @@ class NearTheLog(Coverage):
 
     def _distances(self, queries: Tensor, skipped: int) -> Tensor:
         sites = self.sites
-        separations = sites.search(queries, max(self.searched, _NEAREST + 1))[1][..., : _NEAREST + 1]
+        separations = sites.search(queries[:, : sites.points.shape[1]], max(self.searched, _NEAREST + 1))[1][
+            ..., : _NEAREST + 1
+        ]
         separations = separations[:, 0] if self.has_copies else separations.flatten(1)
         separations = separations.topk(_NEAREST + skipped, largest=False).values
         return sites.metric.distance(

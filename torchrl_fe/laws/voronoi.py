@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl_fe.bellman.assembly import rows_of
 from torchrl_fe.kernels import reference, resolve_backend
 from torchrl_fe.laws.base import Law, Time, first_of_the_best
+from torchrl_fe.laws.between_levels import BetweenLevels
 from torchrl_fe.models.predictors import Displacement, Predictor
 
 
@@ -22,6 +23,7 @@ class VoronoiLaw(Law):
     node_values: Tensor  # [layers, nodes]: with a horizon, layer s has s steps to go; otherwise there is one
     horizon: float | None
     rounding: float = torch.finfo(torch.float64).eps
+    between: BetweenLevels | None = None  # if its actions are continuous
 
     @property
     def steps(self) -> int:
@@ -56,7 +58,7 @@ class VoronoiLaw(Law):
         steps = steps._replace(rewards=steps.rewards + baseline * (steps.discounts - 1))
         predictor = dataclasses.replace(self.predictor, steps=steps)
         return VoronoiLaw(
-            predictor, self.node_values - baseline, self.horizon, torch.finfo(torch.float32).eps
+            predictor, self.node_values - baseline, self.horizon, torch.finfo(torch.float32).eps, self.between
         )
 
     def q_values_from(self, states: Tensor, found: Tensor, separations: Tensor, t: Time) -> Tensor:

@@ -1,4 +1,4 @@
-"""An estimate of a policy's return from the log alone, in models of each half of it."""
+"""An estimate of a policy's return from the log alone, in its model."""
 
 import copy
 import math
@@ -9,22 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrl_fe.identification.counts import Counts
 from torchrl_fe.identification.diagnosis import Examination
 from torchrl_fe.identification.glitches import find_outliers, without
-from torchrl_fe.identification.history import with_memory
+from torchrl_fe.identification.race import MOST_LOST, cost_of
+from torchrl_fe.identification.regression import MEMBERS
 from torchrl_fe.identification.rewards import with_reward_function
+from torchrl_fe.identification.simulators import LogSimulator
 from torchrl_fe.identification.study import Study
 from torchrl_fe.identification.trials import (
-    Actor,
+    Contender,
     Runs,
     course_of,
+    joined,
     simulate,
-    spread_over,
     with_early_stops_as_ends,
 )
 from torchrl_fe.logs.recording import UserCode
 from torchrl_fe.methods.vrl.fit import fit_vrl
-from torchrl_fe.methods.vrl.race import MOST_LOST, actor_of
 from torchrl_fe.models.constraints import permitted
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Returns
@@ -34,8 +36,10 @@ from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count, refuse_options
 
-_MOST_STARTS = 100  # in each half
-_FEWEST_STARTS = 32
+_MOST_STARTS = 128
+_FEWEST_STARTS = 64
+_QUANTILE = 0.975
+_TOO_UNSURE = 0.15  # of the cost, as a standard deviation over the members
 _MOST_STEPS = 1000
 _SMALL_LOG = 60_000
 _FOR_THE_MODEL = ("periods", "reward", "allowed")  # the options that also apply to a policy that is given
@@ -45,12 +49,15 @@ _FOR_THE_MODEL = ("periods", "reward", "allowed")  # the options that also apply
 class Estimate(Returns):
     """`returns` are those of the simulated episodes, undiscounted. They are NaN if there is a `doubt`."""
 
-    halves: tuple[float, float]  # the mean in the model of each half; far apart if the log is too small
+    halves: tuple[
+        float, float
+    ]  # the mean in models that lean on each half; far apart if the log is too small
     steps: int  # the length of a simulated episode
     logged: float  # the log's own mean return over at most as many steps
     logged_steps: float  # and the mean length of the episodes behind it
     unfinished: float  # the share of simulated episodes that `steps` cut off
     doubt: str | None = None  # why the log cannot support a figure
+    interval: tuple[float, float] = (math.nan, math.nan)  # that holds the true mean about 19 times in 20
 
 
 @ignoring_the_default_device
@@ -95,61 +102,99 @@ def estimate_return(
     data = data.to("cpu") if moves else data
     data, reward = with_reward_function(data, options.get("reward"), options.get("periods"))
     data = with_early_stops_as_ends(without(find_outliers(data), data))
-    study = _study_for(policy, data, options.get("periods"))
+    _require_a_match(policy, data)
+    examination = Examination(Study(data, options.get("periods")), reward, seed=seed)
+    study = examination.study
     limit = policy.steps if getattr(policy, "horizon", None) else math.inf
     course = course_of(
         study.sequences, lambda longest, _: int(min(wanted or min(longest, _MOST_STEPS), limit))
     )
     log = (course.steps, float(course.returns.mean()), float(course.lengths.double().mean()))
+    doubt = examination.caveat(policy.action_limits if isinstance(policy, Policy) else None)
+    model = examination.model
+    if doubt is None and model is not None:
+        distinct = min(len(course.starts), _MOST_STARTS)
+        starts = course.some(
+            _MOST_STARTS
+            if model.wanders.any()
+            else distinct
+            if model.replays
+            else max(distinct, _FEWEST_STARTS)
+        ).starts
 
-    whole = Examination(study, reward)
-    doubt = whole.doubt
-    runs = []
-    half = study.sequences.share_of_blocks(0.5, seed)
-    count = min(max(math.ceil(len(course.starts) / 2), _FEWEST_STARTS), _MOST_STARTS)
-    starts = study.data.states[spread_over(course.starts, 2 * count)]
-    for side, own in enumerate((half, ~half) if doubt is None else ()):
-        assert whole.model is not None
+        def run(judged: Any, judge: LogSimulator, own: Tensor) -> Runs:
+            contender, can_act = _contender(judged, study, options.get("allowed"))
+            limits = torch.full_like(own, course.steps)
+            return simulate(
+                judge, [contender], own, limits, seed, can_act, study.sequences, wanders_afresh=True
+            )[0]
+
         # Half of a table lacks steps that the policy needs. That is worth it only where chance would flatter it.
-        is_split = not whole.is_table or (is_learned and not whole.model.is_exact and study.is_large_enough)
-        model = (Examination(study.of_part(own), reward).model if is_split else None) or whole.model
-        judged = learn(study.data[~own], **options) if is_split and whole.is_table else policy
-        actor, can_act = _actor(judged, study, options.get("allowed"))
-        runs += simulate(model, [actor], starts[side::2], course.steps, 2 * seed + side, can_act)
-    if runs:
-        both = Runs(*map(torch.cat, zip(*runs, strict=True)))
-        if both.lost_share <= MOST_LOST:
-            return Estimate(
-                both.returns.to(device),
-                (runs[0].mean, runs[1].mean),
-                *log,
-                float((~both.finished).double().mean()),
+        if examination.is_table and is_learned and not model.is_exact and study.is_large_enough:
+            half = study.sequences.share_of_blocks(0.5, seed)
+            halves = enumerate((half, ~half))
+            runs = joined(
+                [
+                    run(learn(data[~own], **options), Counts(study.of_part(own)), starts[side::2])
+                    for side, own in halves
+                ]
             )
-        doubt = f"in {both.lost_share:.0%} of its simulated episodes the policy goes where the log never did"
+        else:
+            runs = run(policy, model, starts)
+        independent = max(1, min(len(starts), len(study.data) / log[2]))
+        doubt = _doubt_of(runs, cost_of(runs.returns, model, course.steps))
+        if doubt is None:
+            first, second = (runs.mean + runs.shifts.repeat(3)[1:3]).tolist()
+            unfinished = float((~runs.finished).double().mean())
+            return Estimate(
+                runs.returns.to(device), (first, second), *log, unfinished, None, _interval(runs, independent)
+            )
     return Estimate(
         course.returns.new_full((1,), math.nan, device=device), (math.nan, math.nan), *log, math.nan, doubt
     )
+
+
+def _doubt_of(runs: Runs, cost: float) -> str | None:
+    if runs.lost_share > MOST_LOST:
+        return f"in {runs.lost_share:.0%} of its simulated episodes the policy goes where the log never did"
+    if runs.deviation > _TOO_UNSURE * cost:
+        return (
+            f"models that all fit the log disagree on it by {runs.deviation:.2g}, so the log shows too little of what "
+            "its actions do"
+        )
+    return None
+
+
+def _interval(runs: Runs, independent: float) -> tuple[float, float]:
+    """By Student's distribution, from the luck of the log's episodes and the disagreement of the members."""
+    import scipy.special  # slow to load
+
+    freedom = max(1.0, independent - 1)
+    by_luck = (
+        float(scipy.special.stdtrit(freedom, _QUANTILE))
+        * float(runs.returns.std(correction=0))
+        / math.sqrt(freedom)
+    )
+    width = math.hypot(by_luck, float(scipy.special.stdtrit(MEMBERS - 1, _QUANTILE)) * runs.deviation)
+    return runs.mean - width, runs.mean + width
 
 
 def _is_users_code(value: Any) -> bool:
     return callable(value) or isinstance(value, UserCode)
 
 
-def _study_for(policy: Any, data: Transitions, periods: Any) -> Study:
-    """Of the log, in the states that the policy acts on."""
-    study = Study(data, periods)
-    if not isinstance(policy, Policy):
-        return study
-    if policy.observed != data.dimension or policy.action_names != data.action_names:
+def _require_a_match(policy: Any, data: Transitions) -> None:
+    if isinstance(policy, Policy) and (
+        policy.observed != data.dimension or policy.action_names != data.action_names
+    ):
         raise ValueError(
             "policy has other states or actions than the log; pass one that was made for this system"
         )
-    if policy.memory is None:
-        return study
-    return Study(with_memory(data, policy.memory)[0], [*study.periods, *[None] * len(policy.memory.kept)])
 
 
-def _actor(policy: Any, study: Study, allowed: Any) -> tuple[Actor, Callable[[Tensor], Tensor] | None]:
+def _contender(
+    policy: Any, study: Study, allowed: Any
+) -> tuple[Contender, Callable[[Tensor], Tensor] | None]:
     """The policy as a simulation calls it, and a test of whether it has any action at a state."""
     coding = study.coding
     if not isinstance(policy, Policy):
@@ -164,10 +209,10 @@ def _actor(policy: Any, study: Study, allowed: Any) -> tuple[Actor, Callable[[Te
                 )
             return actions.reshape(len(states), *coding.levels.shape[1:])
 
-        return act, None
+        return Contender(act), None
     bound = policy.obeying(allowed)
     bound = bound if bound.device == study.data.device else copy.copy(bound).to(study.data.device)
     mask = bound.mask
-    return actor_of(bound), None if mask is None else lambda states: permitted(
+    return Contender.of(bound), None if mask is None else lambda states: permitted(
         mask, states, len(bound.actions)
     ).any(1)

@@ -46,6 +46,11 @@ class Predictor(Model):
         """What turns its arrivals into nodes."""
         raise NotImplementedError
 
+    def known_part(self, states: Tensor) -> Tensor:
+        """Its sites may lack the history that follows the observation in a policy's state."""
+        dimension = self.sites.points.shape[1]
+        return states if states.shape[1] == dimension else states[:, :dimension]
+
     @property
     def work_per_state(self) -> int:
         return len(self.actions) * self.sites.averaging.neighbours

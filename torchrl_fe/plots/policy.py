@@ -54,9 +54,9 @@ def plot_policy(
     if isinstance(policy, VoronoiPolicy):
         for panel in (left, right):
             view.hatch(panel, policy.remoteness(view.states) > 1)
-        if at is not None and len(view.axes) == 2:
-            sites = policy.predictor.sites
-            behind = sites.search(view.held[None].to(policy.device))[0]
+        sites = policy.predictor.sites
+        if at is not None and len(view.axes) == 2 and max(view.axes) < sites.points.shape[1]:
+            behind = sites.search(policy.predictor.known_part(view.held[None].to(policy.device)))[0]
             right.plot(*sites.points[behind[behind >= 0]][:, view.axes].T.cpu(), "k.", markersize=3)
     if at is not None:
         view.mark(right)

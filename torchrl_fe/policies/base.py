@@ -68,7 +68,7 @@ class Policy(TensorsAndSettings):
         self.state_names: list[str] | None = settings["state_names"]
         self.action_names: list[str] | None = settings["action_names"]
         self.constrained: bool = settings.get("constrained", False)
-        self.memory = Memory.from_settings(settings["memory"]) if "memory" in settings else None
+        self.memory = Memory.from_settings(settings) if "memory" in settings else None
         self.observed = self.dimension if self.memory is None else self.memory.observed
 
     @property
@@ -265,7 +265,7 @@ class Policy(TensorsAndSettings):
             law=self.free_law,
             coverage=on_the_cpu._coverage,
             actions=self.actions,
-            limits=None if self.constrained else self._limits,
+            limits=None if self.constrained else self.action_limits,
             bounds=self.bounds,
             horizon=self.horizon,
             period=self.period,
@@ -275,7 +275,7 @@ class Policy(TensorsAndSettings):
         )
 
     @property
-    def _limits(self) -> Tensor | None:
+    def action_limits(self) -> Tensor | None:
         """`[2, c]`, of continuous actions."""
         return None
 

@@ -20,8 +20,16 @@ _SINCE_VERSION_2 = {
     "memory",
     "stepwise",
 }
-# A reader of version 2 would overlook bounds, a linear law, ticks, or what a trial has found.
-_SINCE_VERSION_3 = {"action_bounds", "linear", "longest_period", "ticks"}
+# So would a reader of version 2 these.
+_SINCE_VERSION_3 = {
+    "action_bounds",
+    "between_levels",
+    "integrator",
+    "linear",
+    "longest_period",
+    "ticks",
+    "values_by_observation",
+}
 
 
 def common_settings(
@@ -62,7 +70,7 @@ def stored_mesh(bounds: Tensor, settings: dict[str, Any], backend: str) -> KuhnM
 
 def version_for(archive: Archive) -> int:
     """The oldest that can hold it, so that as many releases as possible read the file."""
-    if _needs_version_3(archive.contents):
+    if archive.kind == "riccati" or _needs_version_3(archive.contents):
         return 3
     return 1 if _SINCE_VERSION_2.isdisjoint([*archive.tensors, *archive.contents["settings"]]) else 2
 

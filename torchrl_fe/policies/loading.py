@@ -6,8 +6,8 @@ from torch import Tensor
 
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.policies.clone import ClonePolicy
 from torchrl_fe.policies.mesh import MeshPolicy
+from torchrl_fe.policies.networks import ClonePolicy, RiccatiPolicy
 from torchrl_fe.policies.safety import Guarded, SafeSet
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.archives import read_archive
@@ -16,7 +16,7 @@ from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.outputs import FilePath
 
 _KINDS: dict[str, type[Policy]] = {
-    policy.kind: policy for policy in (VoronoiPolicy, ClonePolicy, MeshPolicy, SafeSet)
+    policy.kind: policy for policy in (VoronoiPolicy, ClonePolicy, RiccatiPolicy, MeshPolicy, SafeSet)
 }
 # Settings that versions 1 and 2 kept only there.
 _ONCE_IN_THE_REPORT = {

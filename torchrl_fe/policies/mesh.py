@@ -148,7 +148,7 @@ class MeshPolicy(Policy):
         return law.control_period or (1.0 if law.is_sampled and law.dt is None else None)
 
     @property
-    def _limits(self) -> Tensor | None:
+    def action_limits(self) -> Tensor | None:
         return self._buffers.get("command_limits")
 
     def _derive_coverage(self) -> InTheBox:

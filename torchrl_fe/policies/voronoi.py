@@ -10,6 +10,7 @@ from torchrl_fe.geometry.neighbours import NeighbourAverage, Neighbours
 from torchrl_fe.kernels.averaging import Averaging, Trend
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.laws.base import Time
+from torchrl_fe.laws.between_levels import BetweenLevels
 from torchrl_fe.laws.coverage import NearTheLog
 from torchrl_fe.laws.voronoi import VoronoiLaw
 from torchrl_fe.models.constraints import Allowed
@@ -31,6 +32,14 @@ _STEP_NAMES = {
 }
 
 
+def bounds_of(states: Tensor) -> Tensor:
+    """`[3, d]`: the lowest, the median and the highest."""
+    middle = states[:: len(states) // _MEDIAN_SAMPLE + 1].sort(0).values
+    middle = middle[(len(middle) - 1) // 2]  # CUDA has no deterministic median
+    low, high = torch.stack([torch.stack(axis.aminmax()) for axis in states.T], 1)
+    return torch.stack([low, middle, high]).double()
+
+
 class VoronoiPolicy(Policy):
     """`act` is the closed loop of Fonteneau and Ernst (2010, section 3.2), and `plan` the open loop (3.1)."""
 
@@ -48,13 +57,10 @@ class VoronoiPolicy(Policy):
         """`cells` is the matrix V of Algorithm 1, given where it alone can carry a plan from step to step."""
         predictor = law.predictor
         sites = predictor.sites
-        middle = sites.points[:: len(sites.points) // _MEDIAN_SAMPLE + 1].sort(0).values
-        middle = middle[(len(middle) - 1) // 2]  # CUDA has no deterministic median
-        low, high = torch.stack([torch.stack(axis.aminmax()) for axis in sites.points.T], 1)
         # The keys are the names in a file.
         tensors = {
             "actions": actions,
-            "bounds": torch.stack([low, middle, high]).double(),
+            "bounds": bounds_of(sites.points),
             "values": law.node_values,
             "site_states": sites.points,
             "site_columns": sites.neighbours.groups,
@@ -72,6 +78,8 @@ class VoronoiPolicy(Policy):
             tensors["site_trend_coefficients"] = predictor.trend.coefficients
             tensors["site_node_states"] = predictor.nodes.points
             settings["arriving"] = predictor.nodes.averaging._asdict()
+        if law.between is not None:
+            settings["between_levels"] = True
         if cells is not None:
             tensors["cells"] = cells
         policy = cls(tensors, settings, report)
@@ -99,7 +107,26 @@ class VoronoiPolicy(Policy):
                 trend=Trend(stored("site_trend_frame"), stored("site_trend_coefficients")),
                 nodes=average("site_node_states", None, "arriving"),
             )
-        return VoronoiLaw(predictor, self.values, self.horizon)
+        between = BetweenLevels.of(self.actions) if "between_levels" in self.settings else None
+        return VoronoiLaw(predictor, self.values, self.horizon, between=between)
+
+    @property
+    def is_continuous(self) -> bool:
+        return "between_levels" in self.settings and self._allowed is None
+
+    @property
+    def action_limits(self) -> Tensor | None:
+        if "between_levels" not in self.settings:
+            return None
+        return torch.stack(self.actions.reshape(len(self.actions), -1).double().aminmax(dim=0))
+
+    def _decide(self, states: Tensor, t: Time, running: Tensor | None = None) -> Tensor:
+        if not self.is_continuous:
+            return super()._decide(states, t, running)
+        law = self._derived()
+        q = law.q_values(states, t)
+        assert law.between is not None
+        return law.between.actions(q, law.choose(states, q))
 
     @property
     def predictor(self) -> Predictor:
@@ -114,7 +141,7 @@ class VoronoiPolicy(Policy):
     def nearest_rows(self, x: Any) -> Tensor:
         """`[..., m]`: for each action, the row of the log whose Voronoi cell holds (x, action)."""
         states, batch = self._as_states("x", x)
-        found = self.predictor.sites.neighbours.search(states, 1)[0]
+        found = self.predictor.sites.neighbours.search(self.predictor.known_part(states), 1)[0]
         return self.predictor.steps.log_rows[found].long().reshape(*batch, len(self.actions))
 
     @ignoring_the_default_device
@@ -129,14 +156,16 @@ class VoronoiPolicy(Policy):
             groups = self.get_buffer("site_columns")[:count]
             sites = dataclasses.replace(sites, points=sites.points[:count], groups=groups)
         searched = self.predictor.sites.averaging.neighbours
-        return NearTheLog(sites, self.bounds, "site_copies" in self.settings, searched)
+        return NearTheLog(
+            sites, self.predictor.known_part(self.bounds), "site_copies" in self.settings, searched
+        )
 
     @ignoring_the_default_device
     def explain(self, x: Any, t: Any = 0, *, allowed: Allowed | None = None) -> Explanation:
         """The decision at each state, with the logged rows that predict what each action would do there."""
         states, batch = self._as_states("x", x)
         sites = self.predictor.sites
-        found, separations = sites.search(states)
+        found, separations = sites.search(self.predictor.known_part(states))
         rows = self.predictor.steps.log_rows[found].long().where(found >= 0, -1)
         evidence = (rows, sites.metric.distance(separations), sites.weigh(found, separations)[0])
         return Explanation(
@@ -175,17 +204,21 @@ class VoronoiPolicy(Policy):
                 q, options = (torch.cat(field) for field in zip(*parts, strict=True))
             column = self.law.choose(recorder.current, q, recorder.running)
             site = options.gather(1, column[:, None])[:, 0]
-            arrivals = predictor.follow(recorder.current, column, site)
+            arrivals = predictor.follow(predictor.known_part(recorder.current), column, site)
             rewards = predictor.steps.rewards[site]
             discounts = predictor.steps.discounts[site]
             actions = self.decide(recorder.current, t) if self.is_continuous else self.actions[column]
+            if self.memory is not None and arrivals.shape[1] < self.dimension:
+                arrivals = self.memory.next_states(recorder.current, actions.to(arrivals.dtype), arrivals).to(
+                    arrivals.dtype
+                )
             recorder.add(actions, arrivals, rewards, discounts)
         return recorder.finish(batch)
 
     def _options_at(self, states: Tensor, t: Time) -> tuple[Tensor, Tensor]:
         """Q, and the nearest site of each action."""
         law = self.law
-        found, separations = self.predictor.sites.search(states)
+        found, separations = self.predictor.sites.search(self.predictor.known_part(states))
         if isinstance(law, VoronoiLaw):
             return law.q_values_from(states, found, separations, t), found[..., 0]
         return law.q_values(states, t), found[..., 0]

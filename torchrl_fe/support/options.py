@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+_LONGEST_HISTORY = 200  # steps; every earlier variable is tried, and the work grows with their square
+
 
 def _scalar(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
@@ -57,3 +59,13 @@ def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Raise unless `value` is one of `choices`."""
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def as_history(name: str, value: Any) -> int:
+    """A user's number of steps, checked."""
+    steps = as_count(name, value, least=0)
+    if steps > _LONGEST_HISTORY:
+        raise ValueError(
+            f"{name} = {steps:,} is above the limit of {_LONGEST_HISTORY} steps; lower it, or sample more slowly"
+        )
+    return steps

@@ -9,8 +9,9 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import TypeVar
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
 
@@ -66,3 +67,16 @@ def spans(total: int, least: int, per_thread: int = 4) -> list[tuple[int, int]]:
         return [(0, total)]
     count = max(1, min(total // max(least, 1), per_thread * torch.get_num_threads()))
     return [(total * part // count, total * (part + 1) // count) for part in range(count)]
+
+
+def scipy_on_one_thread() -> AbstractContextManager[object]:
+    """For small problems between torch operations. OpenBLAS's own pool would spin on the cores that those need."""
+    return _blas_libraries().limit(limits=1)
+
+
+@cache
+def _blas_libraries() -> Any:
+    import scipy.linalg  # noqa: F401  # which loads its library
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(internal_api="openblas")

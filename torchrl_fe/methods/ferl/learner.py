@@ -199,15 +199,17 @@ class FERL:
             raise ValueError("longer_step = False needs a list of actions, not an Interval; leave it out")
         return self.present_policy(longer_step, None if tol is None else as_number("tol", tol))
 
-    def present_policy(self, longer_step: bool = True, tol: float | None = None) -> MeshPolicy:
-        """`policy`, as a part of a longer call."""
+    def present_policy(
+        self, longer_step: bool = True, tol: float | None = None, statistics: FlowStatistics | None = None
+    ) -> MeshPolicy:
+        """`policy`, as a part of a longer call. Replay may be given other `statistics` than its own."""
         started = time.perf_counter()
         if self.segments == self.skipped:
             raise ValueError(
                 f"nothing is learned yet: observe segments that take time and start in {self.domain}"
             )
         if self.direct is None:
-            law, solved = self._replay(longer_step, tol)
+            law, solved = self._replay(statistics or self.statistics, longer_step, tol)
         else:
             law = MeshLaw(self.mesh, self.direct.filled(self.statistics.lowest_return())[None], None)
             solved = {"sweeps": 0, "error_bound": None}
@@ -227,8 +229,10 @@ class FERL:
         settings = common_settings(self.discount, None, self.state_names, self.action_names)
         return MeshPolicy.from_law(law, self.actions, settings, report, self.visited())
 
-    def _replay(self, longer_step: bool, tol: float | None) -> tuple[MeshLaw, dict[str, Any]]:
-        crossing = LearnedCrossing(self.statistics, self.statistics.lowest_return())
+    def _replay(
+        self, statistics: FlowStatistics, longer_step: bool, tol: float | None
+    ) -> tuple[MeshLaw, dict[str, Any]]:
+        crossing = LearnedCrossing(statistics, self.statistics.lowest_return())
         models = replay_models(crossing, self.interval) if longer_step else [crossing]
         scheme = Scheme(self.mesh, models, self.discount, self.interval)
         return InfiniteHorizon(scheme, scheme.table(), Stopping(tol)).solved(smooths=True)[:2]

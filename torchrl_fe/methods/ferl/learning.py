@@ -14,10 +14,15 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.metrics import as_periods
+from torchrl_fe.identification.diagnosis import Examination
 from torchrl_fe.identification.glitches import find_outliers, without
+from torchrl_fe.identification.race import unknown
+from torchrl_fe.identification.rewards import with_reward_function
+from torchrl_fe.identification.study import Study
 from torchrl_fe.interop.environments import open_environments
 from torchrl_fe.logs.episodes.holding import held_round
 from torchrl_fe.methods.ferl.feeding import drive, reread
+from torchrl_fe.methods.ferl.from_a_log import verdict_on, with_the_models_flow
 from torchrl_fe.methods.ferl.learner import FERL
 from torchrl_fe.methods.ferl.settings import FerlSettings
 from torchrl_fe.methods.ferl.sources import Exploration, driver_for, learner_for, require_usable, sample_of
@@ -115,14 +120,41 @@ def learn_ferl(
         if not (callable(source) or isinstance(source, ControlProblem | System | Transitions)):
             suited = min(max((total_steps or 0) // _STEPS_PER_ENVIRONMENT, 1), _MOST_ENVIRONMENTS)
             source = stack.enter_context(open_environments(source, exploration.trajectories or suited))
-        policy = _learn(learner or learner_for(source, settings, exploration), source, exploration, score)
+        learner = learner or learner_for(source, settings, exploration)
+        found = _examination(learner, source, exploration.seed)
+        policy = _learn(learner, source, exploration, score, found)
     if isinstance(source, Transitions):
+        verdict = (
+            unknown("FERL", "it was not put to a race") if found is None else verdict_on(policy, found, seed)
+        )
+        policy.report = verdict._asdict() | policy.report
         policy.report["set_aside"] = [] if outliers is None else outliers.rows
     policy.report["seconds"] = time.perf_counter() - started
     return policy
 
 
-def _learn(learner: FERL, source: Any, exploration: Exploration, score: Scorer | None) -> MeshPolicy:
+def _examination(learner: FERL, source: Any, seed: int) -> Examination | None:
+    """Of a log whose states and actions are the learner's. The published rules gain no feature."""
+    if (
+        not isinstance(source, Transitions)
+        or learner.method == "paper"
+        or learner.action_names != source.action_names
+    ):
+        return None
+    if source.dimension != learner.mesh.dimension:
+        return None
+    domain = learner.domain
+    periods = [
+        width if wraps else None
+        for width, wraps in zip((domain.high - domain.low).tolist(), domain.periodic, strict=True)
+    ]
+    data, reward = with_reward_function(source.to(learner.device), None, periods)
+    return Examination(Study(data, periods), reward, learner.mesh.backend, seed=seed)
+
+
+def _learn(
+    learner: FERL, source: Any, exploration: Exploration, score: Scorer | None, found: Examination | None
+) -> MeshPolicy:
     seen_before = learner.segments
     signature = partial(on_one_rank, partial(_signature, learner, source, exploration))
     curve = []
@@ -136,7 +168,10 @@ def _learn(learner: FERL, source: Any, exploration: Exploration, score: Scorer |
             if next_point <= share < 1:
                 curve.append(_curve_point(learner, score and learner.present_policy(), score))
                 next_point = share * math.sqrt(2)
-        policy = learner.present_policy()
+        is_helped = found is not None and learner.direct is None and learner.segments > learner.skipped
+        policy = learner.present_policy(
+            statistics=with_the_models_flow(learner, found) if found and is_helped else None
+        )
         policy.report["untraced"] = dict(untraced)
         policy.report["curve"] = [*curve, _curve_point(learner, policy, score)]
     return policy

@@ -31,8 +31,8 @@ class Riccati(NamedTuple):
     fastest_pole: float
 
 
-def solve_riccati(plant: LinearQuadratic) -> Riccati | None:
-    """None unless there is a best law, and it is stable. A mode that costs nothing may stay where it is."""
+def best_gain(plant: LinearQuadratic) -> tuple[NDArray, NDArray] | None:
+    """The gain and the curvature, or None if there is no best law."""
     import scipy.linalg  # slow to load, and most solves have no set point
 
     dimension = len(plant.motion)
@@ -49,9 +49,18 @@ def solve_riccati(plant: LinearQuadratic) -> Riccati | None:
         else:
             curvature = scipy.linalg.solve_continuous_are(a - plant.discount_rate / 2 * eye, b, q, r, s=cross)
             cross = cross + curvature @ b
-        gain = scipy.linalg.cho_solve(scipy.linalg.cho_factor(r), cross.T)
+        return scipy.linalg.cho_solve(scipy.linalg.cho_factor(r), cross.T), curvature
     except (np.linalg.LinAlgError, ValueError):
         return None
+
+
+def solve_riccati(plant: LinearQuadratic) -> Riccati | None:
+    """None unless there is a best law, and it is stable. A mode that costs nothing may stay where it is."""
+    found = best_gain(plant)
+    if found is None:
+        return None
+    gain, curvature = found
+    a, b = np.hsplit(plant.motion, [len(plant.motion)])
     poles = np.linalg.eigvals(a - b @ gain).astype(complex)
     if plant.is_discrete:
         poles = np.log(1 + poles + np.finfo(float).eps)

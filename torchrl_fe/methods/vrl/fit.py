@@ -9,15 +9,18 @@ from torchrl_fe import kernels
 from torchrl_fe.identification.coding import ActionCoding
 from torchrl_fe.identification.diagnosis import Diagnosis, Examination
 from torchrl_fe.identification.glitches import find_outliers, rows_without
-from torchrl_fe.identification.history import choose_memory, with_memory
+from torchrl_fe.identification.history import require_trajectories, whole_memory
+from torchrl_fe.identification.race import unknown
 from torchrl_fe.identification.rewards import with_reward_function
+from torchrl_fe.identification.structure import find_structure
 from torchrl_fe.identification.study import Study
-from torchrl_fe.methods.vrl.choice import PLANNER, choose
+from torchrl_fe.laws.memory import Memory
+from torchrl_fe.methods.vrl.candidates import PLANNER
+from torchrl_fe.methods.vrl.choice import choose
 from torchrl_fe.methods.vrl.planner import plan
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.methods.vrl.task import Task, action_columns, choose_timing
-from torchrl_fe.methods.vrl.verdict import unknown
-from torchrl_fe.models.constraints import Allowed, on_observations
+from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.transitions import Transitions, require_transitions
 from torchrl_fe.support.checks import Device
@@ -31,7 +34,8 @@ def fit_vrl(
     gamma: float | None = None,
     horizon: float | None = None,
     reward: Callable[..., Any] | None = None,
-    history: int = 0,
+    history: int | None = None,
+    seed: int = 0,
     method: str = "default",
     neighbours: int | None = None,
     weighting: str | None = None,
@@ -54,9 +58,10 @@ def fit_vrl(
 ) -> VoronoiPolicy:
     """Learn a controller from a log by Voronoi reinforcement learning.
 
-    By default it chooses among planners and a clone of the log's own controller, and `report["verdict"]` says
-    whether the result is "better" than that controller, "no better" or "unknown". `method="paper"`, or any of the
-    options from `neighbours` to `norm`, gives just the planner that they describe.
+    By default it chooses among planners, Riccati laws and clones of the log's own controller, and `report["verdict"]`
+    says whether the result is "better" than that controller, "no better" or "unknown". It raises `ValueError` if the
+    log shows that none is fit for the goal. `method="paper"`, or any of the options from `neighbours` to `norm`, gives
+    just the planner that they describe.
 
     Args:
         data: the log.
@@ -65,7 +70,9 @@ def fit_vrl(
         horizon: how long the task lasts; in steps, unless the log has durations.
         reward: a function of the batches `(x, u, next x)`, in place of the logged rewards. With durations it is a
             rate. One that `read_log` was given is used unasked.
-        history: how many earlier steps the state may draw on. Run such a policy with `policy.runner()`.
+        history: the most earlier steps that the state may draw on. The default finds how many it needs, and a planner
+            that the options fix uses none. Run a policy that has a history with `policy.runner()`.
+        seed: of the model's ensemble, and of the race.
         method: "paper" is Algorithm 1 of Fonteneau and Ernst (2010). It changes the defaults below, and sets
             no row aside.
         neighbours: how many logged transitions of each action are averaged: 16, or 1 in the paper.
@@ -83,7 +90,8 @@ def fit_vrl(
         norm: 1, 2 (the default) or infinity.
         periods: the periods of the axes that wrap, as `{axis: period}` or a list with None elsewhere.
         actions: the action set, in the order of the columns of `q_values`; by default the log's, sorted,
-            or some levels that span them if they are continuous.
+            or some levels that span them if they are continuous. A `fe.Interval` states the actuator's range;
+            without one, actions keep to the logged range.
         allowed: `x [B, d] -> bool [B, m]`, the actions that may be taken. Acting then needs it too.
         tol: a bound on the distance to the fixed point; by default 1e-6 of the largest |value|.
         max_sweeps: raise `NotConverged` rather than sweep more often.
@@ -99,6 +107,7 @@ def fit_vrl(
         gamma=gamma,
         horizon=horizon,
         history=history,
+        seed=seed,
         neighbours=neighbours,
         weighting=weighting,
         penalty=penalty,
@@ -119,7 +128,7 @@ def fit_vrl(
     outliers = None if method == "paper" else find_outliers(data)
     rows = None if outliers is None else rows_without(outliers, data)
     sound = data if rows is None else data[rows]
-    levels, columns, is_continuous = action_columns(sound, actions, settings)
+    levels, columns, limits = action_columns(sound, actions, settings)
     task = Task(
         sound,
         levels,
@@ -129,11 +138,12 @@ def fit_vrl(
         backend,
         None if method == "paper" else step_reward,
         log_rows=rows,
+        limits=limits,
     )
-    policy, found = _fit(task, settings, is_continuous)
+    policy, found = _fit(task, settings)
     policy.report |= {
         "transitions": len(data),
-        "transitions_per_action": columns.bincount().tolist(),
+        "transitions_per_action": columns.bincount(minlength=len(levels)).tolist(),
         "set_aside": [] if outliers is None else outliers.rows,
         "diagnosis": dataclasses.replace(found, outliers=outliers).in_words(),
         "seconds": time.perf_counter() - started,
@@ -141,29 +151,30 @@ def fit_vrl(
     return policy
 
 
-def _fit(task: Task, settings: VoronoiSettings, is_continuous: bool) -> tuple[VoronoiPolicy, Diagnosis]:
+def _fit(task: Task, settings: VoronoiSettings) -> tuple[VoronoiPolicy, Diagnosis]:
     if settings.history or settings.chooses:
-        coding = ActionCoding.of(task.data.actions, task.actions, is_continuous)
+        coding = ActionCoding.of(task.data.actions, task.actions, task.limits is not None)
         study = Study(task.data, settings.periods, coding)
     if settings.history:
-        memory = choose_memory(study.of_a_sample(), settings.history)
-        data, rows = with_memory(task.data, memory)
-        task = task._replace(
-            data=data,
-            columns=task.columns[rows],
-            log_rows=task.numbers_of(rows),
-            allowed=on_observations(task.allowed, memory.observed),
-            memory=memory,
-        )
-        study = Study(data, [*study.periods, *[None] * len(memory.kept)], coding)
-        settings = settings.with_more_axes(study.periods, len(memory.kept))
+        require_trajectories(study.sequences, settings.history)
+        if study.is_table or not (
+            settings.chooses and study.is_large_enough
+        ):  # no candidate would bring its own
+            task = task.remembering(_helpful_memory(study, settings.history))
+            study = Study(task.data, task.periods(study.periods), coding)
     if settings.chooses:
-        examination = Examination(study, task.reward, task.backend)
-        policy, verdict = choose(task, settings, study, examination)
+        examination = Examination(study, task.reward, task.backend, settings.history, settings.seed)
+        policy, verdict = choose(task, settings, examination)
         found = examination.diagnosis
     else:
-        policy = plan(task, settings)
+        policy = plan(task._replace(limits=None), settings)
         verdict = unknown(PLANNER, "the options fix the method, so it was not put to a race")
         found = Diagnosis()
     policy.report = verdict._asdict() | policy.report
     return policy, found
+
+
+def _helpful_memory(study: Study, steps: int) -> Memory | None:
+    if not study.is_large_enough:
+        return whole_memory(study, steps)
+    return find_structure(study.of_a_sample(), steps).memory

@@ -5,13 +5,15 @@ import dataclasses
 from torchrl_fe.bellman.fixed_point import WORKING_VECTORS
 from torchrl_fe.bellman.table import bytes_held_here
 from torchrl_fe.geometry.metrics import choose_metric
+from torchrl_fe.laws.between_levels import BetweenLevels
 from torchrl_fe.methods.vrl.paper import algorithm_1
 from torchrl_fe.methods.vrl.relevance import learn_metric
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.methods.vrl.solving import Solved, solve
 from torchrl_fe.methods.vrl.stages import build_model, choose_averaging
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import Task, require_every_action
 from torchrl_fe.models.base import Model
+from torchrl_fe.models.jumping import WithRareJumps
 from torchrl_fe.models.predictors import Displacement
 from torchrl_fe.models.step_rewards import Rewarded
 from torchrl_fe.policies.files import common_settings
@@ -23,9 +25,12 @@ from torchrl_fe.support.settings import given
 
 def plan(task: Task, settings: VoronoiSettings) -> VoronoiPolicy:
     """Build the model that the settings describe, and solve it."""
+    require_every_action(task.actions, task.columns, "narrow the Interval, or log more")
+    if task.jumps is not None:  # which move a state, and not a node
+        settings = settings.replace(displacement=True)
     averaging = choose_averaging(task, settings)
     _require_room(task, averaging.neighbours)
-    metric = choose_metric(task.data.states, settings.scale, settings.periods, settings.norm)
+    metric = choose_metric(task.data.states, settings.scale, task.periods(settings.periods), settings.norm)
     if isinstance(settings.scale, str) and settings.scale == "learned":
         metric = learn_metric(task, metric, averaging, settings)
     if settings.are_published:
@@ -37,6 +42,8 @@ def plan(task: Task, settings: VoronoiSettings) -> VoronoiPolicy:
         model = Rewarded(
             predictor, task.reward, task.actions, task.timing.discount, task.data.durations is None
         )
+    if task.jumps is not None:
+        model = WithRareJumps(model, task.jumps)
     return _as_policy(task, settings, solve(task, log_model, model, settings))
 
 
@@ -76,5 +83,10 @@ def _as_policy(task: Task, settings: VoronoiSettings, solved: Solved) -> Voronoi
     stored = common_settings(discount, horizon, data.state_names, data.action_names, task.allowed is not None)
     stored |= given(period=usual_duration(data.durations, data.terminated))
     if task.memory is not None:
-        stored["memory"] = dataclasses.asdict(task.memory)
-    return VoronoiPolicy.from_law(solved.law, task.actions, stored, report, solved.cells)
+        stored |= task.memory.settings()
+    if task.has_copies:
+        stored["site_copies"] = len(task.actions)
+    law = solved.law
+    if task.limits is not None and task.allowed is None:
+        law = dataclasses.replace(law, between=BetweenLevels.of(task.actions))
+    return VoronoiPolicy.from_law(law, task.actions, stored, report, solved.cells)

@@ -5,7 +5,14 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torchrl_fe.support.options import as_count, as_number, as_switch, refuse_options, require_choice
+from torchrl_fe.support.options import (
+    as_count,
+    as_history,
+    as_number,
+    as_switch,
+    refuse_options,
+    require_choice,
+)
 from torchrl_fe.support.settings import given, option
 
 # Algorithm 1: the one nearest transition, in the states' own units, with nothing added.
@@ -18,8 +25,7 @@ _PUBLISHED: dict[str, Any] = {
 }
 
 # The options that say what to solve, and not how.
-_LONGEST_HISTORY = 200  # steps; every earlier variable is tried, and the work grows with their square
-_OF_THE_TASK = {"gamma", "horizon", "history", "periods", "tol", "max_sweeps"}
+_OF_THE_TASK = {"gamma", "horizon", "history", "seed", "periods", "tol", "max_sweeps"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,8 @@ class VoronoiSettings:
 
     gamma: float | None = option(None, "The discount per unit of time; 0.99 a step, or 1 with a horizon.")
     horizon: float | None = option(None, "How long the task lasts.")
-    history: int = option(0, "Let the state draw on so many earlier steps.")
+    history: int | None = option(None, "The most earlier steps that the state may draw on.")
+    seed: int = option(0, "Of what is random in the fit.")
     method: str = option("default", "'paper' for the published algorithm; ferl also has 'online'.")
     neighbours: int = option(16, "Logged transitions to average for each action.")
     weighting: str = option("inverse", "Weigh them by 'inverse' distance, or 'uniform'.")
@@ -58,6 +65,10 @@ class VoronoiSettings:
         if method == "paper":
             refuse_options("does not apply to method 'paper'", history=settings.history or None)
         require_choice("weighting", settings.weighting, ("inverse", "uniform"))
+        if settings.history and not isinstance(settings.scale, str):
+            raise ValueError(
+                "scale cannot be numbers with a history, which adds variables; use 'std' or 'learned'"
+            )
         if settings.displacement is False:
             refuse_options("applies only with displacement", trend=options.get("trend"))
         return settings
@@ -67,29 +78,13 @@ class VoronoiSettings:
         """Whether these settings make the model of the paper."""
         return all(getattr(self, name) == value for name, value in _PUBLISHED.items())
 
-    def with_more_axes(self, periods: tuple[float, ...], added: int) -> Self:
-        """For a state that a history has made longer."""
-        if added and not isinstance(self.scale, str):
-            raise ValueError(
-                "scale cannot be numbers with a history, which adds variables; use 'std' or 'learned'"
-            )
-        return self.replace(periods=periods)
-
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
 
-def _as_history(name: str, value: Any) -> int:
-    steps = as_count(name, value, least=0)
-    if steps > _LONGEST_HISTORY:
-        raise ValueError(
-            f"{name} = {steps:,} is above the limit of {_LONGEST_HISTORY} steps; lower it, or sample more slowly"
-        )
-    return steps
-
-
 _CHECKS: dict[str, Any] = {
-    "history": _as_history,
+    "history": as_history,
+    "seed": lambda name, value: as_count(name, value, least=0),
     "neighbours": as_count,
     "penalty": lambda name, value: as_number(name, value, ends="[)"),
     "support": lambda name, value: as_number(name, value, low=1, ends="[]"),

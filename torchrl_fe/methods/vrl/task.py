@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.identification.coding import ActionCoding, are_amounts
+from torchrl_fe.identification.history import with_memory
 from torchrl_fe.identification.tables import is_table
 from torchrl_fe.laws.memory import Memory
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.models.constraints import Allowed
+from torchrl_fe.models.constraints import Allowed, on_observations
+from torchrl_fe.models.jumping import RareJumps
 from torchrl_fe.models.step_rewards import StepReward
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.statement.actions import (
@@ -22,6 +24,7 @@ from torchrl_fe.statement.actions import (
     place_of_word,
     places_in,
 )
+from torchrl_fe.statement.interval import Interval
 from torchrl_fe.support.discounting import NO_DISCOUNT, Discount, discount_for_steps, usual_duration
 from torchrl_fe.support.options import as_count, as_number
 
@@ -48,6 +51,32 @@ class Task(NamedTuple):
     reward: StepReward | None = None
     memory: Memory | None = None  # that its states were made with
     log_rows: Tensor | None = None  # the number of each row in the user's log, if that is not its own
+    limits: Tensor | None = None  # [2, c], if a policy may act between the levels
+    has_copies: bool = False  # whether a model made the rows, with every action at each state
+    jumps: RareJumps | None = None  # that the rows leave out
+
+    @property
+    def tries_every_action(self) -> bool:
+        return bool(self.columns.bincount(minlength=len(self.actions)).all())
+
+    def periods(self, of_observations: Any) -> Any:
+        """Of the axes of its states."""
+        if self.memory is None:
+            return of_observations
+        return (*self.memory.periods, *[None] * len(self.memory.kept))
+
+    def remembering(self, memory: Memory | None) -> "Task":
+        """In the states of a memory."""
+        if memory is None:
+            return self
+        data, rows = with_memory(self.data, memory)
+        return self._replace(
+            data=data,
+            columns=self.columns[rows],
+            log_rows=self.numbers_of(rows),
+            allowed=on_observations(self.allowed, memory.observed),
+            memory=memory,
+        )
 
     def numbers_of(self, rows: Tensor) -> Tensor:
         """In the user's log."""
@@ -89,23 +118,55 @@ def choose_timing(data: Transitions, gamma: float | None, horizon: float | None)
     return Timing(discount, horizon if math.isclose(horizon, steps * dt, rel_tol=1e-6) else steps * dt, steps)
 
 
-def action_columns(data: Transitions, actions: Any, settings: VoronoiSettings) -> tuple[Tensor, Tensor, bool]:
-    """The action set, by default the log's, each row's place in it, and whether that is only the nearest level."""
+def action_columns(
+    data: Transitions, actions: Any, settings: VoronoiSettings
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The action set, by default the log's; each row's place in it; and limits, if that is the nearest level."""
+    if isinstance(actions, Interval):
+        return _within(actions, data, settings)
     if actions is None:
         seen, columns = (
             distinct_actions(data.actions) if settings.method != "paper" else infer_actions(data.actions)
         )
         if not (are_amounts if settings.chooses else looks_continuous)(seen, len(data)):
-            return seen, columns, False
+            return seen, columns, None
         coding = ActionCoding.of_log(data, is_table(data))
-        return coding.levels, coding.columns(data.actions), coding.is_continuous
+        logged = torch.stack(data.actions.reshape(len(data), -1).double().aminmax(dim=0))
+        return coding.levels, coding.columns(data.actions), logged if coding.is_continuous else None
     if data.action_names is not None and holds_words(actions):
         actions = [place_of_word(word, data.action_names, "the log's actions") for word in actions]
     actions = as_action_set(actions, data.device)
     columns = places_in(actions, data.actions)
+    require_every_action(actions, columns, "remove it from actions")
+    return actions, columns, None
+
+
+def require_every_action(actions: Tensor, columns: Tensor, remedy: str) -> None:
+    """Equation 14."""
     untried = columns.bincount(minlength=len(actions)) == 0
-    if untried.any():  # equation 14
+    if untried.any():
+        raise ValueError(f"the log never takes the action {actions[untried][0].tolist()}; {remedy}")
+
+
+def _within(
+    interval: Interval, data: Transitions, settings: VoronoiSettings
+) -> tuple[Tensor, Tensor, Tensor]:
+    if settings.method == "paper" or data.action_names is not None:
         raise ValueError(
-            f"the log never takes the action {actions[untried][0].tolist()}; remove it from actions"
+            f"actions = {interval} needs the default method, and a log whose actions are numbers; list them"
         )
-    return actions, columns, False
+    logged = data.actions.reshape(len(data), -1).double()
+    limits = interval.limits.to(data.device)
+    if logged.shape[1] != limits.shape[1]:
+        raise ValueError(
+            f"each logged action has {logged.shape[1]} number(s), but {interval} has {limits.shape[1]}"
+        )
+    low, high = logged.aminmax(dim=0)
+    if (low == high).any() or (high < limits[0]).any() or (low > limits[1]).any():
+        raise ValueError(
+            f"the logged actions run from {low.tolist()} to {high.tolist()}, which shows nothing of their effect in "
+            f"{interval}; vary each action within that range, and log again"
+        )
+    dtype = data.actions.dtype if data.actions.is_floating_point() else torch.float64
+    levels = interval.levels.to(data.device, dtype).view(-1, *data.actions.shape[1:])
+    return levels, ActionCoding.of(data.actions, levels, True).columns(data.actions), limits
