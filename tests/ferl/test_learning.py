@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import problems
 import pytest
 import torch
@@ -234,3 +235,9 @@ def test_a_log_of_a_thermostat_is_steered_back_to_and_gets_a_verdict(seed):
     assert case.costs(from_policy(case.plant, policy)).mean() < 0.5 * case.costs(case.controller).mean()
     assert policy.report["verdict"] == "better"
     assert fe.learn_ferl(case.data[:100]).report["verdict"] == "unknown"
+
+
+def test_a_log_of_continuous_actions_takes_an_interval():
+    x, u = np.random.default_rng(0).uniform(-1, 1, (2, 3000))
+    policy = fe.learn_ferl(fe.Transitions(x, u, -(x**2), x + u / 20), actions=fe.Interval(-1, 1))
+    assert policy.act([[-0.5], [0.5]]).tolist() == pytest.approx([1, -1], abs=0.05)

@@ -194,3 +194,10 @@ def test_one_slow_run_read_by_a_sticking_sensor_gets_a_model():
     x = torch.ones(4000, 1, dtype=torch.float64)
     assert system.doubt is None
     assert (system.step(x, 1.4 * x[:, 0])[0] - x).mean().item() == pytest.approx(0.4 / 400, rel=0.4)
+
+
+def test_a_recording_that_was_stopped_early_is_no_end():
+    data = log_of(Drift(noise=0.3), at_random(), 4000, 0)
+    ages = torch.arange(4000) % 40
+    cut = data[(data.episodes % 3 > 0) | (ages < 5 + data.episodes % 25)]
+    assert fe.estimate_return(cut, policy=lambda x: 0 * x[:, 0]).unfinished == 1

@@ -145,6 +145,34 @@ def test_steps_of_a_set_point_are_followed_as_fast_as_the_valve_allows():
     assert error(running(policy)) < 1.1 * error(lambda level, wanted: 10 * wanted - 9 * level)
 
 
+def kiln(act, seed):
+    """Its readings, set points and actions over eight firings, each a ramp, a soak and a fall."""
+    rng = np.random.default_rng(seed)
+    heat, wanted, rate, rows = np.full(8, 200.0), np.full(8, 200.0), rng.uniform(1, 3, 8), []
+    for t in range(300):
+        reading = rng.normal(heat, 0.2)
+        u = np.clip(act(reading, wanted), 0, 100)
+        rows.append((reading, wanted, u))
+        heat = heat + 0.03 * (20 + 10 * u - heat)
+        wanted = wanted + rate * (1 if t < 120 else 0 if t < 200 else -0.7)
+    return np.array(rows).transpose(1, 2, 0)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_set_point_that_ramps_is_not_taken_for_something_to_steer(seed):
+    total = np.full(8, 18.0)
+    heat, wanted, u = kiln(
+        lambda y, goal: np.add(total, 0.02 * (goal - y), out=total) + 0.5 * (goal - y), seed
+    )
+    x = np.stack([heat, wanted], 2)
+    errors = abs(heat - wanted)[:, 1:]
+    data = fe.Transitions(
+        x[:, :-1].reshape(-1, 2), u[:, :-1].ravel(), -errors.ravel(), x[:, 1:].reshape(-1, 2)
+    )
+    heat, wanted, _ = kiln(running(fe.fit_vrl(data, actions=VALVE)), seed)
+    assert abs(heat - wanted).mean() < errors.mean()
+
+
 @pytest.mark.parametrize(("rows", "decimals", "seed"), [(3000, 1, 0), (3000, 1, 2), (10_000, 0, 0)])
 def test_a_motor_with_sixteen_levels_holds_its_speed_from_anywhere(rows, decimals, seed):
     rng = np.random.default_rng(seed)

@@ -68,6 +68,7 @@ class FittedDynamics(LogSimulator):
         self.is_linear = (
             self.motion.is_nearly_linear and not (self.misses.is_local & ~self.misses.is_by_chance)[:-1].any()
         )
+        self.is_linear &= self._fitted_reward is None or self._fitted_reward.holds_beyond_the_log
         self._coverage = Coverage(study, self._believed_arrivals, self.is_linear, backend)
         self.moved_weights = self.sensor_noise.new_tensor(self.motion.places.metric.weights[: self._observed])
         self.moved_weights *= ~self.structure.unmoved

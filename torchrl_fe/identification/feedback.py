@@ -7,8 +7,10 @@ from torch import Tensor
 
 from torchrl_fe.identification.features import Features
 from torchrl_fe.identification.grouping import are_like_their_neighbours, around_the_held_out
-from torchrl_fe.identification.regression import share_explained
+from torchrl_fe.identification.regression import share_explained, size_of
+from torchrl_fe.identification.sequences import Sequences
 from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.statement.actions import distinct_actions
 
 SELDOM = 0.25  # of the rows, in which the action changes
@@ -16,6 +18,9 @@ SELDOM = 0.25  # of the rows, in which the action changes
 _FEEDBACK = 0.03  # of what the last action leaves of the next one, that the state explains
 _STRONG = 0.1
 _TIMED = 0.6  # the correlation of switching with that at near states; a staircase repeats itself less
+_OWN_PAST = 3  # steps, which predict a smooth test signal
+_PREDICTED = 0.05  # of the variance of its changes
+_CLEAR = 0.5
 _WAVES = 36
 _SURE = 5.0  # rows' worth, that chance alone may seem to explain
 
@@ -58,7 +63,7 @@ def find_feedback(
     explained = max(float(share_explained(base, each, choices, held_out).max()) for each in designs)
     if (
         last_choices is not None
-        and explained <= _FEEDBACK
+        and explained <= _STRONG
         and _is_timed(states, choices, last_choices, held_out)
     ):
         # A controller that changes its action slowly is hidden by the last action. Where that explains nearly all,
@@ -68,6 +73,26 @@ def find_feedback(
         )
         explained = alone if alone > max(0.5, 0.6 * by_last) else explained
     return ClosedLoop(explained) if explained > _FEEDBACK + _SURE / int(held_out.sum()) else None
+
+
+def find_integral_action(
+    data: Transitions, sequences: Sequences, rows: Tensor, held_out: Tensor
+) -> ClosedLoop | None:
+    """Whether the last two readings explain the action's change, beyond its own past. That also sees through a ramp."""
+    rows = rows[sequences.run_ages[rows] >= _OWN_PAST]
+    if not 0 < held_out[rows].sum() < len(rows):
+        return None
+    earlier = [rows]
+    for _ in range(_OWN_PAST):
+        earlier.append(sequences.previous[earlier[-1]])
+    now, *past = (data.actions[each].reshape(len(rows), -1).double() for each in earlier)
+    readings = torch.cat([data.states[each].double() for each in earlier[:2]], 1)
+    own, readings = (
+        (each - each.mean(0)) / size_of(each - each.mean(0)) for each in (torch.cat(past, 1), readings)
+    )
+    base = torch.nn.functional.pad(own, (0, 1), value=1.0)
+    explained = float(share_explained(base, readings, now - past[0], held_out[rows], _PREDICTED, 1e-10).max())
+    return ClosedLoop(explained) if explained > _CLEAR else None
 
 
 def _is_timed(states: Tensor, choices: Tensor, last_choices: Tensor, held_out: Tensor) -> bool:

@@ -16,6 +16,8 @@ _KNOTS = 16  # on each variable, at its quantiles, where a controller keeps it
 _MOST_VARIABLES = 12
 _ROWS_PER_FEATURE = 8
 _ABOUT_AS_WELL = 1.1
+_LEAST_VARIANCE = 1e-4
+_NEAR = 0.2  # of their mean deviation
 _EXACT = 1e-4  # of the rewards' spread
 
 Design = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # so many features of states, actions and arrivals
@@ -24,6 +26,7 @@ Design = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # so many features of 
 class _Form(NamedTuple):
     design: Design
     sizes: list[int]
+    is_a_formula: bool = False
     is_a_distance: bool = False  # whether it gives the square of the shortfall from the best reward
 
 
@@ -55,11 +58,16 @@ class FittedReward:
                 self._weights = fit_ensemble(design[:, : self._size] * shares, (target * shares)[:, 0], seed)
             if least_error <= _EXACT * rewards.std():
                 break
+        usual = float((rewards - rewards.mean()).abs().mean())
+        self.holds_beyond_the_log = self._form.is_a_formula and least_error <= _NEAR * usual + 1e-9 * abs(
+            self.best
+        )
 
     def of_every_member(self, states: Tensor, actions: Tensor, arrivals: Tensor) -> Tensor:
         """`[B, members]`, from observations."""
         design = self._form.design(states, actions, arrivals, self._size)
-        return self.best - _shortfalls(self._form, design @ self._weights.T)
+        shortfalls = _shortfalls(self._form, design @ self._weights.T)
+        return self.best - (shortfalls if self.holds_beyond_the_log else shortfalls.clamp(min=0))
 
 
 def _shortfalls(form: _Form, predicted: Tensor) -> Tensor:
@@ -73,21 +81,29 @@ def _forms(study: Study, states: Tensor, actions: Tensor, arrivals: Tensor) -> I
     count = present + len(move_sizes)
     second, first = torch.tril_indices(count, count, device=states.device)
 
+    def inputs(x: Tensor, u: Tensor, y: Tensor, with_moves: bool) -> Tensor:
+        own = features(x, u, present)
+        if not with_moves:
+            return own
+        return torch.cat([own, (features.standardised(y) - own[:, : len(move_sizes)]) / move_sizes], 1)
+
+    # The square of a small error between two large signals would be lost in the ridge, so they are whitened.
+    logged = inputs(states, actions, arrivals, True)
+    moments = logged.T @ logged / len(logged) + _LEAST_VARIANCE * torch.eye(count, device=states.device)
+    whitening = torch.linalg.cholesky(moments).inverse()
+
     def quadratic(x: Tensor, u: Tensor, y: Tensor, size: int) -> Tensor:
-        inputs = features(x, u, present)
-        if size > present * (present + 1) // 2:
-            moves = features.standardised(y) - inputs[:, : len(move_sizes)]
-            inputs = torch.cat([inputs, moves / move_sizes], 1)
-        inputs = inputs.T.contiguous()
-        return (inputs.index_select(0, first[:size]) * inputs.index_select(0, second[:size])).T
+        own = inputs(x, u, y, size > present * (present + 1) // 2)
+        own = whitening[: own.shape[1], : own.shape[1]] @ own.T
+        return (own.index_select(0, first[:size]) * own.index_select(0, second[:size])).T
 
     sizes = [each * (each + 1) // 2 for each in (present, count)]
     sizes = [
         size for size in sizes if size * _ROWS_PER_FEATURE <= len(states) and present <= 2 * _MOST_VARIABLES
     ]
-    yield _Form(lambda x, u, y, size: features(x, u, size), features.sizes[:1])
+    yield _Form(lambda x, u, y, size: features(x, u, size), features.sizes[:1], True)
     for size, is_a_distance in itertools.product(sizes, (False, True)):
-        yield _Form(quadratic, [size], is_a_distance)
+        yield _Form(quadratic, [size], True, is_a_distance)
     yield _Form(lambda x, u, y, size: features(x, u, size), features.sizes)
     yield _with_kinks(features, states, actions, arrivals)
 

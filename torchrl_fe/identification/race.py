@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchrl_fe.identification.simulators import LogSimulator
@@ -22,6 +23,7 @@ _EPISODES_IN_NOISE = 120
 _LONE_EPISODES = 16
 _LONE_STEPS = 200
 _STANDARD_ERRORS = 2  # of the mean over episodes
+_CAPS = (0.5, 0.75, 1.0)  # quantiles of the leads
 _DEVIATIONS = 2.5  # over members
 _UNACCEPTABLE = 0.1  # of the log's cost
 
@@ -54,8 +56,13 @@ class Standing(NamedTuple):
 def standing(runs: Runs, than: Tensor, independent: int) -> Standing:
     """Of paired episodes, of which so many are not repeats."""
     leads = runs.returns - than
-    error = float(leads.std(correction=0)) / math.sqrt(max(1, independent - 1))
-    return Standing(float(leads.mean()), math.hypot(_STANDARD_ERRORS * error, _DEVIATIONS * runs.deviation))
+    # A few large gains widen the error more than they prove, so the lead is also taken without them.
+    capped = leads.minimum(leads.quantile(leads.new_tensor(_CAPS))[:, None])
+    errors = capped.std(1, correction=0) / math.sqrt(max(1, independent - 1))
+    assured = capped.mean(1) - torch.hypot(
+        _STANDARD_ERRORS * errors, errors.new_tensor(_DEVIATIONS * runs.deviation)
+    )
+    return Standing(float(leads.mean()), float(leads.mean() - assured.max()))
 
 
 def cost_of(returns: Tensor, model: LogSimulator, steps: float) -> float:

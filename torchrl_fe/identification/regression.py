@@ -185,7 +185,12 @@ def fit_ensemble(design: Tensor, target: Tensor, seed: int) -> Tensor:
 
 
 def share_explained(
-    base: Tensor, extra: Tensor, targets: Tensor, held_out: Tensor, enough: float = 1e-4
+    base: Tensor,
+    extra: Tensor,
+    targets: Tensor,
+    held_out: Tensor,
+    enough: float = 1e-4,
+    strength: float = 1e-6,
 ) -> Tensor:
     """For each output, the share of what `base` leaves that the `extra` features explain, on held-out rows.
 
@@ -193,7 +198,7 @@ def share_explained(
     """
     left = []
     for design in (base, torch.cat([base, extra], 1)):
-        misses = design[held_out] @ ridge(design[~held_out], targets[~held_out], 1e-6) - targets[held_out]
+        misses = design[held_out] @ ridge(design[~held_out], targets[~held_out], strength) - targets[held_out]
         cap = 5 * misses.abs().mean(0)  # or a few rare events would decide
         left.append(misses.clamp(-cap, cap).square().mean(0))
     negligible = enough * targets.var(0) + 1e-300

@@ -38,7 +38,7 @@ class LogSimulator:
         error: how far it misses held-out states ten steps ahead, as a share of their true change.
         is_exact: whether it predicts all but exactly.
         is_random: whether chance moves the system itself, and not only its readings.
-        is_linear: whether it nearly is, and so holds between the logged states too.
+        is_linear: whether it nearly is, with a reward that is known, and so holds between the logged states too.
         replays: whether the logged actions, with the logged luck, give the log again.
         sensor_noise: `[d]`, the standard deviation by which a reading differs from the state.
     """

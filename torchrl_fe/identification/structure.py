@@ -19,6 +19,7 @@ from torchrl_fe.identification.regression import (
     size_of,
     surprise,
 )
+from torchrl_fe.identification.sequences import MOST_LAGS
 from torchrl_fe.identification.study import Study
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.laws.memory import Memory
@@ -29,7 +30,9 @@ WAVES = 120
 _ROWS = 8000
 _CHANGES_BACK = 2  # steps; that is enough for a speed and an acceleration that are not measured
 _MOST_TERMS = 6  # from the past, for one variable
-_STANDS = 0.9  # of the rows, in which a set point does not change
+_STANDS = 0.9  # of the rows, in which a set point keeps its slope
+_FORMULA = 0.02  # of its moves, by which a signal's own past may miss it
+_EXACT = 1e-3  # of the moves
 _NEGLIGIBLE = (
     0.1  # of the spread of the moves. The past mends smaller misses only by standing in for a curve.
 )
@@ -44,8 +47,8 @@ class Structure(NamedTuple):
     memory: whose states the model steps.
     inputs: `[d, variables of such a state]`, which of them the change of each observed one depends on.
     unmoved: `[d]`, those that depend only on their own past.
-    stands: `[d]`, those of them that change only by jumps.
-    set_points: `[d]`, those of these that the reward depends on.
+    stands: `[d]`, those of them that change only by steps and ramps.
+    set_points: `[d]`, those of them that the reward depends on.
     has_a_load: `[d]`, those that something slow and unlogged pushes, against a controller. They are fitted to what
         varies within each stretch of the log, or the action, which follows the load, would be given its effect.
     explained_by_the_past: the largest share of a variable's misses that its history removes.
@@ -72,22 +75,27 @@ def find_structure(study: Study, steps: int | None = None, backend: str = "auto"
     """Terms from at most so many steps back are added one by one, for as long as each pays its price."""
     search = _Search(study, steps)
     observed = study.data.dimension
-    stands = (search.moves == 0).double().mean(0) >= _STANDS
+    stands = search.keeps_its_slope.double().mean(0) >= _STANDS
     in_the_reward = study.relevance.in_the_reward
-    # Good control makes a variable in the reward look unmoved, so there that needs the evidence that it stands.
-    may_be_unmoved = ((stands | ~in_the_reward) & ~_is_switched(study, stands, backend)).tolist()
+    # Good control makes a variable in the reward look unmoved. So it must also stand, or follow a formula.
+    is_certain = stands | stands.new_tensor([search.follows_a_formula(axis) for axis in range(observed)])
+    may_be_unmoved = is_certain | ~in_the_reward
+    may_be_unmoved = (may_be_unmoved & ~_is_switched(study, stands, backend)).tolist()
     unmoved = stands.new_tensor([may and search.is_unmoved(axis) for axis, may in enumerate(may_be_unmoved)])
-    unmoved &= ~unmoved.all()
-    # A controller ties its action to a set point, which would take the credit for the action's effect.
-    set_points = unmoved & in_the_reward
-    present = (~set_points).nonzero()[:, 0].tolist()
-    grown = search.grow((~unmoved).nonzero()[:, 0].tolist(), present)
     # So does a load that the controller cancels. Some variable must be left for the action to move.
-    if (unmoved & ~stands).any() and not any(
+    if unmoved[study.relevance.matters].all():
+        unmoved &= stands & ~stands.all()
+
+    def grow() -> dict[int, _Equation]:
+        # A controller ties its action to a set point, which would take the credit for the action's effect.
+        return search.grow(*((~mask).nonzero()[:, 0].tolist() for mask in (unmoved, unmoved & in_the_reward)))
+
+    grown = grow()
+    if (unmoved & ~is_certain).any() and not any(
         search.is_pushed(axis, each.places) for axis, each in grown.items()
     ):
-        unmoved &= stands
-        grown = search.grow((~unmoved).nonzero()[:, 0].tolist(), present)
+        unmoved &= is_certain
+        grown = grow()
     found = [grown[axis].places if axis in grown else [axis] for axis in range(observed)]
     memory = memory_of(study, [place for places in found for place in places if place >= observed])
     variables = [*range(observed), *(memory.kept if memory else ())]
@@ -98,10 +106,19 @@ def find_structure(study: Study, steps: int | None = None, backend: str = "auto"
         inputs,
         unmoved,
         unmoved & stands,
-        set_points,
+        unmoved & in_the_reward,
         unmoved.new_tensor(search.has_a_load) & ~unmoved,
         explained,
     )
+
+
+def _keeps_its_slope(study: Study, rows: Tensor) -> Tensor:
+    """Whether each variable stands, or moves as it just did. The start of a run counts if the log has runs."""
+    before = study.sequences.previous[rows]
+    moves = study.moves(rows)
+    rounding = 4 * torch.finfo(study.data.states.dtype).eps * study.data.states[rows].abs()
+    is_straight = ((moves - study.moves(before)).abs() <= rounding) | (before < 0)[:, None]
+    return (moves == 0) | (is_straight & study.sequences.are_runs)
 
 
 def _is_switched(study: Study, stands: Tensor, backend: str) -> Tensor:
@@ -109,9 +126,9 @@ def _is_switched(study: Study, stands: Tensor, backend: str) -> Tensor:
     if not stands.any():
         return stands
     states = study.data.states[study.sample].double()
-    changes = (study.moves(study.sample) != 0).double()
+    changes = (~_keeps_its_slope(study, study.sample)).double()
     return (
-        stands & Places(study, states, torch.ones_like(stands), backend).dependence(changes, changes).in_size
+        stands & Places(study, states, torch.ones_like(stands), backend).dependence(changes, changes).in_mean
     )
 
 
@@ -129,6 +146,7 @@ class _Search:
         self._series = series = study.sequences.series(_ROWS)
         self._ages = study.sequences.run_ages[series.rows]
         self.moves = study.moves(series.rows)
+        self.keeps_its_slope = _keeps_its_slope(study, series.rows)
         features = Features(data.states[study.sample], study.shapes, study.axes.metric)
         linear = features.sizes[0]
         design = features(data.states[series.rows], data.actions[series.rows], linear)
@@ -196,8 +214,17 @@ class _Search:
 
     def is_unmoved(self, axis: int) -> bool:
         """Whether its own past predicts it about as well as all that is observed, and the action."""
-        alone = torch.cat([self._columns[axis], self._actions_and_one[:, -1:]], 1)
-        return not self._is_worth_it(axis, self._design(axis, self._kinds[0]), alone)
+        return not self._is_worth_it(axis, self._design(axis, self._kinds[0]), self._alone(axis))
+
+    def follows_a_formula(self, axis: int) -> bool:
+        """Whether its own past predicts it all but exactly."""
+        if not self._study.sequences.are_runs:
+            return False
+        usual = self._fit(axis, self._alone(axis)).innovations.abs().quantile(0.5)
+        return bool(usual < _FORMULA * size_of(self.moves[:, axis]))
+
+    def _alone(self, axis: int) -> Tensor:
+        return torch.cat([self._columns[axis], self._actions_and_one[:, -1:]], 1)
 
     def is_pushed(self, axis: int, places: list[int]) -> bool:
         """Whether it clearly depends on the action, now or earlier."""
@@ -206,8 +233,11 @@ class _Search:
         return self._is_worth_it(axis, self._design(axis, places), without)
 
     def _is_worth_it(self, axis: int, design: Tensor, than: Tensor) -> bool:
-        larger, smaller = (self._fit(axis, each).innovations for each in (design, than))
-        gain = surprise(smaller, size_of(larger)) - surprise(larger, size_of(larger))
+        # Until the filter has its past, even a signal that follows a formula is missed.
+        rows = self._series.ages >= min(MOST_LAGS, int(self._series.ages.double().mean()))
+        larger, smaller = (self._fit(axis, each).innovations[rows] for each in (design, than))
+        scale = torch.hypot(size_of(larger), _EXACT * size_of(self.moves[:, axis]))
+        gain = surprise(smaller, scale) - surprise(larger, scale)
         return gain > price_of_terms(design.shape[1] - than.shape[1], len(design))
 
     def grow(self, axes: list[int], present: list[int]) -> dict[int, _Equation]:

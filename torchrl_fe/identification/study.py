@@ -10,7 +10,7 @@ from torchrl_fe.geometry.metrics import as_periods
 from torchrl_fe.identification.axes import Axes
 from torchrl_fe.identification.coding import ActionCoding
 from torchrl_fe.identification.features import ActionShapes, Features
-from torchrl_fe.identification.feedback import SELDOM, ClosedLoop, find_feedback
+from torchrl_fe.identification.feedback import SELDOM, ClosedLoop, find_feedback, find_integral_action
 from torchrl_fe.identification.relevance import Relevance, find_relevance
 from torchrl_fe.identification.sequences import Sequences, some_of
 from torchrl_fe.identification.tables import is_table
@@ -106,6 +106,10 @@ class Study:
             return self._feedback_in(self.sample, None)
         previous = self.sequences.previous
         found = self._feedback_in(self.linked_sample, previous)
+        if self.coding.is_continuous and not (found and found.is_strong):
+            found = (
+                find_integral_action(self.data, self.sequences, self.linked_sample, self.held_out) or found
+            )
         changes = (self.data.actions != self.data.actions[previous]).reshape(len(previous), -1).any(1) & (
             previous >= 0
         )

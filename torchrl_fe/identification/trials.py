@@ -20,6 +20,9 @@ _STRETCHES = 10  # at least, that a log with fewer episodes is cut into
 _STARTS_FOR_ONE_SHARED = 10  # by the other members
 _FEWEST_SHARED = 2
 _MOST_SHARED = 8
+_COMPARED = 20_000
+_EXTREME = 0.05  # of the rows, at each end of a variable
+_MOST_STOPS = 0.75
 _PATIENCE = 5  # steps outside the log, after which the model has lost the episode
 _RECOVERY = 0.25  # of such a step is forgiven for each one inside
 _STEPS_BETWEEN_WAITS = 32
@@ -119,7 +122,15 @@ def with_early_stops_as_ends(data: Transitions) -> Transitions:
     is_another_limit = lengths.bincount()[lengths] >= max(3, len(lengths) / 4)
     is_early = (lengths < 0.9 * lengths.max()) & ~is_another_limit
     stopped = order[(lengths.cumsum(0) - 1)[:-1][is_early[:-1]]]
-    return data.replace(terminated=data.terminated.index_fill(0, stopped, True)) if len(stopped) else data
+    # A task ends at a goal or a failure, which are extremes. A recording may be stopped anywhere.
+    outcomes = torch.column_stack([data.next_states, data.rewards])
+    low, high = outcomes[some_of(~data.terminated, _COMPARED)].quantile(
+        outcomes.new_tensor([_EXTREME, 1 - _EXTREME]), dim=0
+    )
+    is_extreme = ((outcomes[stopped] < low) | (outcomes[stopped] > high)).any(1)
+    if not len(stopped) or is_extreme.double().mean() < _MOST_STOPS:
+        return data
+    return data.replace(terminated=data.terminated.index_fill(0, stopped, True))
 
 
 def spread_over(rows: Tensor, count: int) -> Tensor:

@@ -50,7 +50,7 @@ def infer_actions(taken: Tensor) -> tuple[Tensor, Tensor]:
     if looks_continuous(seen, len(taken)):
         raise ValueError(
             f"actions looks continuous, with {len(seen):,} distinct values in {len(taken):,} steps; "
-            "reduce it to a few with action_levels= (--action-levels), or list the set with actions="
+            "reduce it to a few with action_levels= (--action-levels), or list every one with actions="
         )
     return seen, places
 

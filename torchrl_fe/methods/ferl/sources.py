@@ -18,6 +18,7 @@ from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.statement.actions import infer_actions
+from torchrl_fe.statement.interval import Interval
 from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.discounting import DEFAULT_GAMMA, discount_for_steps, usual_duration
 from torchrl_fe.support.options import as_number, refuse_options
@@ -111,7 +112,8 @@ def _suited_to_a_log(data: Transitions, options: dict[str, Any]) -> dict[str, An
     if "domain" not in options:
         options["domain"] = Box.around(states, as_periods(options.pop("periods", None), data.dimension))
     constant = (states == states[0]).all(0)
-    pairs = len(data) / len(options["actions"]) / _SEGMENTS_PER_PAIR
+    actions = options["actions"]
+    pairs = len(data) / len(actions.levels if isinstance(actions, Interval) else actions) / _SEGMENTS_PER_PAIR
     cells = min(max(round(pairs ** (1 / max(1, int((~constant).sum())))), 2), _MOST_CELLS)
     # Between two whole numbers lies nothing to learn.
     ranges = (states.amax(0) - states.amin(0)).where((states == states.round()).all(0) | constant, cells)

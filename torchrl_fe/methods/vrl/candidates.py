@@ -70,18 +70,17 @@ class Candidates:
     def all(self) -> dict[str, Candidate]:
         """The favourite comes first. It is the one that leans least on the model."""
         found = self._found
-        clones = self._clones() if self._is_steered or (found.doubt and found.diagnosis.closed_loop) else {}
+        # A log that is mostly exploration needs no clone to fall back on, and a network takes long to train.
+        is_worth_a_clone = self._is_steered or found.doubt or self._task.limits is not None
+        clones = self._clones() if found.diagnosis.closed_loop and is_worth_a_clone else {}
         if found.doubt:
             return clones or self._planners()
         laws, are_enough = self._riccati_laws()
         planners = {} if are_enough else self._planners()
-        if self.favours_a_clone:
-            return (
-                {name: each._replace(in_hand=WORTHWHILE) for name, each in clones.items()} | planners | laws
-            )
-        others = planners | laws | clones
-        favourite = next(iter(others))
-        return others | {favourite: others[favourite]._replace(in_hand=others[favourite].in_hand + _FAVOUR)}
+        every = clones | planners | laws if self.favours_a_clone else planners | laws | clones
+        name, favourite = next(iter(every.items()))
+        in_hand = WORTHWHILE if self.favours_a_clone else favourite.in_hand + _FAVOUR
+        return every | {name: favourite._replace(in_hand=in_hand)}
 
     def _clones(self) -> dict[str, Candidate]:
         return {

@@ -169,4 +169,8 @@ def _within(
         )
     dtype = data.actions.dtype if data.actions.is_floating_point() else torch.float64
     levels = interval.levels.to(data.device, dtype).view(-1, *data.actions.shape[1:])
-    return levels, ActionCoding.of(data.actions, levels, True).columns(data.actions), limits
+    columns = ActionCoding.of(data.actions, levels, True).columns(data.actions)
+    if settings.chooses:
+        return levels, columns, limits
+    tried, columns = columns.unique(return_inverse=True)  # a planner on the log knows no others
+    return levels[tried], columns, limits
