@@ -57,7 +57,7 @@ def trial(name, seed, device, with_peers):
         wrong = torch.from_numpy(np.random.default_rng(seed).choice(size, 10)).to(device)
         log = log.replace(rewards=log.rewards.index_fill(0, wrong, 9999))
     score = partial(plants.mean_return, plant, seed=seed, count=60 if name.startswith("lander") else 200)
-    policy = fe.fit_vrl(log, gamma=plant.gamma, history=int(name in WITH_HISTORY))
+    policy = fe.fit_vrl(log, gamma=plant.gamma, history=1 if name in WITH_HISTORY else None)
     result = {
         "random": score(RANDOM),
         "controller": score(controller),

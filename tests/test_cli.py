@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import matplotlib.image
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -57,6 +58,20 @@ def test_named_columns_and_evaluation_match_the_library(command):
     result = command("evaluate p --env MountainCar-v0 --episodes 3 --json")
     assert (result["returns"], result["stopped_by_horizon_or_max_steps"]) == ([-5] * 3, 3)
     assert command("act p -0.5,0") == f"{fe.load('p').act([-0.5, 0]).item()}\n"
+
+
+def test_the_range_of_an_actuator_is_stated_by_an_option_or_a_config(command, tmp_path):
+    random = np.random.default_rng(0)
+    level, valve = random.uniform(-1, 1, (2, 600))
+    columns = {"obs": level, "action": valve, "next_obs": 0.9 * level + 0.1 * valve, "reward": -(level**2)}
+    pd.DataFrame(columns).to_csv("tank.csv", index=False)
+    config = 'algorithm = "vrl"\n[source]\nlog = "tank.csv"\n[options]\nactions = { low = -2, high = 3 }'
+    (tmp_path / "tank.toml").write_text(config)
+    command("fit tank.csv -o p --no-estimate --action-range -2,3")
+    command("run tank.toml --out out")
+    for path in ("p", "out/policy.safetensors"):
+        assert [float(end) for end in fe.load(path).action_limits] == [-2, 3]
+    assert "two numbers" in command("fit tank.csv -o p --action-range 3", status=1)
 
 
 def test_a_config_writes_a_policy_a_figure_and_a_record(command, tmp_path):

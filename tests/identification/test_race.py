@@ -20,11 +20,11 @@ EPISODES = 40
 def race():
     """Every episode of its log costs 100."""
     rng = np.random.default_rng(0)
-    u = rng.uniform(-1, 1, (EPISODES, 50))
+    u = rng.choice([-1.0, 1.0], (EPISODES, 50)) * np.tile([0, 1], 25)
     x = rng.normal(size=(EPISODES, 51))
     for t in range(50):
         x[:, t + 1] = 0.9 * x[:, t] + u[:, t]
-    rewards = np.tile([0.0, -4.0], 25 * EPISODES)
+    rewards = -4 * u.ravel() ** 2
     data = fe.Transitions(x[:, :-1].ravel(), u.ravel(), rewards, x[:, 1:].ravel())
     return Race(Examination(Study(data)).model, Discount.of(0.99), 0, 0)
 

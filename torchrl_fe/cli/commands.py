@@ -17,6 +17,9 @@ def fit(
     output: Annotated[Path, Option("--output", "-o", metavar="POLICY", help="Where to save the policy.")],
     algorithm: Annotated[str, Option(help="vrl, or ferl to learn on a mesh.")] = "vrl",
     allowed: AllowedName = None,
+    action_range: Annotated[
+        list[str] | None, Option(metavar="LOW,HIGH", help="The actuator's range. Repeat for each column.")
+    ] = None,
     estimate: Annotated[bool, Option(help="Estimate the return from held-out episodes.")] = True,
     estimate_steps: Annotated[
         int | None, Option(min=1, help="Over how many; by default the longest episode's.")
@@ -31,6 +34,8 @@ def fit(
     """Learn a policy from a log."""
     from torchrl_fe.cli import fitting
 
+    if action_range:
+        settings["actions"] = fitting.actuator_range(action_range)
     fitting.fit(
         logs, output, algorithm, allowed, estimate, estimate_steps, details, device, json, settings, reading
     )

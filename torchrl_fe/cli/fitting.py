@@ -5,9 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchrl_fe.cli.options import (
-    flag,
-)
+from torchrl_fe.cli.options import flag, numbers
 from torchrl_fe.cli.output import show
 from torchrl_fe.cli.summaries import describe_estimate, describe_log, describe_policy, fit_in_words
 from torchrl_fe.cli.user_code import optional_function, with_functions
@@ -18,6 +16,7 @@ from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.problems.transitions import Transitions, read_log
+from torchrl_fe.statement.interval import Interval
 from torchrl_fe.support.archives import POLICY_FILE
 from torchrl_fe.support.checks import as_device
 from torchrl_fe.support.errors import NotConverged
@@ -31,6 +30,14 @@ _ALGORITHMS: dict[str, tuple[Callable[..., Policy], Any]] = {
     "vrl": (fit_vrl, VoronoiSettings),
     "ferl": (learn_ferl, FerlSettings),
 }
+
+
+def actuator_range(texts: list[str]) -> Interval:
+    """From `LOW,HIGH` for each action column."""
+    pairs = [numbers("--action-range", text) or [] for text in texts]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"--action-range takes two numbers, as in 0,100; got {' '.join(texts)}")
+    return Interval(*(pairs[0] if len(pairs) == 1 else map(list, zip(*pairs, strict=True))))
 
 
 def fit(
@@ -50,7 +57,8 @@ def fit(
     require_writable(output, POLICY_FILE)
     require_choice("--algorithm", algorithm, _ALGORITHMS)
     learn, own_settings = _ALGORITHMS[algorithm]
-    known = [field.name for field in dataclasses.fields(own_settings)] + ["allowed"] * (algorithm == "vrl")
+    known = [field.name for field in dataclasses.fields(own_settings)]
+    known += ["allowed", "actions"] if algorithm == "vrl" else []
     options = settings | given(allowed=optional_function(allowed))
     if foreign := [name for name in options if name not in known]:
         raise ValueError(f"{flag(foreign[0])} does not apply to --algorithm {algorithm}; leave it out")

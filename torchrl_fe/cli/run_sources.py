@@ -21,6 +21,7 @@ from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.problems.system import System
 from torchrl_fe.problems.transitions import Transitions, read_log
 from torchrl_fe.simulation.survey import Survey
+from torchrl_fe.statement.interval import Interval
 from torchrl_fe.support.archives import checksum
 from torchrl_fe.support.outputs import as_path
 
@@ -93,6 +94,8 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
         return call_with(solve_safety, "options", options, problem=subject.stated, **shared)
     if config.algorithm == "dp":
         return call_with(solve_dp, "options", options, system=subject.stated, **shared)
+    if isinstance(options.get("actions"), dict):
+        options = options | {"actions": call_with(Interval, "options.actions", options["actions"])}
     if config.algorithm == "ferl":
         if "domain" in options:
             options = options | {"domain": call_with(Box, "options.domain", options["domain"])}
@@ -104,7 +107,7 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
         if stated.has_limits or stated.disturbances.are_given:
             raise ValueError('algorithm "vrl" cannot honour limits or disturbances; use "hjb" or "dp"')
         options = {"gamma": subject.system.gamma, "allowed": subject.allowed} | options
-    return call_with(fit_vrl, "options", options, data=_data(config, subject), **shared)
+    return call_with(fit_vrl, "options", options, data=_data(config, subject), seed=config.seed, **shared)
 
 
 def _stepped(problem: ControlProblem, dt: float | None, seed: int, device: torch.device) -> System:

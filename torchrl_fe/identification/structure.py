@@ -79,8 +79,8 @@ def find_structure(study: Study, steps: int | None = None, backend: str = "auto"
     in_the_reward = study.relevance.in_the_reward
     # Good control makes a variable in the reward look unmoved. So it must also stand, or follow a formula.
     is_certain = stands | stands.new_tensor([search.follows_a_formula(axis) for axis in range(observed)])
-    may_be_unmoved = is_certain | ~in_the_reward
-    may_be_unmoved = (may_be_unmoved & ~_is_switched(study, stands, backend)).tolist()
+    is_eligible = is_certain | ~in_the_reward
+    may_be_unmoved = (is_eligible & ~_is_switched(study, stands, backend)).tolist()
     unmoved = stands.new_tensor([may and search.is_unmoved(axis) for axis, may in enumerate(may_be_unmoved)])
     # So does a load that the controller cancels. Some variable must be left for the action to move.
     if unmoved[study.relevance.matters].all():

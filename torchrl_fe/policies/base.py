@@ -345,7 +345,8 @@ class Policy(TensorsAndSettings):
             if self.observed == self.dimension:
                 raise
             raise ValueError(
-                f"{error}. The state holds a history, {self.state_names}; give observations to policy.runner()"
+                f"{error}. The state holds a history, {self.state_names}; give observations to policy.runner(), "
+                "or fit with a history of 0"
             ) from None
 
     def _part_size(self, states: Tensor) -> int:
