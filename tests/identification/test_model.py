@@ -54,6 +54,22 @@ def test_the_systems_noise_is_drawn_and_the_sensors_is_told_apart():
     assert misread.step(x + 1, x[:, 0]).next_states.mean().item() == pytest.approx(0.9, abs=0.03)
 
 
+def test_the_tails_of_a_sensors_noise_are_not_jumps_of_the_system():
+    class Crackling(Drift):
+        def read(self, rng):
+            return self.x + 0.03 * rng.standard_t(3, self.x.shape)
+
+    x = torch.zeros(4000, 1)
+    system = fe.identify(log_of(Crackling(), at_random(), 8000, 0))
+    assert system.step(x, x[:, 0]).next_states.std() < 0.035  # the sensor adds 0.052
+
+
+def test_a_rough_reward_is_never_modelled_above_the_best_in_the_log():
+    system = fe.identify(log_of(plants.Puddles(), at_random(), 8000, 47))
+    x = torch.rand(20_000, 2, generator=torch.Generator().manual_seed(0))
+    assert system.step(x, torch.arange(len(x)) % 4).rewards.max() <= -1
+
+
 def test_a_users_controller_is_estimated_at_its_closed_form():
     data = log_of(Drift(noise=0.3), at_random(), 8000, 0)
     estimate = fe.estimate_return(data, policy=lambda x: 0 * x[:, 0])

@@ -86,6 +86,9 @@ class FittedDynamics(LogSimulator):
         ]
         arrivals = self.confine(observations + moves + misses[:, :-1])
         rewards = self.rewards(observations, actions, arrivals, luck.members) + misses[:, -1]
+        if self._fitted_reward is not None:
+            # One row's miss may overshoot at another place, and a planner would go there to collect it.
+            rewards = rewards.clamp(max=self._fitted_reward.ceiling)
         judged = self._coverage.judge(observations, actions, arrivals, rewards)
         return judged._replace(next_states=self.next_states(states, actions, arrivals))
 

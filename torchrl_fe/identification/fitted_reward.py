@@ -62,6 +62,7 @@ class FittedReward:
         self.holds_beyond_the_log = self._form.is_a_formula and least_error <= _NEAR * usual + 1e-9 * abs(
             self.best
         )
+        self.ceiling = torch.inf if self.holds_beyond_the_log else float(data.rewards.max())
 
     def of_every_member(self, states: Tensor, actions: Tensor, arrivals: Tensor) -> Tensor:
         """`[B, members]`, from observations."""

@@ -61,14 +61,18 @@ class Misses:
         real = 1 - 2 * reading / variance
         real = real.where(real > _UNSURE / len(best) ** 0.5, 0).sqrt().where(is_misread, 1)
         self.sensor_noise = reading[:-1].sqrt()
-        self.real = values[:, 0] - (1 - real) * ordinary  # what the system itself made
+        # Real jumps last. Those that the steps on either side mostly take back are the tails of a sensor's noise.
+        jumps = best * ~is_ordinary
+        taken_back = -(jumps * (best.roll(1, 0) + best.roll(-1, 0))).sum(0)
+        lasting = jumps * ~(is_misread & (taken_back > jumps.square().sum(0) / 2))
+        self.real = values[:, 0] - (1 - real) * (ordinary + jumps - lasting)  # what the system itself made
 
         self.is_serial = self.matter & (covariance.abs() > _SERIAL * variance)
         self.is_local = (dependence.in_mean & ~is_misread) | (
             dependence.in_size & self.matter & ~self.is_serial
         )
         self.is_by_chance = ~(dependence.in_mean & self.is_local)
-        self.jumps = (best * ~(is_ordinary | self.is_local))[:, :-1]
+        self.jumps = (lasting * ~self.is_local)[:, :-1]
         self._nearest = _NEAREST_IN_NOISE if self.is_by_chance[:-1].all() else NEAREST
         self._index = places.index(states, study.data.actions[series.rows]) if self.is_local.any() else None
 
