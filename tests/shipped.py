@@ -72,7 +72,7 @@ def brakes():
 
 
 FRESH = {
-    "default": lambda: fe.fit_vrl(log(np.float32, False), gamma=0.9),
+    "default": lambda: fe.fit_vrl(log(np.float32, False), gamma=0.9, neighbours=16),
     "repeats": lambda: fe.fit_vrl(log(np.float64, True), gamma=0.9, periods={0: 4.5}),
     "paper": lambda: fe.fit_vrl(log(np.float32, True), horizon=3, method="paper", norm=1),
     "uniform": lambda: fe.fit_vrl(log(np.float32, True), horizon=3, weighting="uniform", norm=math.inf),

@@ -175,7 +175,8 @@ def test_a_compact_table_obeys_a_mask(tmp_path):
     def allowed(x):
         return torch.stack([x[:, 0] > -0.5, x[:, 1] > 0, x[:, 0] < 0.5], 1)
 
-    policy, path = fe.fit_vrl(log(np.float32, False), gamma=0.9, allowed=allowed), tmp_path / "ctl.c"
+    policy = fe.fit_vrl(log(np.float32, False), gamma=0.9, neighbours=16, allowed=allowed)
+    path = tmp_path / "ctl.c"
     assert policy.export(path, max_bytes=8000)["is_compact"]
     x = inputs_for(policy)["state"] / 2
     mask = allowed(torch.from_numpy(x))

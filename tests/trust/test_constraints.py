@@ -101,7 +101,7 @@ def test_an_exported_policy_asks_for_the_mask(from_a_log, tmp_path):
     allowed, x = no_going_right_in_the_middle, torch.linspace(0, 1, 301)[:, None]
     data = fe.Transitions(x, x[:, 0] > 0.4, x[:, 0], x.flip(0))
     policy = (
-        fe.fit_vrl(data, allowed=allowed)
+        fe.fit_vrl(data, neighbours=16, allowed=allowed)
         if from_a_log
         else fe.solve_hjb(fe.systems.line(5), 50, allowed=allowed)
     )
