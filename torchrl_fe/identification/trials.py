@@ -12,6 +12,7 @@ from torchrl_fe.identification.sequences import Sequences, some_of
 from torchrl_fe.identification.simulators import Actor, LogSimulator, Luck
 from torchrl_fe.interop.runner import time_of_step
 from torchrl_fe.laws.memory import Memory
+from torchrl_fe.models.constraints import Allowed, permitted
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.problems.transitions import Transitions
 
@@ -137,6 +138,11 @@ def spread_over(rows: Tensor, count: int) -> Tensor:
     """Exactly so many of these rows, with repeats if there are too few."""
     places = some_of(torch.ones_like(rows, dtype=torch.bool), count)
     return rows[places[torch.arange(count, device=rows.device) % len(places)]]
+
+
+def can_act_under(allowed: Allowed | None, actions: int) -> Callable[[Tensor], Tensor] | None:
+    """Whether any of so many actions is allowed at each state, as `simulate` asks."""
+    return None if allowed is None else lambda states: permitted(allowed, states, actions).any(1)
 
 
 def simulate(

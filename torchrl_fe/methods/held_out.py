@@ -20,6 +20,7 @@ from torchrl_fe.identification.study import Study
 from torchrl_fe.identification.trials import (
     Contender,
     Runs,
+    can_act_under,
     course_of,
     joined,
     simulate,
@@ -27,7 +28,6 @@ from torchrl_fe.identification.trials import (
 )
 from torchrl_fe.logs.recording import UserCode
 from torchrl_fe.methods.vrl.fit import fit_vrl
-from torchrl_fe.models.constraints import permitted
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Returns
 from torchrl_fe.problems.transitions import Transitions, require_transitions
@@ -57,7 +57,7 @@ class Estimate(Returns):
     logged_steps: float  # and the mean length of the episodes behind it
     unfinished: float  # the share of simulated episodes that `steps` cut off
     doubt: str | None = None  # why the log cannot support a figure
-    interval: tuple[float, float] = (math.nan, math.nan)  # that holds the true mean about 19 times in 20
+    interval: tuple[float, float] = (math.nan, math.nan)  # that holds the true mean about 9 times in 10
 
 
 @ignoring_the_default_device
@@ -212,7 +212,4 @@ def _contender(
         return Contender(act), None
     bound = policy.obeying(allowed)
     bound = bound if bound.device == study.data.device else copy.copy(bound).to(study.data.device)
-    mask = bound.mask
-    return Contender.of(bound), None if mask is None else lambda states: permitted(
-        mask, states, len(bound.actions)
-    ).any(1)
+    return Contender.of(bound), can_act_under(bound.mask, len(bound.actions))

@@ -1,7 +1,6 @@
 """The default: fit the candidates that suit the log, and race them in its model."""
 
 import math
-from collections.abc import Callable
 
 from torch import Tensor
 
@@ -10,13 +9,12 @@ from torchrl_fe.identification.diagnosis import TOO_SMALL, Examination
 from torchrl_fe.identification.dynamics import FittedDynamics
 from torchrl_fe.identification.findings import experiment_for
 from torchrl_fe.identification.race import WORTHWHILE, Race, Verdict, unknown
-from torchrl_fe.identification.trials import Contender, Runs, joined
+from torchrl_fe.identification.trials import Contender, Runs, can_act_under, joined
 from torchrl_fe.methods.vrl.candidates import CLONE, PLANNER, Candidates
 from torchrl_fe.methods.vrl.planner import plan
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.methods.vrl.tabular import from_counts
 from torchrl_fe.methods.vrl.task import Task
-from torchrl_fe.models.constraints import permitted
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.monitoring import on_one_rank
 
@@ -43,7 +41,7 @@ def choose(task: Task, settings: VoronoiSettings, found: Examination) -> tuple[V
         race = Race(
             model, task.timing.discount, task.timing.steps, settings.seed, is_lone=len(contenders) == 1
         )
-        results = race.run(contenders, _can_act(task))
+        results = race.run(contenders, can_act_under(task.allowed, len(task.actions)))
         chosen = race.winner(
             results, {name: each.in_hand for name, each in candidates.items()}, field.favours_a_clone
         )
@@ -56,11 +54,6 @@ def choose(task: Task, settings: VoronoiSettings, found: Examination) -> tuple[V
             f"as its set point, or {experiment_for(model.study)}. For a planner regardless, pass neighbours=16"
         )
     return candidates[verdict.chosen].policy(), verdict
-
-
-def _can_act(task: Task) -> Callable[[Tensor], Tensor] | None:
-    allowed = task.allowed
-    return None if allowed is None else lambda states: permitted(allowed, states, len(task.actions)).any(1)
 
 
 def _for_a_table(
@@ -84,7 +77,7 @@ def _for_a_table(
                 name: Contender.of(each.obeying(task.allowed))._replace(memory=None)
                 for name, each in policies.items()
             }
-            return race.run(contenders, _can_act(task), judge)
+            return race.run(contenders, can_act_under(task.allowed, len(task.actions)), judge)
 
         def from_a_half(own: Tensor) -> dict[str, Runs]:
             part = task.part(own.nonzero()[:, 0])
