@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from torchrl_fe.cli.guessing import guess_goals, guess_roles
 from torchrl_fe.cli.options import flag
 from torchrl_fe.cli.output import as_json
-from torchrl_fe.logs.columns.guessing import guess_roles
 from torchrl_fe.logs.columns.roles import columns_named
 from torchrl_fe.logs.table import Table
 from torchrl_fe.plots.signals import sparkline
 from torchrl_fe.support.text import printable
+
+BLANK_GOAL = "COLUMN=VALUE"
 
 
 def propose(
@@ -38,6 +40,8 @@ def propose(
         if command
         else "No roles suggest themselves."
     )
+    if command and BLANK_GOAL in command:
+        lines.insert(-1, f"The log does not show which signal the action moves, so fill in {BLANK_GOAL}.")
     text = "\n".join(map(printable, [*lines, *filter(None, [command])]))
     print(text.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"))
 
@@ -62,10 +66,11 @@ def _command(
     }
     states = columns_named(table, {"state": given.get("state")}) or guess.state
     if states and not guess.reward and "reward" not in given:
-        goals = {name: safe(goal, "#") for name, goal in guess.goals.items()} or {
-            states[0]: _usual(signals[states[0]])
-        }
-        options["hold"] = [f"{safe(name)}={goal}" for name, goal in goals.items()]
+        actions = columns_named(table, {"action": given.get("action")}) or guess.action
+        options["hold"] = [
+            f"{safe(name)}={_usual(signals[name]) if goal is None else safe(goal, '#')}"
+            for name, goal in guess_goals(signals, states, actions, guess.targets).items()
+        ] or [BLANK_GOAL]
     for name, value in given.items():
         values = value if isinstance(value, list) else [value]
         groups = values if name == "hold" or (values and isinstance(values[0], list)) else [values]

@@ -4,6 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from torchrl_fe.cli.guessing import signals_of
 from torchrl_fe.cli.options import (
     numbers,
     refuse_flags,
@@ -22,7 +23,6 @@ from torchrl_fe.cli.user_code import optional_function, with_functions
 from torchrl_fe.evaluation import episodes as evaluation
 from torchrl_fe.identification.diagnosis import diagnose
 from torchrl_fe.logs import read_states
-from torchrl_fe.logs.columns.guessing import signals_of
 from torchrl_fe.logs.columns.roles import MissingRoles
 from torchrl_fe.logs.formats.opening import open_columns
 from torchrl_fe.plots import plot_coverage, plot_policy, plot_safe_set, save_figure

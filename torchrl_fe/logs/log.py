@@ -58,8 +58,8 @@ def read_log(
         terminated: true where nothing follows, or a function as for `reward`. A column named here is
             believed, whatever it is called.
         truncated: true where an episode was cut off, as by a time limit.
-        episode: the column or columns that identify an episode. When this is given, even as an empty
-            list, a jump in the state is not taken for a reset.
+        episode: the column or columns that identify an episode. An empty list says that the rows
+            are one run, in order, which a fit then takes on trust.
         step: a counter, which orders the rows and shows restarts and missing rows.
         time: a clock, whose differences are the durations. `gamma` is then per unit of that time.
         duration: how long each step took, in place of `time`.

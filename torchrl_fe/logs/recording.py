@@ -13,6 +13,8 @@ from torchrl_fe.support.copying import rebuilt
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_names
 
+UNCONFIRMED_ORDER = "as in the file, which no clock or counter bears out"  # in `source`; a fit then checks it
+
 
 class UserCode:
     """A function that goes with a log in memory. A pickled log leaves it behind, since a lambda cannot go."""

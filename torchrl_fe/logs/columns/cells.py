@@ -1,5 +1,6 @@
 """Turns columns into numbers, flags or labels, and names the cell that is none of these."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from torchrl_fe.logs.table import Table
 
 MISSING_NUMBER = MISSING | {"none", "-", "--"}  # among words, these may name an action
 _TRUTH = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0}
+_WITH_A_UNIT = re.compile(r"[-+\u2212]?[\d.,]*\d\s*(?P<unit>(?:[%°/²³]|[^\W\d_])+)")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
@@ -30,6 +32,20 @@ def flags(table: Table, name: str) -> np.ndarray:
     values = single(table, name, _parsed(table, name, _TRUTH, remedy))
     refuse(table, name, (values != 0) & (values != 1) & ~np.isnan(values), remedy)
     return values
+
+
+def holds_flags(table: Table, name: str) -> bool:
+    """Whether most of its cells that are filled are 0 or 1, or words for those. The rest are then slips."""
+    codes, texts = _distinct(matrix(table, name))
+    values = np.array([_number(text, _TRUTH, table.decimal) for text in texts], object)
+    counts = np.bincount(codes.ravel())
+    return bool(2 * counts[(values == 0) | (values == 1)].sum() >= counts[values == values].sum())
+
+
+def holds_amounts(table: Table, name: str) -> bool:
+    """Whether any cell is a number other than 0 or 1."""
+    values = matrix(table, name)
+    return values.dtype.kind in "iuf" and bool(((values != 0) & (values != 1) & (values == values)).any())
 
 
 def labels(table: Table, name: str, key: Callable[[str], str] = str) -> tuple[np.ndarray, list[str] | None]:
@@ -143,7 +159,11 @@ def _distinct(cells: np.ndarray) -> tuple[np.ndarray, list[str]]:
     import pandas as pd
 
     codes, values = pd.factorize(cells.ravel(), use_na_sentinel=False)
-    return codes.reshape(cells.shape), [str(value).strip() for value in values]
+    texts = [str(value).strip() for value in values]
+    amounts = [_WITH_A_UNIT.fullmatch(text) for text in texts if text.casefold() not in MISSING_NUMBER]
+    if len({amount and amount["unit"] for amount in amounts}) == 1 and amounts[0]:  # one unit in every cell
+        texts = [text.removesuffix(amounts[0]["unit"]).strip() for text in texts]
+    return codes.reshape(cells.shape), texts
 
 
 def _number(text: str, words: dict[str, float], decimal: str) -> float | None:

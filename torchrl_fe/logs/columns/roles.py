@@ -4,44 +4,14 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
-from torchrl_fe.logs.columns import cells
-from torchrl_fe.logs.columns.names import NameIndex, in_numbered_order, plain, unit, words
+from torchrl_fe.logs.columns.names import NameIndex
 from torchrl_fe.logs.columns.state_columns import find_next_states, find_states, pair_next_states
+from torchrl_fe.logs.columns.usual_names import USUAL_NAMES, usual_actions, usual_columns
 from torchrl_fe.logs.table import Table, listing, option
 
 Columns = str | int | Sequence[str | int] | None
 Roles = dict[str, list[str]]
 
-# For each role, groups of usual names. A later group counts only if no earlier one is in the file.
-_USUAL_NAMES = {
-    "reward": ["reward rewards rew rews"],
-    "terminated": [
-        "terminated terminateds termination terminations",
-        "terminal terminals isterminal absorbing",
-    ],
-    "truncated": ["truncated truncateds truncation truncations", "timeout timeouts timelimittruncated"],
-    "done": ["done dones isdone", "episodeterminals episodeend episodeends"],
-    "start": ["episodestart episodestarts isfirst isinit"],
-    "episode": [
-        "episodeid episodeids episodeindex episodeidx",
-        "episode episodes episodenumber episodenum episodeno ep epid epsid",
-        "trajectory trajectoryid traj trajid trajids",
-    ],
-    "stream": ["envid envids envindex envidx env", "workerid runid"],
-    "step": [
-        "episodestep stepinepisode transitionnumber",
-        "step stepid stepindex stepidx stepnumber stepnum stepcount",
-    ],
-}
-# These may mean something else (T a temperature, timestep a duration), so their values must agree.
-_POSSIBLE_COUNTERS = ("steps", "timestep", "timesteps", "t", "time")
-# "Env (C)" is a temperature and "Ep (J)" an energy.
-_POSSIBLE_IDS = ("env", "ep")
-_ACTION_STEMS = ("action", "actions", "act", "acts")
-# Of a counter's strides. The rest may be missing rows.
-_EVEN_SHARE = 0.75
 _SINGLE_COLUMN = ("reward", "terminated", "truncated", "step", "time", "duration")
 _MAY_BE_FUNCTIONS = ("reward", "terminated")
 
@@ -63,10 +33,11 @@ def assign_roles(table: Table, options: Mapping[str, Any], held: Sequence[str] =
         roles["reward"] = []
     _refuse_shared_columns(table, roles)
     if "action" not in roles:
-        roles["action"] = _usual_actions(table, unused_columns(table, roles))
-    for role in _USUAL_NAMES:
+        roles["action"] = usual_actions(table, unused_columns(table, roles))
+    for role in USUAL_NAMES:
         if role not in roles and not (role == "stream" and options["episode"] is not None):
-            roles[role] = _usual(table, role, unused_columns(table, roles))
+            free = [name for name in unused_columns(table, roles) if name not in held]
+            roles[role] = usual_columns(table, role, free, roles.get("stream", []) + roles.get("episode", []))
     if "state" not in roles:
         roles["state"] = find_states(table, unused_columns(table, roles))
     if held:
@@ -93,10 +64,6 @@ def assign_roles(table: Table, options: Mapping[str, Any], held: Sequence[str] =
         )
     elif not set(roles["next_state"]) <= set(_as_list(options["next_state"])):
         roles["next_state"] = pair_next_states(roles["state"], roles["next_state"])
-    if options["step"] is None and not roles["step"]:
-        free = unused_columns(table, roles)
-        candidates = (name for usual in _POSSIBLE_COUNTERS for name in free if plain(name) == usual)
-        roles["step"] = [name for name in candidates if _counts_evenly(table.cells(name))][:1]
     order = dict.fromkeys(["state", "action", "reward", "next_state", *roles])
     return {role: roles[role] for role in order if roles[role]}
 
@@ -154,47 +121,3 @@ def _refuse_shared_columns(table: Table, roles: Roles) -> None:
             if name in owners:
                 raise table.error(f"{name!r} is given twice, as {option(owners[name])} and {option(role)}")
             owners[name] = role
-
-
-def _usual(table: Table, role: str, free: list[str]) -> list[str]:
-    for group in _USUAL_NAMES[role]:
-        found = [name for name in free if plain(name) in group.split() and _suits(table, role, name)]
-        if len(found) > 1 and role != "stream":
-            remedy = f"choose with {option(role)}" if role not in ("done", "start") else "keep only one"
-            raise table.column_error(f"{listing(found)} could each be the {role} column; {remedy}")
-        if found:
-            return found
-    return []
-
-
-def _suits(table: Table, role: str, name: str) -> bool:
-    """Whether the cells agree with a usual name that often means something else."""
-    if role == "step":  # a recipe has steps too, such as "heat" and "cool"
-        values, labels = cells.labels(table, name)
-        return labels is None and (len(values) == 1 or not (values == values[0]).all())
-    if plain(name) in _POSSIBLE_IDS:
-        values, _ = cells.labels(table, name)
-        is_fraction = values != values.round()
-        is_fraction &= np.isfinite(values)
-        is_measured = is_fraction.any() and (values[1:] != values[:-1]).sum() > len(values) / 2
-        return unit(name) is None and not is_measured and not (role == "stream" and is_fraction.any())
-    return True
-
-
-def _usual_actions(table: Table, free: list[str]) -> list[str]:
-    found = [name for name in free if plain(name).rstrip("0123456789") in _ACTION_STEMS]
-    kinds = {(words(name)[0], len(words(name))) for name in found}
-    if len(kinds) > 1 or len({plain(name) for name in found}) < len(found):
-        raise table.column_error(f"{listing(found)} could each be the action; choose with {option('action')}")
-    return in_numbered_order(found)
-
-
-def _counts_evenly(column: np.ndarray) -> bool:
-    if column.dtype.kind not in "iuf" or column.ndim != 1:
-        return False
-    values = np.unique(column[np.isfinite(column)]).astype(float)
-    if len(values) < 2:
-        return False
-    strides = np.diff(values)
-    is_even = np.isclose(strides, strides.min(), rtol=1e-3).mean() >= _EVEN_SHARE
-    return values[0] in (0, strides[0]) and bool(is_even)

@@ -9,13 +9,13 @@ from torchrl_fe.logs.columns.drop_outs import are_many, too_many
 from torchrl_fe.logs.columns.roles import Roles
 from torchrl_fe.logs.columns.times import read_times
 from torchrl_fe.logs.columns.totals import refuse_totals
+from torchrl_fe.logs.columns.usual_names import FLAGS
 from torchrl_fe.logs.table import Table, listing, option
 from torchrl_fe.support.memory import require_memory
 
 # In bytes, for the indices, flags and copies on the way to `Transitions`.
 _MEMORY_PER_ROW = 200
 _MEMORY_PER_VARIABLE = 48
-_FLAG_ROLES = ("terminated", "truncated", "done", "start")
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,14 @@ def read_rows(table: Table, roles: Roles) -> Rows:
     needed = count * (_MEMORY_PER_ROW + _MEMORY_PER_VARIABLE * width)
     require_memory(needed, "cpu", table.label, "use a part of the log")
     states = cells.numbers(table, roles["state"])
-    refuse_totals(table, roles["state"], states)
     actions, action_names = _actions(table, roles["action"])
+    rewards = [cells.numbers(table, roles["reward"])] if "reward" in roles else []
+    refuse_totals(table, roles["state"], [states, actions, *rewards])
     next_states = _next_states(table, roles, states) if "next_state" in roles else None
     closing = lacks_all(actions)
     if next_states is not None:
         closing &= lacks_all(next_states)
-    flags = {role: cells.flags(table, roles[role][0]) for role in _FLAG_ROLES if role in roles}
+    flags = {role: cells.flags(table, roles[role][0]) for role in FLAGS if role in roles}
     scalars: dict[str, np.ndarray] = {
         role: _scalars(table, roles[role]) for role in ("reward", "step", "duration") if role in roles
     }
@@ -103,7 +104,7 @@ def read_rows(table: Table, roles: Roles) -> Rows:
     )
     if not rows.incomplete.any():
         return rows
-    empty = closing & lacks_all(states[:count]) & ~rows.flag(*_FLAG_ROLES)
+    empty = closing & lacks_all(states[:count]) & ~rows.flag(*FLAGS)
     _refuse_many_drop_outs(table, roles, missing, rows.incomplete, empty)
     placing = [missing[role] for role in ("episode", "stream", "step", "time") if role in missing]
     unplaced = np.logical_or.reduce([empty, *placing])

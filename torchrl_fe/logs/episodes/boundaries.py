@@ -8,11 +8,8 @@ from torchrl_fe.logs.columns.drop_outs import refuse_many
 from torchrl_fe.logs.columns.roles import Roles
 from torchrl_fe.logs.columns.rows import Rows
 from torchrl_fe.logs.episodes import ordering
-from torchrl_fe.logs.episodes.mixed_rows import refuse_rows_in_turns, refuse_shuffled_rows
 from torchrl_fe.logs.episodes.ordering import changes, previous
-from torchrl_fe.logs.episodes.resets import find_resets
-from torchrl_fe.logs.episodes.sorted_rows import refuse_sorted_rows
-from torchrl_fe.logs.episodes.unused_clocks import check_unused_clocks
+from torchrl_fe.logs.episodes.unused_clocks import ask_unused_clocks
 from torchrl_fe.logs.table import Table, option
 
 END_FLAGS = ("terminated", "truncated", "done")
@@ -34,8 +31,8 @@ class Episodes:
     final: np.ndarray
     # Whether the row lacks a reading that its own transition needs.
     incomplete: np.ndarray
-    # Whether the episode ends here only because the next row's state does not continue this one's.
-    jumps: np.ndarray
+    # Whether anything but their places in the file says that each row leads to the next.
+    is_confirmed: bool
     # How many steps of the episode have been taken once this row's is.
     elapsed: np.ndarray
     # Whether the step counter changed the order of the rows.
@@ -77,7 +74,7 @@ class _Marks:
 def find_episodes(
     table: Table, roles: Roles, rows: Rows, time_limit: int | None, given: set[str]
 ) -> Episodes:
-    """Follows the file's marks, then checks the rows against each other. `given` are the options passed."""
+    """Follows the file's marks. `given` are the options passed."""
     marks = _follow_labels(rows)
     order = marks.order
     ended = rows.flag(*END_FLAGS)[order]
@@ -91,31 +88,22 @@ def find_episodes(
     if time_limit is not None:
         marks.opens |= _time_limits(marks.opens, lost, time_limit) & ~final
 
-    jumps = np.zeros(len(rows), bool)
-    if rows.next_states is None:
-        if rows.steps is None and "time" not in given:
-            restarts, pauses = check_unused_clocks(table, roles, rows, order, marks.opens)
-            marks.opens |= restarts & ~final
-            marks.after_gap |= pauses & ~final
-        # An id with a counter leaves no room for a reset, and a user who names the episodes is believed.
-        is_vouched_for = "episode" in given or (rows.ids is not None and rows.steps is not None)
-        linked = np.append(~(marks.opens | marks.after_gap | final)[1:], False)
-        if rows.steps is None and rows.times is None:
-            refuse_sorted_rows(table, roles, rows, order, linked)
-        if rows.steps is None and "episode" not in given:
-            refuse_rows_in_turns(table, roles, rows, order)
-            if rows.times is None:
-                refuse_shuffled_rows(table, rows, order, linked)
-        if not is_vouched_for:
-            jumps = find_resets(rows, order, linked, _steps_before(marks.opens, lost) + 1)
-            marks.opens |= previous(jumps)
+    # An empty list of episodes is the user's word that the rows are one run.
+    is_confirmed = (
+        not roles.keys().isdisjoint(["step", "time", "next_state"]) or "episode" in given - roles.keys()
+    )
+    if rows.next_states is None and rows.steps is None and "time" not in given:
+        restarts, pauses, clock = ask_unused_clocks(table, roles, rows.origins[order], marks.opens)
+        marks.opens |= restarts & ~final
+        marks.after_gap |= pauses & ~final
+        is_confirmed |= clock is not None
     return Episodes(
         order=order,
         opens=marks.opens,
         after_gap=marks.after_gap & ~marks.opens,
         final=final,
         incomplete=(rows.incomplete | rows.closing)[order] & ~final,
-        jumps=jumps,
+        is_confirmed=is_confirmed,
         elapsed=_elapsed(rows, marks, lost),
         resorted=marks.resorted,
         in_sequence=marks.in_sequence,

@@ -5,7 +5,7 @@ import numpy as np
 from torchrl_fe.logs.columns.rows import Rows
 
 PAUSE = 10  # times the usual step
-LEAST_SPACED = 20  # fewer rows do not show whether numbers are evenly spaced
+_LEAST_SPACED = 20  # fewer rows do not show whether numbers are evenly spaced
 # A logger keeps its period to within this share, on nearly every row.
 _JITTER = 0.25
 _EVEN_SHARE = 0.9
@@ -41,10 +41,17 @@ def is_shuffled(ids: np.ndarray, times: np.ndarray) -> bool:
 def is_evenly_spaced(times: np.ndarray) -> bool:
     """Tells a shuffled clock from a column of step lengths, which crowd around their mean."""
     distinct = np.unique(times[np.isfinite(times)]).astype(float)
-    if len(distinct) < LEAST_SPACED or 2 * len(distinct) < len(times):
+    if len(distinct) < _LEAST_SPACED or 2 * len(distinct) < len(times):
         return False
-    strides = np.diff(distinct)
-    return bool(_are_near(strides, np.median(strides)).mean() > _EVEN_SHARE)
+    return is_steady(distinct)
+
+
+def is_steady(times: np.ndarray) -> bool:
+    """Whether it rises by about the same on nearly every row."""
+    strides = np.diff(times)
+    return len(strides) > 0 and bool(
+        (_are_near(strides, np.median(strides)) & (strides > 0)).mean() > _EVEN_SHARE
+    )
 
 
 def is_one_clock(times: np.ndarray) -> bool:

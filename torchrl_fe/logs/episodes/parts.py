@@ -16,7 +16,7 @@ from torchrl_fe.logs.episodes.boundaries import END_FLAGS, Episodes, find_episod
 from torchrl_fe.logs.episodes.clock import time_steps
 from torchrl_fe.logs.episodes.holding import Goals
 from torchrl_fe.logs.episodes.ordering import in_order
-from torchrl_fe.logs.recording import Recording
+from torchrl_fe.logs.recording import UNCONFIRMED_ORDER, Recording
 from torchrl_fe.logs.table import FINAL_OBSERVATION, Table, option
 
 _DROP_OUT = "row with a missing reading"
@@ -71,7 +71,6 @@ def make_transitions(
     reasons = {
         FINAL_OBSERVATION: episodes.final,
         _DROP_OUT: episodes.incomplete | (lost & ~episodes.closes & (rows.next_states is not None)),
-        f"step before a jump in the state, taken as a reset; see {option('episode')}": lost & episodes.jumps,
         "last step of a cut-off episode, with no next state": lost & episodes.closes,
         "step before missing rows, with no next state": lost,
     }
@@ -96,6 +95,8 @@ def make_transitions(
         episodes.final.any() or episodes.time_limit or (rows.next_states is None and episodes.opens[1:].any())
     )
     has_episodes = episodes.in_sequence and (is_marked or is_divided or not is_alone)
+    order = "as in the file" if episodes.is_confirmed else UNCONFIRMED_ORDER
+    order = "sorted by episode and step" if episodes.resorted else order
     return Recording(
         in_order(rows.states, file_rows),
         rows.actions.take(file_rows, axis=0),
@@ -112,7 +113,7 @@ def make_transitions(
             "rows": len(kept) + sum(dropped.values()),
             "columns": roles,
             "ignored": unused_columns(table, roles),
-            "order": "sorted by episode and step" if episodes.resorted else "as in the file",
+            "order": order,
             "next_states": "given" if "next_state" in roles else "from the next row of each episode",
             "ends": ends,
             "durations": timing,

@@ -1,5 +1,6 @@
 """Parquet and Arrow files, whose columns may hold lists and structs."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -7,14 +8,43 @@ from typing import Any
 
 import numpy as np
 
+from torchrl_fe.logs.formats.buffers import with_a_row_for_each_step
 from torchrl_fe.logs.formats.frames import as_cells
-from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, reading, stored_table
+from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, in_memory, reading, stored_table
 from torchrl_fe.logs.table import Table
 
 
 def read_parquet(path: Path) -> Table:
     """A column for each field, with structs laid flat."""
     return stored_table(str(path), "Parquet", parquet_arrays(path))
+
+
+def read_imitation_folder(path: Path) -> Table:
+    """As imitation saves since 0.4: a Hugging Face dataset, with a row for each episode in streams of Arrow."""
+    import pyarrow as pa
+
+    with reading(f"{path}: the dataset"):
+        names = [
+            Path(each["filename"]).name
+            for each in json.loads((path / "state.json").read_bytes())["_data_files"]
+        ]
+        episodes = pa.concat_tables(
+            pa.ipc.open_stream((path / name).read_bytes()).read_all() for name in names
+        )
+        episodes.validate(full=True)
+        if not {"obs", "acts", "terminal"} <= set(episodes.column_names):
+            raise Refusal("lacks imitation's 'obs', 'acts' or 'terminal'; save its steps as Parquet")
+        steps = {
+            name: episodes[name].combine_chunks()
+            for name in ("obs", "acts", "rews")
+            if name in episodes.column_names
+        }
+        columns = {name: _cells(column.flatten()) for name, column in steps.items()}
+        columns["indices"] = steps["acts"].value_lengths().to_numpy().cumsum()[:-1]
+        columns["terminal"] = episodes["terminal"].to_numpy()
+    return with_a_row_for_each_step(
+        stored_table(str(path), "Arrow", {name: in_memory(each) for name, each in columns.items()})
+    )
 
 
 def parquet_arrays(path: Path) -> Arrays:

@@ -1,21 +1,41 @@
 """Minari and d3rlpy keep each episode apart. Here their arrays become columns with a row for each step."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from functools import cache, partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, in_memory
+from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, flattened, in_memory, reading
 from torchrl_fe.logs.table import Table
 
 # From an episode's array and its number of steps, to one row for each step.
 Cut = Callable[[np.ndarray, int], np.ndarray]
 
 
-def minari_arrays(label: str, episodes: dict[int, Arrays], padded: bool = False) -> Arrays:
-    """Observations have a row more than there are steps. If `padded`, so has every array."""
+def minari_metadata(folder: Path) -> dict[str, Any]:
+    """What lies beside the episodes. Up to Minari 0.4 it was in the HDF5 file."""
+    path = folder / "metadata.json"
+    with reading(str(path)):
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def minari_arrays(
+    label: str, episodes: dict[int, Arrays], metadata: Mapping[str, Any], padded: bool = False
+) -> Arrays:
+    """Observations have a row more than there are steps. If `padded`, so has every array.
+
+    The parts of a space come in its own order, as Gymnasium flattens it. HDF5 sorts them by name.
+    """
+    with reading(f"{label}: the metadata"):
+        spaces = {
+            f"{kind}s": _parts(metadata.get(f"{kind}_space", "{}")) for kind in ("observation", "action")
+        }
+    places = {name: place for place, (name, _) in enumerate(flattened(spaces))}
     columns: dict[str, tuple[str, Cut]] = {}
-    for name in _shared_names(label, episodes):
+    for name in sorted(_shared_names(label, episodes), key=lambda name: places.get(name, len(places))):
         group = name.partition("/")[0]
         if group == "observations":
             columns[name] = name, lambda array, steps: array[:-1]
@@ -25,6 +45,13 @@ def minari_arrays(label: str, episodes: dict[int, Arrays], padded: bool = False)
         else:
             columns[name] = name, _whole
     return _joined(episodes, columns, padded)
+
+
+def _parts(space: Any) -> Any:
+    """Those of a space that Minari has written down, as nested dictionaries."""
+    parts = (json.loads(space) if isinstance(space, str) else space).get("subspaces")
+    parts = dict(enumerate(parts)) if isinstance(parts, list) else parts
+    return parts and {name: _parts(part) for name, part in parts.items()}
 
 
 def d3rlpy_arrays(label: str, episodes: dict[int, Arrays]) -> Arrays:

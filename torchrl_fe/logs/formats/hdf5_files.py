@@ -10,7 +10,12 @@ from typing import Any
 import numpy as np
 
 from torchrl_fe.logs.formats.buffers import with_a_row_for_each_step
-from torchrl_fe.logs.formats.episode_arrays import d3rlpy_arrays, early_d3rlpy_arrays, minari_arrays
+from torchrl_fe.logs.formats.episode_arrays import (
+    d3rlpy_arrays,
+    early_d3rlpy_arrays,
+    minari_arrays,
+    minari_metadata,
+)
 from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, reading, stored_table
 from torchrl_fe.logs.table import FINAL_OBSERVATION, Table
 
@@ -25,7 +30,8 @@ def read_hdf5(path: Path) -> Table:
 
     with ExitStack() as opened:
         with reading(f"{path}: the HDF5 file"):
-            arrays = _arrays(opened.enter_context(h5py.File(path, "r")))
+            file = opened.enter_context(h5py.File(path, "r"))
+            arrays = _arrays(file)
         kind = "HDF5"
         left_out = {}
         if "num_episodes" in arrays and (episodes := _by_episode(arrays, _D3RLPY)):
@@ -36,7 +42,7 @@ def read_hdf5(path: Path) -> Table:
             arrays, left_out[FINAL_OBSERVATION] = early_d3rlpy_arrays(stored_table(str(path), kind, arrays))
         elif episodes := _by_episode(arrays, _MINARI):
             kind = "Minari"
-            arrays = minari_arrays(str(path), episodes)
+            arrays = minari_arrays(str(path), episodes, minari_metadata(path.parent) or file.attrs)
         table = with_a_row_for_each_step(stored_table(str(path), kind, arrays, left_out=left_out))
         return dataclasses.replace(table, close=opened.pop_all().close)
 

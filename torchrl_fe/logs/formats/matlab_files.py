@@ -1,5 +1,6 @@
 """MATLAB files: up to version 7 through SciPy, and version 7.3, which is HDF5, through h5py."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ _LONGEST_STATE = 16
 def read_matlab(path: Path) -> Table:
     """A column for each vector, and for each column of a matrix. Single numbers and texts are settings."""
     import h5py
-    from scipy.io import loadmat
 
     require_memory(_MEMORY_PER_BYTE * path.stat().st_size, "cpu", str(path), "save a shorter log")
     with reading(f"{path}: the MATLAB file"):
@@ -26,9 +26,9 @@ def read_matlab(path: Path) -> Table:
             with h5py.File(path, "r") as file:
                 variables = _from_hdf5(file)
         else:
-            variables = loadmat(path, simplify_cells=True, mat_dtype=False)
+            variables = _from_version_5(path)
         found = dict(
-            flattened({name: _by_field(value) for name, value in variables.items() if name[0] != "_"})
+            flattened(_as_columns({name: value for name, value in variables.items() if name[0] != "_"}))
         )
     arrays = {name: array for name, value in found.items() if (array := _as_signal(value)) is not None}
     if not arrays:
@@ -52,24 +52,75 @@ def read_matlab(path: Path) -> Table:
     return stored_table(str(path), "MATLAB", {name: in_memory(column) for name, column in columns.items()})
 
 
-def _by_field(value: Any) -> Any:
-    """A struct array has a struct for each step, or for each trial, or in Simulink's form for each signal."""
-    if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
-        value = {field: [each[field] for each in value] for field in value[0]}
-    if not isinstance(value, dict):
-        return value
-    if not value or not all(isinstance(each, list) for each in value.values()):
-        return {field: _by_field(each) for field, each in value.items()}
-    if {"values", "dimensions"} <= value.keys():
-        return dict(enumerate(value["values"]))
-    fields = {field: [_time_first(each) for each in column] for field, column in value.items()}
-    lengths = [max(map(len, entries)) for entries in zip(*fields.values(), strict=False)]
-    if max(lengths) <= _LONGEST_STATE:
-        return {field: _by_field(each) for field, each in value.items()}
-    trials = {
-        field: np.concatenate(each) for field, each in fields.items() if list(map(len, each)) == lengths
+def _from_version_5(path: Path) -> dict[str, Any]:
+    """MATLAB stores whole doubles as small integers, which would wrap in a user's arithmetic."""
+    from scipy.io import loadmat
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        variables = loadmat(path, simplify_cells=True, mat_dtype=True)
+    # That option would also keep only the real part of a complex array.
+    return (
+        loadmat(path, simplify_cells=True)
+        if any("imaginary" in str(each.message) for each in caught)
+        else variables
+    )
+
+
+def _as_columns(struct: dict[str, Any]) -> dict[str, Any]:
+    """A struct array has a struct for each step, each trial or each channel. A cell array may have a cell for each trial."""
+    columns: dict[str, Any] = {}
+    for name, value in struct.items():
+        value = list(value) if getattr(value, "dtype", None) == np.dtype(object) else value
+        if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
+            value = {field: [each[field] for each in value] for field in value[0]}
+        channels = _channels(name, value) if isinstance(value, dict) else None
+        columns |= channels or {name: _as_columns(value) if isinstance(value, dict) else value}
+        if channels and name == "Y" and "Data" in columns.get("X", ()):  # as dSPACE calls its clock
+            columns = {"time": columns.pop("X")["Data"], **columns}
+    return _with_trials_joined(columns)
+
+
+def _channels(owner: str, fields: dict[str, Any]) -> dict[str, Any] | None:
+    """Simulink's signals, or dSPACE's. One without a name of its own goes by its place."""
+    lower = {field.lower(): value if isinstance(value, list) else [value] for field, value in fields.items()}
+    signals, names = lower.get("values", lower.get("data")), lower.get("label", lower.get("name"))
+    if signals is None or not (
+        "dimensions" in lower or (names and all(np.ndim(each) == 1 for each in signals))
+    ):
+        return None
+    labels = [name if isinstance(name, str) else "" for name in names or [""] * len(signals)]
+    if len(signals) == 1 and not labels[0]:
+        return None
+    return {
+        label if label and labels.count(label) == 1 else f"{owner}/{place}": signal
+        for place, (label, signal) in enumerate(zip(labels, signals, strict=True))
     }
-    return {"episode": np.repeat(range(len(lengths)), lengths)} | trials
+
+
+def _with_trials_joined(columns: dict[str, Any]) -> dict[str, Any]:
+    """One after another, with an `episode`. An array that lacks a trial's last row gets an empty one."""
+    cells = {
+        name: [_time_first(each) for each in value]
+        for name, value in columns.items()
+        if isinstance(value, list) and value and all(_as_signal(each) is not None for each in value)
+    }
+    cells = {name: each for name, each in cells.items() if max(map(len, each)) > _LONGEST_STATE}
+    lengths = [max(map(len, trial)) for trial in zip(*cells.values(), strict=False)]
+    # A lone cell array of vectors of one length is a matrix.
+    if len(cells) < 2 and len(set(lengths)) < 2 and all(each[0].ndim == 1 for each in cells.values()):
+        return columns
+    joined = {
+        name: np.concatenate([_padded(array, length) for array, length in zip(each, lengths, strict=True)])
+        for name, each in cells.items()
+        if len(each) == len(lengths)
+        and all(len(array) >= length - 1 for array, length in zip(each, lengths, strict=True))
+    }
+    others = {name: value for name, value in columns.items() if not isinstance(value, list)}
+    return joined | others | {"episode": np.repeat(range(len(lengths)), lengths)}
+
+
+def _padded(array: np.ndarray, length: int) -> np.ndarray:
+    return array if len(array) == length else np.concatenate([array, np.full_like(array[:1], np.nan, float)])
 
 
 def _time_first(value: Any) -> np.ndarray:
@@ -79,10 +130,8 @@ def _time_first(value: Any) -> np.ndarray:
 
 
 def _as_signal(value: Any) -> np.ndarray | None:
-    if isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object):
-        if len({np.shape(each) for each in value}) != 1:
-            return None
-        value = list(value)
+    if isinstance(value, list) and len({np.shape(each) for each in value}) != 1:
+        return None
     array = np.squeeze(np.asarray(value))
     return array if array.ndim in (1, 2) and array.size > 1 and array.dtype.kind in "biufU" else None
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_fe.logs.formats.arrow_files import arrow_arrays, parquet_arrays
-from torchrl_fe.logs.formats.episode_arrays import minari_arrays
+from torchrl_fe.logs.formats.episode_arrays import minari_arrays, minari_metadata
 from torchrl_fe.logs.formats.hdf5_files import read_hdf5
 from torchrl_fe.logs.formats.stored import flattened, in_memory, stored_table
 from torchrl_fe.logs.table import Table
@@ -22,8 +22,12 @@ def read_minari_folder(path: Path) -> Table:
     for name, read in _EPISODE_READERS.items():
         if any((folder / name).is_file() for folder in folders.values()):
             episodes = {number: read(folders[number] / name) for number in sorted(folders)}
-            return stored_table(str(path), "Minari", minari_arrays(str(path), episodes, padded=True))
-    raise ValueError(f"{path}: not a file, nor the folder of a Minari dataset; name the log files themselves")
+            return stored_table(
+                str(path), "Minari", minari_arrays(str(path), episodes, minari_metadata(data), True)
+            )
+    raise ValueError(
+        f"{path}: not a file, nor the folder of a dataset from Minari or imitation; name the log files themselves"
+    )
 
 
 def minari_table(dataset: Any) -> Table:
@@ -35,4 +39,6 @@ def minari_table(dataset: Any) -> Table:
         episodes[number] = {name: in_memory(value) for name, value in flattened(fields)}
     if not episodes:
         raise ValueError(f"{label} has no episodes")
-    return stored_table(label, "Minari", minari_arrays(label, episodes))
+    return stored_table(
+        label, "Minari", minari_arrays(label, episodes, minari_metadata(Path(dataset.spec.data_path)))
+    )

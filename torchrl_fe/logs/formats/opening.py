@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_fe.logs.formats.array_files import read_npy, read_npz
-from torchrl_fe.logs.formats.arrow_files import read_parquet
+from torchrl_fe.logs.formats.arrow_files import read_imitation_folder, read_parquet
 from torchrl_fe.logs.formats.decoding import COMPRESSIONS, read_as_utf8
 from torchrl_fe.logs.formats.frames import frame_table
 from torchrl_fe.logs.formats.hdf5_files import read_hdf5
@@ -78,7 +78,7 @@ def _open_path(path: Path, sheet: str | None, is_named: bool) -> Table:
         if not path.exists():
             raise FileNotFoundError(f"{path}: no such file")
         if path.is_dir():
-            return read_minari_folder(path)
+            return (read_imitation_folder if (path / "state.json").is_file() else read_minari_folder)(path)
         if not path.is_file():
             raise ValueError(f"{path}: not a file; save the log to one first")
         read = _reader(path, sheet, is_named)

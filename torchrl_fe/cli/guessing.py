@@ -17,6 +17,20 @@ _HINTS = {
     "reward": "reward rew score",
     "episode": "episode trial run batch",
 }
+_FROM_OUTSIDE = {
+    "outdoor",
+    "outside",
+    "ambient",
+    "amb",
+    "external",
+    "weather",
+    "solar",
+    "wind",
+    "price",
+    "tariff",
+}
+_SPANS = (1, 4, 16)  # steps over which an effect is looked for
+_MOVED = 0.05
 _ROWS = 5000
 _RISING = 0.9  # of a clock's steps
 _FOLLOWED = 0.15  # of the range of a set point
@@ -31,7 +45,7 @@ class Guess(NamedTuple):
     state: list[str]
     action: list[str]
     reward: list[str]
-    goals: dict[str, str]  # the column at which each is to be held
+    targets: list[str]
 
 
 def signals_of(table: Table) -> dict[str, np.ndarray]:
@@ -91,11 +105,46 @@ def guess_roles(signals: dict[str, np.ndarray], words: list[str], has_action: bo
     elif not actions:  # the set point of an inner loop is what an outer one chooses
         actions, targets = targets[:1], targets[1:]
     states = [name for name in free if name not in actions]
-    goals = {}
+    return Guess(clocks[:1], hinted["episode"][:1], states, actions, hinted["reward"][:1], targets)
+
+
+def guess_goals(
+    signals: dict[str, np.ndarray], states: list[str], actions: list[str], targets: list[str]
+) -> dict[str, str | None]:
+    """For some of the states that the actions clearly move, the target to hold each at, or None for a value."""
+    pushes = [signals[name] for name in actions if name in signals]
+    shares = {
+        name: _share_moved(signals[name], [signals[each] for each in states if each in signals], pushes)
+        for name in states
+        if name in signals and pushes and _FROM_OUTSIDE.isdisjoint(bare_words(name))
+    }
+    least = max(_MOVED, max(shares.values(), default=0) / 4)
+    moved = [name for name, share in shares.items() if share > least]
+    goals: dict[str, str | None] = {}
     for target in targets:
-        if unpaired := [name for name in states if name not in goals]:
+        if unpaired := [name for name in moved if name not in goals]:
             goals[max(unpaired, key=lambda name: _likeness(name, target, signals))] = target
-    return Guess(clocks[:1], hinted["episode"][:1], states, actions, hinted["reward"][:1], goals)
+    return goals or dict.fromkeys(moved[:1])
+
+
+def _share_moved(signal: np.ndarray, states: list[np.ndarray], actions: list[np.ndarray]) -> float:
+    """Of its coming change, that the actions so far explain, beyond what the states and its own past do."""
+    count = min(map(len, [signal, *states, *actions]))
+    spans = [span for span in _SPANS if 20 * span <= count]
+    if not spans:
+        return 0.0
+    rows = np.unique(np.linspace(2 * spans[-1], count - 1 - spans[-1], _ROWS).astype(int))
+    own = _cleaned(signal)
+    known = [np.ones(len(rows)), *(_cleaned(each)[rows] for each in states)]
+    known += [own[rows - back] for span in spans for back in (span, 2 * span)]
+    pushes = [_cleaned(each)[rows - back] for each in actions for back in (0, *spans)]
+    changes = np.column_stack([own[rows + span] - own[rows] for span in spans])
+    without, with_pushes = (
+        ((changes - design @ np.linalg.lstsq(design, changes, rcond=None)[0]) ** 2).sum(0)
+        for design in (np.column_stack(known), np.column_stack(known + pushes))
+    )
+    by_chance = 3 * len(pushes) * np.array(spans) / len(rows)
+    return float(((without - with_pushes) / (without + 1e-6 * len(rows)) - by_chance).max())
 
 
 def _gap(first: np.ndarray, second: np.ndarray) -> float:
