@@ -111,12 +111,13 @@ def test_a_usual_name_over_other_values_is_ignored(csv, name, cells):
 
 
 @pytest.mark.parametrize("name", ["Step", "T"])
-@pytest.mark.parametrize("cells", [[0, 0, 0, 1, 1, 1, 2, 2], [0, 0, 0, 0, 0, 0, 0, 1]])
-def test_a_counter_that_does_not_count_is_named(csv, name, cells):
+@pytest.mark.parametrize("cells", [[0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 0, 0, 0, 0, 1]])
+def test_a_counter_that_does_not_count_is_ignored(csv, name, cells):
     path = csv(f"obs,action,reward,{name}", *(f"{x},0,0,{cell}" for x, cell in enumerate(cells)))
+    data = read_log(path)
+    assert (len(data), data.source["ignored"]) == (7, [name])
     with pytest.raises(ValueError, match=f"'{name}' does not count the steps.*--step ''"):
-        read_log(path)
-    assert len(read_log(path, step="")) == 7
+        read_log(path, step=name)
 
 
 def test_episode_1_10_is_not_episode_1_1(csv):

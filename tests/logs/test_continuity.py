@@ -1,156 +1,56 @@
-"""Rows are checked against each other: faults must be found, and honest jumps left alone."""
+"""The reader splits a log only on what the file states."""
 
 import numpy as np
 import pandas as pd
 import pytest
+from made_up_logs import swinging
 
 from torchrl_fe import read_log
 
 
-def simulate(step, reset, lengths, act=lambda random, x: random.integers(-1, 2)):
-    """A log that does not mark its episodes. Each row is paid plus or minus its own number."""
-    random = np.random.default_rng(0)
-    rows = []
-    for length in lengths:
-        x = np.array(reset(random), float)
-        for t in range(length):
-            u = act(random, x)
-            rows.append([*x, u])
-            x = np.array(step(random, x, u, t), float)
-    frame = pd.DataFrame(rows, columns=[*(f"obs_{i}" for i in range(len(x))), "action"])
-    return frame.assign(reward=frame.index * (-1) ** (frame.index % 2))
-
-
 def rows_dropped(frame, **options):
-    kept = read_log(frame, **options).rewards.abs().int().tolist()
-    return sorted(set(range(len(frame) - 1)) - set(kept))
+    kept = read_log(frame.assign(reward=frame.index), **options).rewards.int().tolist()
+    return sorted(set(range(frame.index.max())) - set(kept))
 
 
-def pendulum(random, x, u, t):
-    speed = np.clip(x[1] + 0.05 * (15 * np.sin(x[0]) + 6 * u), -8, 8)
-    return (x[0] + 0.05 * speed + np.pi) % (2 * np.pi) - np.pi, speed
-
-
-def swinging(lengths):
-    return simulate(pendulum, lambda random: random.uniform([-np.pi, -1], [np.pi, 1]), lengths)
-
-
-def spring(random, x, u, t):
-    return x[0] + 0.02 * x[1], x[1] + 0.02 * (u - x[0] - 0.2 * x[1])
-
-
-def ball(random, x, u, t):
-    speed = x[1] + 0.02 * (3 * u - 9.8)
-    height = x[0] + 0.02 * speed
-    return (height, speed) if height > 0 else (-height, 0.5 - 0.9 * speed)
-
-
-def heater(random, x, u, t):
-    goal = random.uniform(20, 80) if t % 100 == 99 else x[1]
-    return x[0] + 0.05 * (x[1] - x[0] + u), goal
-
-
-def servo_error(random, x, u, t):
-    goal = random.uniform(20, 80) if t % 100 == 99 else x[1]
-    return 0.95 * x[0] + 0.05 * u + goal - x[1], goal
-
-
-def epidemic(random, x, u, t):
-    infected = (0.3 - 0.1 * u) * x[0] * x[1] * random.gamma(2, 0.5)
-    return x[0] - infected + 0.005 * (1 - x[0]), 0.95 * x[1] + infected
-
-
-HONEST = {
-    "an angle that wraps": (pendulum, (3, 0)),
-    "a ball that bounces": (ball, (2, 0)),
-    "a set point that steps": (heater, (30, 50)),
-    "an error that steps with its set point": (servo_error, (0, 50)),
-    "noise with a heavy tail": (lambda random, x, u, t: 0.99 * x + random.standard_t(2, 1), (0,)),
-    "noise that all variables share": (epidemic, (0.9, 0.01)),
-    "a battery beside junk": (
-        lambda random, x, u, t: (x[0] - (u + 2) * random.exponential(), random.normal()),
-        (1e4, 0),
-    ),
-    "wear that an action undoes": (
-        lambda random, x, u, t: x / 4 + 9 if u else x + random.gamma(4, 1, 2),
-        (9, 9),
-        lambda random, x: int(random.random() < 0.01),
-    ),
-}
-SENSORS = {
-    "exact": lambda states, random: states,
-    "noisy": lambda states, random: (
-        states + 0.02 * random.normal(size=states.shape) * states.std().to_numpy()
-    ),
-    "coarse": lambda states, random: (20 * states / states.std()).round() * states.std() / 20,
-}
-
-
-@pytest.mark.parametrize("sensor", SENSORS.values(), ids=SENSORS)
-@pytest.mark.parametrize("system", HONEST.values(), ids=HONEST)
-def test_honest_logs_lose_nothing(system, sensor):
-    step, start, *act = system
-    frame = simulate(step, lambda random: start, [3000], *act)
-    states = frame.filter(like="obs")
-    frame[states.columns] = sensor(states, np.random.default_rng(1))
-    for length in (20, 300, 3000):
-        assert rows_dropped(frame[:length]) == []
-
-
-def test_ids_may_jump():
-    frame = simulate(
-        lambda random, x, u, t: (5,) if t % 80 == 79 else x + (u >= 0), lambda random: [20], [3000]
-    )
-    frame.loc[1000, "obs_0"] = 95
-    assert rows_dropped(frame) == []
-
-
-def test_resets_at_a_time_limit_are_all_found():
+def test_no_jump_and_no_order_of_the_values_costs_a_row():
     frame = swinging([150] * 20)
-    assert rows_dropped(frame) == list(range(149, 2999, 150))
-    data = read_log(frame)
-    assert data.episodes.bincount().tolist() == [149] * 20
-    assert [count for reason, count in data.source["dropped"].items() if "reset" in reason] == [19]
-    assert rows_dropped(frame, episode=[]) == []
+    for rows in (frame, frame.sort_values("obs_0"), frame.sample(frac=1, random_state=0)):
+        data = read_log(rows)
+        assert data.next_states.tolist() == rows.filter(like="obs")[1:].to_numpy().tolist()
 
 
-@pytest.mark.parametrize(("step", "low"), [(spring, -3), (ball, 0.5)])
-def test_resets_at_any_time_are_found_and_bounces_kept(step, low):
-    lengths = np.random.default_rng(2).integers(60, 200, 30)
-    frame = simulate(step, lambda random: random.uniform(low, 3, 2), lengths)
-    dropped = set(rows_dropped(frame))
-    assert dropped <= set(lengths.cumsum() - 1)
-    assert len(dropped) >= 0.8 * 29
+UNUSED = {
+    "trajectory": lambda rows: np.round(3 * np.sin(rows / 7)),
+    "Terminal (V)": lambda rows: 12 + np.sin(rows),
+    "timeout": lambda rows: 30,
+    "Ts": lambda rows: 60 + 5 * np.sin(rows / 9),
+    "minutes": lambda rows: rows % 60,
+    "shift": lambda rows: np.where(rows % 2, "day", "night"),
+    "countdown": lambda rows: 500 - rows,
+}
 
 
-def test_two_runs_of_one_variable_are_not_joined():
-    starts = iter([20, 35])
-    frame = simulate(
-        lambda random, x, u, t: x + 0.01 * (80 - x + 9 * u), lambda random: [next(starts)], [300, 200]
-    )
-    assert rows_dropped(frame) == [299]
-
-
-@pytest.mark.parametrize("filler", [0, -999])
-def test_what_follows_a_termination_is_no_jump(filler):
+@pytest.mark.parametrize("name", UNUSED)
+@pytest.mark.parametrize("options", [{}, {"state": "obs", "action": "action", "reward": "reward"}])
+def test_an_unused_column_changes_nothing(name, options):
     frame = swinging([400])
-    ends = frame.index % 70 == 69
-    arrivals = frame.filter(like="obs").shift(-1).add_prefix("next_")
-    arrivals[ends] = filler
-    data = read_log(frame.join(arrivals).assign(terminated=ends)[:-1])
-    assert (len(data), data.source["dropped"]) == (399, {})
-    assert data.episodes.bincount().tolist() == [70] * 5 + [49]
+    data = read_log(frame.assign(**{name: UNUSED[name](frame.index.to_numpy())}), **options)
+    assert data.next_states.tolist() == frame.filter(like="obs")[1:].to_numpy().tolist()
+    assert (data.source["ignored"], data.terminated.any()) == ([name], False)
 
 
-@pytest.mark.parametrize("ascending", [True, False])
-@pytest.mark.parametrize(("column", "decimals"), [("obs_0", 9), ("obs_1", 9), ("obs_0", 1), ("reward", 9)])
-def test_sorted_rows_are_refused(column, decimals, ascending):
-    frame = swinging([200] * 15)
-    frame["reward"] = -(frame["obs_0"] ** 2) - 0.1 * frame["obs_1"] ** 2
-    frame = frame.round(decimals).sort_values(column, ascending=ascending, kind="stable")
-    with pytest.raises(ValueError, match=f"sorted by '{column}'"):
+def test_an_average_row_without_a_label_is_refused():
+    frame = swinging([300]).assign(reward=np.arange(300) % 7).astype(float)
+    frame.loc[300] = frame.mean().round(3)
+    with pytest.raises(ValueError, match="row 300 holds the mean of each column"):
         read_log(frame)
-    assert len(read_log(frame.assign(step=frame.index), episode=[])) == 2999
+
+
+def test_a_unit_in_every_cell_leaves_numbers(csv):
+    data = read_log(csv("obs,action,reward", *(f"{20 + row}°C,{row} %,0" for row in range(101))))
+    assert (data.actions.tolist(), data.action_names) == (list(range(100)), None)
+    assert data.states[:, 0].tolist() == list(range(20, 120))
 
 
 def test_a_row_of_totals_is_refused(tmp_path):
@@ -198,11 +98,10 @@ def test_other_columns_that_fall_are_no_clocks(name):
 
 
 @pytest.mark.parametrize("name", ["created_at", "ticks", "Zeit"])
-def test_the_newest_row_first_shows_under_any_name(name):
+def test_the_newest_row_first_shows_under_any_name_of_a_clock(name):
     frame = swinging([300]).assign(**{name: 7000 + 50 * np.arange(300)})
     with pytest.raises(ValueError, match=f"'{name}' runs backwards"):
         read_log(frame[::-1])
-    assert rows_dropped(frame.assign(**{name: -frame[name]})) == []  # here the actions show that time runs on
 
 
 def test_rows_sorted_by_the_action_are_put_back_by_their_clock():
@@ -221,33 +120,9 @@ def test_two_runs_whose_clocks_interleave_stay_apart():
 @pytest.mark.parametrize("name", CLOCKS)
 def test_a_pause_in_an_unused_clock_is_a_gap(name):
     frame = swinging([100]).assign(**{name: CLOCKS[name]}).drop(range(40, 60))
-    kept = read_log(frame, episode=[]).rewards.abs().tolist()
-    assert kept == [*range(39), *range(60, 99)]
+    assert rows_dropped(frame, episode=[]) == list(range(39, 60))
 
 
 def test_a_time_of_day_runs_on_past_midnight():
     clock = pd.date_range("2026-12-31 23:59", periods=100, freq="2s").strftime("%H:%M:%S")
     assert read_log(swinging([100]).assign(clock=clock), time="clock").durations.tolist() == [2] * 99
-
-
-def test_shuffled_rows_are_refused():
-    frame = swinging([200] * 10)
-    frame["reward"] = -(frame["obs_0"] ** 2)
-    shuffled = frame.sample(frac=1, random_state=0)
-    with pytest.raises(ValueError, match="seem shuffled"):
-        read_log(shuffled)
-    assert len(read_log(shuffled, episode=[])) == 1999
-
-
-def test_a_chaotic_map_is_not_taken_for_shuffled_rows():
-    frame = simulate(lambda random, x, u, t: 3.999 * x * (1 - x), lambda random: [0.3], [1000])
-    assert len(read_log(frame.assign(reward=frame["obs_0"]))) == 999
-
-
-def test_two_rigs_that_take_turns_are_refused():
-    frame = swinging([300, 300]).assign(device=["left"] * 300 + ["right"] * 300)
-    turns = frame.iloc[np.arange(600).reshape(2, -1).T.flatten()]
-    with pytest.raises(ValueError, match=r"take turns.*episode='device'"):
-        read_log(turns)
-    assert len(read_log(turns, episode="device")) == 598
-    assert rows_dropped(frame[:300].assign(device=["left", "right"] * 150)) == []

@@ -335,3 +335,18 @@ def test_a_buffer_that_saves_memory_does_not_terminate_at_its_time_limit(npz):
     names = ["observations", "actions", "rewards", "dones", "timeouts", "pos", "full"]
     data = fe.read_log(npz(**{name: getattr(buffer, name) for name in names}))
     assert data.states[data.terminated, 0].tolist() == [14, 14]
+
+
+@pytest.mark.parametrize(("gain", "goal"), [(0.3, "room="), (0.0, "COLUMN=VALUE")])
+def test_inspect_holds_only_a_signal_that_the_action_moves(csv, capsys, gain, goal):
+    random = np.random.default_rng(0)
+    weather = 5 + 8 * np.sin(np.arange(2000) / 90) + random.normal(0, 0.05, 2000).cumsum()
+    heater = random.integers(0, 2, 200).repeat(10)
+    room = [15.0]
+    for outside, heat in zip(weather, heater, strict=True):
+        room.append(room[-1] + 0.02 * (outside - room[-1]) + gain * heat + random.normal(0, 0.02))
+    rows = np.column_stack([np.arange(2000), weather, room[:-1], heater]).round(3)
+    path = csv("time,t2,room,heater", *(",".join(map(str, row)) for row in rows))
+    with pytest.raises(SystemExit, match="0"):
+        main(["inspect", str(path), "--action", "heater"])
+    assert f"--hold {goal}" in capsys.readouterr().out

@@ -43,8 +43,8 @@ def test_minari(tmp_path, monkeypatch, data_format, nested):
     env = gym.wrappers.TransformAction(env, lambda action: action - 3, gym.spaces.Discrete(2, start=3))
     if nested:
         half = gym.spaces.Box(-np.inf, np.inf, (2,))
-        space = gym.spaces.Dict(cart=half, pole=half)
-        env = gym.wrappers.TransformObservation(env, lambda x: {"cart": x[:2], "pole": x[2:]}, space)
+        space = gym.spaces.Dict([("position", half), ("angle", half)])  # not in the order of their names
+        env = gym.wrappers.TransformObservation(env, lambda x: {"position": x[:2], "angle": x[2:]}, space)
     with warnings.catch_warnings(action="ignore"):  # about a missing author and the like
         dataset, steps = record_with_minari(env, data_format)
     states, actions, rewards, arrivals, terminated = zip(*steps, strict=True)

@@ -72,11 +72,10 @@ class Axes:
 
 
 def _periods(moves: Tensor, widths: Tensor, whole: Tensor) -> list[float]:
-    """An axis wraps if some moves cross nearly all of it, and none is of middling length."""
+    """An axis wraps if some moves cross nearly all of it, and few are of middling length, as those of resets are."""
     lengths = moves.abs() / widths
-    wraps = (lengths > _WRAP).sum(0) >= 3
-    wraps &= ((lengths > 1 - _WRAP) & (lengths <= _WRAP)).sum(0) == 0
-    wraps &= ~whole
+    middling = ((lengths > 1 - _WRAP) & (lengths <= _WRAP)).sum(0)
+    wraps = ((lengths > _WRAP).sum(0) >= 3 + middling / 2) & ~whole
     usual = (math.tau, 360.0)  # the log never quite reaches the ends, so its width falls a little short
 
     def period(width: float) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torchrl_fe.identification.counts import Counts
+from torchrl_fe.identification.disorder import Disorder, find_disorder
 from torchrl_fe.identification.dynamics import FittedDynamics
 from torchrl_fe.identification.feedback import ClosedLoop
 from torchrl_fe.identification.findings import (
@@ -22,7 +23,9 @@ from torchrl_fe.identification.findings import (
     has_uneven_draws,
     is_range_too_narrow,
 )
-from torchrl_fe.identification.glitches import Outliers, find_outliers, without
+from torchrl_fe.identification.glitches import Outliers
+from torchrl_fe.identification.jumps import Jumps
+from torchrl_fe.identification.sifting import Sifted, sift
 from torchrl_fe.identification.simulators import LogSimulator
 from torchrl_fe.identification.study import Study
 from torchrl_fe.models.step_rewards import StepReward
@@ -41,6 +44,11 @@ class Diagnosis:
     oversampled: Oversampled | None = None
     outliers: Outliers | None = None
     confounded: Confounded | None = None
+    jumps: Jumps | None = None
+    disorder: Disorder | None = None
+
+    def with_findings_of(self, sifted: Sifted) -> "Diagnosis":
+        return replace(self, outliers=sifted.outliers, jumps=sifted.jumps)
 
     def in_words(self) -> dict[str, str]:
         """Those that were found."""
@@ -49,6 +57,9 @@ class Diagnosis:
 
 class Examination:
     """The model of a log without glitches, and the findings that rest on it, each worked out once.
+
+    Args:
+        jumps: that were found in the log before it was sifted.
 
     Attributes:
         study: of the rows that the model is of, which for a large log are a sample.
@@ -61,7 +72,9 @@ class Examination:
         backend: str = "auto",
         history: int | None = None,
         seed: int = 0,
+        jumps: Jumps | None = None,
     ) -> None:
+        self._resets = jumps if jumps and jumps.are_like_resets else None
         self.is_table = study.is_table
         self.study = study if self.is_table else study.of_a_sample()
         self._fit = partial(FittedDynamics, self.study, reward, backend, history, seed)
@@ -88,6 +101,8 @@ class Examination:
     def caveat(self, limits: Tensor | None) -> str | None:
         """The same, or why returns in it may mislead even so, for a policy whose actions have these limits."""
         model = self.model
+        if self._resets:
+            return str(self._resets)
         if self.doubt or not isinstance(model, FittedDynamics):
             return self.doubt
         if is_range_too_narrow(model, limits):
@@ -115,12 +130,14 @@ class Examination:
 
 @ignoring_the_default_device
 def diagnose(data: Transitions, *, periods: Any = None) -> Diagnosis:
-    """Test a log for a controller in the loop, hidden state, oversampling, glitches and confounding.
+    """Test a log for a controller in the loop, hidden state, oversampling, glitches, confounding, jumps and disorder.
 
     Args:
         periods: the axes that wrap, as in `fit_vrl`. An angle in radians or degrees is found unasked.
     """
     require_transitions(data)
-    outliers = find_outliers(data)
-    found = Examination(Study(without(outliers, data), periods)).diagnosis
-    return replace(found, outliers=outliers)
+    disorder = find_disorder(data)
+    if disorder is not None:  # no other finding would mean anything
+        return Diagnosis(disorder=disorder)
+    sifted = sift(data, periods)
+    return Examination(Study(sifted.data, periods)).diagnosis.with_findings_of(sifted)

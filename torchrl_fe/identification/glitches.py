@@ -52,18 +52,6 @@ def find_outliers(data: Transitions) -> Outliers | None:
     return found if found.rows else None
 
 
-def rows_without(outliers: Outliers, data: Transitions) -> Tensor:
-    """The rows that remain."""
-    kept = torch.ones_like(data.terminated)
-    kept[outliers.rows] = False
-    return kept.nonzero()[:, 0]
-
-
-def without(outliers: Outliers | None, data: Transitions) -> Transitions:
-    """The log of the rows that remain."""
-    return data if outliers is None else data[rows_without(outliers, data)]
-
-
 def _tiers(values: Tensor, gap: float = 1.0) -> list[Tensor]:
     """Groups of rare rows, each parted from all that lies inside it by `gap` times the range of that."""
     count = max(2, int(_RARE * len(values)))

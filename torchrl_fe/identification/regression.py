@@ -40,6 +40,14 @@ def _solve(gram: Tensor, moments: Tensor, strength: float) -> Tensor:
     return torch.linalg.solve_ex(gram + strength * identity, moments).result
 
 
+def ranks(columns: Tensor) -> Tensor:
+    """Of the rows in each column, from -1 to 1, so that no outlier decides."""
+    values = columns.T.contiguous()
+    ordered = values.sort(1).values
+    places = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)
+    return places.T.double() / len(columns) - 1
+
+
 def ordinary_size(misses: Tensor, least: Tensor | float) -> Tensor:
     """For each output, the miss beyond which a row holds a jump, such as a bounce or a disturbance."""
     return (_ORDINARY * misses.abs().mean(0)).clamp(min=1e-300).clamp(min=least)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.identification.diagnosis import Examination
-from torchrl_fe.identification.glitches import find_outliers, without
+from torchrl_fe.identification.disorder import require_order
 from torchrl_fe.identification.grouping import representatives
 from torchrl_fe.identification.history import state_names, states_at
 from torchrl_fe.identification.rewards import with_reward_function
+from torchrl_fe.identification.sifting import sift
 from torchrl_fe.identification.simulators import LogSimulator, Luck
 from torchrl_fe.identification.study import FEWEST_ROWS, Study
 from torchrl_fe.identification.trials import course_of, spread_over
@@ -110,10 +111,12 @@ def identify(
         seed: of what is random in its steps.
     """
     require_transitions(data)
+    require_order(data)
     seed = as_count("seed", seed, least=0)
     discount: Any = discount_for_steps(gamma, usual_duration(data.durations, data.terminated))
     data, step_reward = with_reward_function(data, reward, periods)
-    whole = Study(without(find_outliers(data), data), periods)
+    sifted = sift(data, periods)
+    whole = Study(sifted.data, periods)
     history = None if history is None else as_history("history", history)
     examination = Examination(whole, step_reward, history=history)
     # Lags that only sharpen a noisy reading are not worth the axes.

@@ -98,6 +98,12 @@ class Recording:
         return self if as_device(device) == self.device else self.replace(device=device)
 
 
+def is_order_unconfirmed(data: Recording) -> bool:
+    """Whether only their places in a file say that some of its rows follow each other."""
+    order = data.source.get("order")
+    return UNCONFIRMED_ORDER in (order.values() if isinstance(order, Mapping) else [order])
+
+
 def _state_matrix(name: str, value: Any, device: Device) -> Tensor:
     states = as_floats(name, value, device)
     if states.ndim not in (1, 2):

@@ -35,7 +35,7 @@ def read_states(path: FilePath, dimension: int, names: Sequence[str] | None = No
         if len({len(table.cells(name)) for name in columns}) > 1:
             raise table.error(f"{listing(columns)} differ in length; each needs one row per state")
     states = cells.numbers(table, columns)
-    refuse_totals(table, columns, states)
+    refuse_totals(table, columns, [states])
     cells.refuse_cells(table, columns, np.isnan(states), "a state needs every variable")
     if table.lines is None and len(columns) == 1 and table.cells(columns[0]).shape == (dimension,):
         states = states.reshape(1, dimension)

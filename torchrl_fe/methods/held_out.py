@@ -11,10 +11,11 @@ from torch import Tensor
 
 from torchrl_fe.identification.counts import Counts
 from torchrl_fe.identification.diagnosis import Examination
-from torchrl_fe.identification.glitches import find_outliers, without
+from torchrl_fe.identification.disorder import require_order
 from torchrl_fe.identification.race import MOST_LOST, cost_of
 from torchrl_fe.identification.regression import MEMBERS
 from torchrl_fe.identification.rewards import with_reward_function
+from torchrl_fe.identification.sifting import sift
 from torchrl_fe.identification.simulators import LogSimulator
 from torchrl_fe.identification.study import Study
 from torchrl_fe.identification.trials import (
@@ -79,6 +80,7 @@ def estimate_return(
         steps: by default the length of the longest episode, up to 1,000.
     """
     require_transitions(data)
+    require_order(data)
     seed = as_count("seed", seed, least=0)
     wanted = None if steps is None else as_count("steps", steps)
     is_learned = policy is None
@@ -101,9 +103,10 @@ def estimate_return(
     policy = learn(data, **options) if is_learned else policy
     data = data.to("cpu") if moves else data
     data, reward = with_reward_function(data, options.get("reward"), options.get("periods"))
-    data = with_early_stops_as_ends(without(find_outliers(data), data))
+    sifted = sift(data, options.get("periods"))
+    data = with_early_stops_as_ends(sifted.data)
     _require_a_match(policy, data)
-    examination = Examination(Study(data, options.get("periods")), reward, seed=seed)
+    examination = Examination(Study(data, options.get("periods")), reward, seed=seed, jumps=sifted.jumps)
     study = examination.study
     limit = policy.steps if getattr(policy, "horizon", None) else math.inf
     course = course_of(

@@ -33,7 +33,7 @@ def refuse_totals(table: Table, states: Sequence[str], columns: Sequence[np.ndar
         if is_word and all(
             _NUMBER_OR_DATE.match(str(cell)) for cell in first_column[-2 * _LEAST_SUMMED : -1]
         ):
-            place = f"{table.place(count - 1)}, column {table.names[0]!r}"
+            place = f"{table.place(len(first_column) - 1)}, column {table.names[0]!r}"
             raise table.error(f"{place} holds {label!r:.40} below numbers, {_REMEDY}")
     head = count - _MOST_SUMMARIES
     if head < _LEAST_SUMMED:

@@ -102,8 +102,10 @@ def _counts_steps(table: Table, name: str, ids: list[str]) -> bool:
     is_even = np.isclose(strides, strides.min(), rtol=1e-3).mean() >= _EVEN_SHARE
     if is_doubtful and not (is_even and distinct[0] in (0, strides[0])):
         return False
-    # Rows that are in order show it by rising. Others need the step to tell the rows of an episode apart.
-    if (np.diff(values) > 0).mean() >= _EVEN_SHARE:
+    # Rows that are in order show it by rising, or starting again. Others need the step to tell them apart.
+    advances = np.diff(values)
+    restarts = (advances < 0) & (values[1:] == distinct[0])
+    if ((advances > 0) | restarts).mean() >= _EVEN_SHARE:
         return True
     episodes = cells.identifiers(table, ids) if ids else np.zeros(len(values))
     is_distinct = len(

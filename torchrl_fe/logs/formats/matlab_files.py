@@ -67,7 +67,7 @@ def _from_version_5(path: Path) -> dict[str, Any]:
 
 
 def _as_columns(struct: dict[str, Any]) -> dict[str, Any]:
-    """A struct array has a struct for each step, each trial or each channel. A cell array may have a cell for each trial."""
+    """A struct array has a struct for each step, trial or channel. A cell array may have a cell for each trial."""
     columns: dict[str, Any] = {}
     for name, value in struct.items():
         value = list(value) if getattr(value, "dtype", None) == np.dtype(object) else value

@@ -15,9 +15,11 @@ from torch import Tensor
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.metrics import as_periods
 from torchrl_fe.identification.diagnosis import Examination
-from torchrl_fe.identification.glitches import find_outliers, without
+from torchrl_fe.identification.disorder import require_order
+from torchrl_fe.identification.jumps import Jumps
 from torchrl_fe.identification.race import unknown
 from torchrl_fe.identification.rewards import with_reward_function
+from torchrl_fe.identification.sifting import Sifted, sift
 from torchrl_fe.identification.study import Study
 from torchrl_fe.interop.environments import open_environments
 from torchrl_fe.logs.episodes.holding import held_round
@@ -110,30 +112,31 @@ def learn_ferl(
     if score is not None and not callable(score):
         raise ValueError(f"score must be a function of a policy, got {score!r:.80}")
     require_usable(source, exploration, learner)
-    outliers = None
+    sifted = None
     if isinstance(source, Transitions):
+        require_order(source)
         source = held_round(source, as_periods(periods, source.dimension))
-    if isinstance(source, Transitions) and (method if learner is None else learner.method) != "paper":
-        outliers = find_outliers(source)
-        source = without(outliers, source)
+        is_published = (method if learner is None else learner.method) == "paper"
+        sifted = Sifted(source) if is_published else sift(source, periods)
+        source = sifted.data
     with ExitStack() as stack:
         if not (callable(source) or isinstance(source, ControlProblem | System | Transitions)):
             suited = min(max((total_steps or 0) // _STEPS_PER_ENVIRONMENT, 1), _MOST_ENVIRONMENTS)
             source = stack.enter_context(open_environments(source, exploration.trajectories or suited))
         learner = learner or learner_for(source, settings, exploration)
-        found = _examination(learner, source, exploration.seed)
+        found = _examination(learner, source, exploration.seed, sifted and sifted.jumps)
         policy = _learn(learner, source, exploration, score, found)
-    if isinstance(source, Transitions):
+    if sifted is not None:
         verdict = (
             unknown("FERL", "it was not put to a race") if found is None else verdict_on(policy, found, seed)
         )
         policy.report = verdict._asdict() | policy.report
-        policy.report["set_aside"] = [] if outliers is None else outliers.rows
+        policy.report["set_aside"] = sifted.set_aside
     policy.report["seconds"] = time.perf_counter() - started
     return policy
 
 
-def _examination(learner: FERL, source: Any, seed: int) -> Examination | None:
+def _examination(learner: FERL, source: Any, seed: int, jumps: Jumps | None) -> Examination | None:
     """Of a log whose states and actions are the learner's. The published rules gain no feature."""
     if (
         not isinstance(source, Transitions)
@@ -149,7 +152,7 @@ def _examination(learner: FERL, source: Any, seed: int) -> Examination | None:
         for width, wraps in zip((domain.high - domain.low).tolist(), domain.periodic, strict=True)
     ]
     data, reward = with_reward_function(source.to(learner.device), None, periods)
-    return Examination(Study(data, periods), reward, learner.mesh.backend, seed=seed)
+    return Examination(Study(data, periods), reward, learner.mesh.backend, seed=seed, jumps=jumps)
 
 
 def _learn(

@@ -1,6 +1,5 @@
 """`fit_vrl`: its options, and the order of the work."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +7,12 @@ from typing import Any
 from torchrl_fe import kernels
 from torchrl_fe.identification.coding import ActionCoding
 from torchrl_fe.identification.diagnosis import Diagnosis, Examination
-from torchrl_fe.identification.glitches import find_outliers, rows_without
+from torchrl_fe.identification.disorder import require_order
 from torchrl_fe.identification.history import require_trajectories, whole_memory
+from torchrl_fe.identification.jumps import Jumps
 from torchrl_fe.identification.race import unknown
 from torchrl_fe.identification.rewards import with_reward_function
+from torchrl_fe.identification.sifting import Sifted, sift
 from torchrl_fe.identification.structure import find_structure
 from torchrl_fe.identification.study import Study
 from torchrl_fe.laws.memory import Memory
@@ -123,35 +124,34 @@ def fit_vrl(
     )
     data = data if device is None else data.to(device)
     backend = kernels.resolve_backend(backend, data.device)
+    require_order(data)
     data, step_reward = with_reward_function(data, reward, periods)
     timing = choose_timing(data, settings.gamma, settings.horizon)
-    outliers = None if method == "paper" else find_outliers(data)
-    rows = None if outliers is None else rows_without(outliers, data)
-    sound = data if rows is None else data[rows]
-    levels, columns, limits = action_columns(sound, actions, settings)
+    sifted = Sifted(data) if method == "paper" else sift(data, periods)
+    levels, columns, limits = action_columns(sifted.data, actions, settings)
     task = Task(
-        sound,
+        sifted.data,
         levels,
         columns,
         timing,
         allowed,
         backend,
         None if method == "paper" else step_reward,
-        log_rows=rows,
+        log_rows=sifted.rows,
         limits=limits,
     )
-    policy, found = _fit(task, settings)
+    policy, found = _fit(task, settings, sifted.jumps)
     policy.report |= {
         "transitions": len(data),
         "transitions_per_action": columns.bincount(minlength=len(levels)).tolist(),
-        "set_aside": [] if outliers is None else outliers.rows,
-        "diagnosis": dataclasses.replace(found, outliers=outliers).in_words(),
+        "set_aside": sifted.set_aside,
+        "diagnosis": found.with_findings_of(sifted).in_words(),
         "seconds": time.perf_counter() - started,
     }
     return policy
 
 
-def _fit(task: Task, settings: VoronoiSettings) -> tuple[VoronoiPolicy, Diagnosis]:
+def _fit(task: Task, settings: VoronoiSettings, jumps: Jumps | None) -> tuple[VoronoiPolicy, Diagnosis]:
     if settings.history or settings.chooses:
         coding = ActionCoding.of(task.data.actions, task.actions, task.limits is not None)
         study = Study(task.data, settings.periods, coding)
@@ -163,7 +163,7 @@ def _fit(task: Task, settings: VoronoiSettings) -> tuple[VoronoiPolicy, Diagnosi
             task = task.remembering(_helpful_memory(study, settings.history))
             study = Study(task.data, task.periods(study.periods), coding)
     if settings.chooses:
-        examination = Examination(study, task.reward, task.backend, settings.history, settings.seed)
+        examination = Examination(study, task.reward, task.backend, settings.history, settings.seed, jumps)
         policy, verdict = choose(task, settings, examination)
         found = examination.diagnosis
     else:

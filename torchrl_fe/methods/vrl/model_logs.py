@@ -107,6 +107,8 @@ def log_of_the_model(
 def _rare_jumps(model: FittedDynamics, hold: int, dimension: int) -> RareJumps | None:
     """Of the variables that the action can move. Nothing is to be done about a set point's next step."""
     jumps = model.misses.jumps * (model.moved_weights > 0)
+    for first, second, _ in model.study.axes.circles:  # an offset would lead off the circle
+        jumps[:, [first, second]] = 0
     seen = jumps[jumps.any(1)]
     if (seen.square().sum(0) <= _JUMPS_MATTER * len(jumps) * model.misses.real[:, :-1].var(0)).all():
         return None
