@@ -74,6 +74,16 @@ def test_rigs_that_take_turns_are_refused(rigs):
     assert find_disorder(fe.read_log(turns, episode="device")) is None
 
 
+def test_one_system_in_a_cycle_is_not_several_in_turns():
+    def damped(random, x, u, t):
+        return x[0] + 0.1 * x[1], x[1] + 0.1 * (u - x[0] - x[1])
+
+    wave = iter(np.tile(np.repeat([1, -1], 20), 75))
+    frame = simulate(damped, lambda random: [0, 0], [3000], lambda random, x: next(wave))
+    frame[["obs_0", "obs_1"]] += np.random.default_rng(0).normal(0, 1e-3, (3000, 2))
+    assert find_disorder(fe.read_log(frame)) is None
+
+
 def test_the_newest_row_first_is_refused():
     with pytest.raises(ValueError, match="newest row seems to come first"):
         fe.fit_vrl(fe.read_log(swinging([2000])[::-1]))

@@ -77,6 +77,14 @@ def test_a_cell_for_each_trial_gives_episodes(mat, first):
     assert data.next_states[:, 0].tolist() == np.delete(X, [0, first]).tolist()
 
 
+def test_short_trials_with_a_setting_each(mat):
+    obs, action, reward = (np.split(each, 8) for each in (X, U, T))
+    data = fe.read_log(
+        mat(trials=structs(obs=obs, action=action, reward=reward, goal=range(8))), state=["obs", "goal"]
+    )
+    assert data.next_states.tolist() == [[X[row], row // 5] for row in range(40) if row % 5]
+
+
 def test_whole_doubles_that_matlab_packs_as_bytes_do_not_wrap(mat):
     path = mat(obs=X, action=U.astype(np.uint8), reward=T)
     flags = b"\x06\0\0\0\x08\0\0\0"  # the tag before an array's class, which is 9 for uint8 and 6 for double

@@ -27,6 +27,8 @@ UNUSED = {
     "Ts": lambda rows: 60 + 5 * np.sin(rows / 9),
     "minutes": lambda rows: rows % 60,
     "shift": lambda rows: np.where(rows % 2, "day", "night"),
+    "step (m)": lambda rows: 0.7 + np.random.default_rng(0).random(len(rows)),
+    "lot_expiry": lambda rows: np.array(["2027-05-01", "2027-02-01", "2027-01-09"])[rows // 134],
     "countdown": lambda rows: 500 - rows,
 }
 
@@ -126,3 +128,12 @@ def test_a_pause_in_an_unused_clock_is_a_gap(name):
 def test_a_time_of_day_runs_on_past_midnight():
     clock = pd.date_range("2026-12-31 23:59", periods=100, freq="2s").strftime("%H:%M:%S")
     assert read_log(swinging([100]).assign(clock=clock), time="clock").durations.tolist() == [2] * 99
+
+
+@pytest.mark.parametrize("form", ["%H:%M:%S", "%Y-%m-%d %H:%M:%S"])
+def test_every_unused_clock_has_its_say(form):
+    elapsed = pd.date_range("2000-01-01", periods=50, freq="s").strftime(form)
+    frame = swinging([150]).assign(
+        date=np.repeat(["2026-01-05", "2026-01-06"], 75), elapsed=np.tile(elapsed, 3)
+    )
+    assert rows_dropped(frame) == [49, 99]

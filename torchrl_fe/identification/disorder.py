@@ -16,10 +16,11 @@ from torchrl_fe.problems.transitions import Transitions
 
 _ROWS = 1500
 _SOME_SIGN = 3.5  # standard errors. Doubt lets a log pass.
-_FEWEST_CHANGES = 50  # of a column that never turns back; with fewer it may be a phase
-_KNOTS = 12  # of the curve that takes a sorted column's trend out of the others
+_FEWEST_CHANGES = 30  # of a column that never turns back; with fewer it may be a phase
+_KNOTS = 12  # at most, of the curve that takes a sorted column's trend out of the others
 _MOST_SYSTEMS = 64
 _FAR_BETTER = 0.3  # of a typical miss
+_NO_BETTER = 0.9
 _CLEAR = 4.0  # times the share of the variance that would be some sign
 _PUT_IN_ORDER = (
     f"put them in order of time, or name the column that gives it with {option('step')} or {option('time')}"
@@ -56,7 +57,11 @@ def find_disorder(data: Transitions) -> Disorder | None:
 
 
 def _shuffled(study: Study, rows: Tensor) -> Disorder | None:
-    if _depend(study.data.next_states[rows], _causes(study, rows)):
+    data = study.data
+    paid = (
+        [] if data.reward_function else [data.rewards[rows, None]]
+    )  # a function would read the next row itself
+    if _depend(data.next_states[rows], torch.cat([_causes(study, rows), *paid], 1)):
         return None
     return Disorder("no state depends on the row before it, so the rows seem shuffled")
 
@@ -76,7 +81,9 @@ def _sorted(study: Study, is_linked: Tensor) -> Disorder | None:
             or is_steady(gaps.abs().cumsum(0).cpu().numpy())
         ):
             continue
-        knots = torch.linspace(-1, 1, _KNOTS, dtype=torch.float64, device=rows.device)
+        knots = torch.linspace(
+            -1, 1, min(_KNOTS, len(rows) // _KNOTS), dtype=torch.float64, device=rows.device
+        )
         trend = (ranks(key[rows, None]) - knots).abs()
         others = (data.states[rows] != key[rows, None]).any(0)
         causes = [data.states[rows][:, others], study.codes(rows), gaps[previous[rows], None]]
@@ -100,11 +107,20 @@ def _in_turns(study: Study, rows: Tensor) -> Disorder | None:
     )
     if systems == 1:
         return None
-    rows, own = (each[ahead[systems] >= 0] for each in (rows, ahead[systems]))
-    causes = _causes(study, rows)
-    by_turn, by_row = (_typical_miss(each, causes) for each in (states[own], data.next_states[rows]))
-    varies = by_row > 1e-6 * states[rows].std(0)
-    if not varies.any() or (by_turn > _FAR_BETTER * by_row)[varies].any():
+    rows, last, own = (each[ahead[systems] >= 0] for each in (rows, ahead[systems - 1], ahead[systems]))
+    of_its_turn, of_the_last = _causes(study, rows), _causes(study, last)
+    by_turn, by_row, by_both, by_none = (
+        _typical_miss(states[own], causes)
+        for causes in (of_its_turn, of_the_last, torch.cat([of_its_turn, of_the_last], 1), 0 * of_the_last)
+    )
+    # One system that goes round a cycle repeats itself too, but there the last row still tells of the next.
+    is_apart = (
+        (by_turn < _FAR_BETTER * by_row)
+        & (by_row > _FAR_BETTER * by_none)
+        & (by_both >= _NO_BETTER * by_turn)
+    )
+    varies = by_row > 1e-6 * by_none
+    if not (varies.any() and is_apart[varies].all()):
         return None
     return Disorder(
         f"the rows take turns between {systems} systems",

@@ -49,7 +49,13 @@ def find_jumps(data: Transitions, periods: Any) -> Jumps | None:
         return None
     # An event that is paid for belongs to the task. A function of the next state pays for a reset too.
     is_paid = data.reward_function is None and is_far[rows, -1].double().mean() > 0.5
-    return Jumps(rows.tolist(), not is_paid and _forget(study, rows, misses[rows, :-1]))
+    jumping = is_far[rows, :-1].any(0)
+    left, whole = (
+        each.abs().quantile(0.5, dim=0) for each in (misses[study.sample, :-1], study.moves(study.sample))
+    )
+    if not (jumping & (left < whole / 2)).any():  # a signal with no dynamics of its own may be a set point
+        jumping = torch.ones_like(jumping)
+    return Jumps(rows.tolist(), not is_paid and _forget(study, rows, misses[rows, :-1], jumping))
 
 
 def _misses(study: Study) -> Tensor:
@@ -86,8 +92,8 @@ def _keep_time(study: Study, rows: Tensor) -> bool:
     return period > 2 and bool((waits % period == 0).double().mean() >= _ON_TIME)
 
 
-def _forget(study: Study, rows: Tensor, misses: Tensor) -> bool:
-    """A disturbance adds to where the state was going. A reset replaces that, in every variable."""
+def _forget(study: Study, rows: Tensor, misses: Tensor, jumping: Tensor) -> bool:
+    """A disturbance adds to where the state was going. A reset replaces that, in every variable that jumps."""
     landings = study.data.next_states[rows].double()
     expected = study.axes.confine(landings - misses)
     expected, landings = (each - each.mean(0) for each in (expected, landings))
@@ -98,5 +104,5 @@ def _forget(study: Study, rows: Tensor, misses: Tensor) -> bool:
     )
     is_replaced = (kept < 0.5) & (kept < 1 - margins)
     own, before = (torch.nn.functional.normalize(ranks(each), dim=0) for each in (landings, expected))
-    carries_on = (own.T @ before).abs().max() > max(_TO_ONE_SIDE, _SURE / len(rows) ** 0.5)
-    return len(rows) > _SURE and bool(is_replaced.any() & ~carries_on)
+    carries_on = (own.T @ before)[jumping].abs().max() > max(_TO_ONE_SIDE, _SURE / len(rows) ** 0.5)
+    return len(rows) > _SURE and bool(is_replaced[jumping].any() & ~carries_on)

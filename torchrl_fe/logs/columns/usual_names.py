@@ -107,6 +107,8 @@ def _counts_steps(table: Table, name: str, ids: list[str]) -> bool:
     restarts = (advances < 0) & (values[1:] == distinct[0])
     if ((advances > 0) | restarts).mean() >= _EVEN_SHARE:
         return True
+    if not is_even or distinct[0] < 0:
+        return False
     episodes = cells.identifiers(table, ids) if ids else np.zeros(len(values))
     is_distinct = len(
         np.unique(np.column_stack([episodes[: len(values)], values]), axis=0)

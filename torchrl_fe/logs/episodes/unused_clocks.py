@@ -34,6 +34,7 @@ _MAY_BE_CLOCKS = _QUALIFIERS | {
     "milliseconds",
 }  # or a temperature, or the minute of the hour
 _CELLS_PEEKED = 10  # enough to get past a few empty ones
+_HOUR = 3600
 _RESTART_SHARE = 0.2  # in rows that are in order, a clock falls no more often than this
 
 
@@ -46,30 +47,46 @@ class Testimony(NamedTuple):
 
 
 def ask_unused_clocks(table: Table, roles: Roles, origins: np.ndarray, opens: np.ndarray) -> Testimony:
-    """One that never falls settles the order. Without that, one that contradicts the order is an error."""
-    clocks = sorted(_clocks(table, roles, origins, opens), key=lambda each: int(_falls(each[1], opens).sum()))
-    nowhere = np.zeros(len(origins), bool)
-    for name, times, is_dated, is_plain in clocks:
+    """Each one that runs forward has its say. If none does, one that contradicts the order is an error."""
+    restarts, pauses = np.zeros((2, len(origins)), bool)
+    confirming, contradicting, is_forward = None, None, False
+    for name, times, is_dated in _clocks(table, roles, origins, opens):
         falls, rises = _falls(times, opens), _falls(-times, opens)
-        share = falls.sum() / max(1, falls.sum() + rises.sum())
-        is_mixed = falls.sum() > 1 and (is_dated or share >= 1 - _RESTART_SHARE or is_evenly_spaced(times))
-        if is_mixed if share > _RESTART_SHARE else falls.any() and is_one_clock(times):
-            raise table.error(
-                f"{name!r} runs backwards at {table.place(int(origins[falls.argmax()]))}, so the rows are not in order "
-                f"of time; sort them or pass {option('time', name)}, or {option('time', '')} if it is no clock"
-            )
-        if share <= _RESTART_SHARE and rises.any():
+        if _contradicts(times, falls, rises, is_dated):
+            contradicting = contradicting or (name, int(origins[falls.argmax()]))
+        elif rises.any() and falls.sum() <= _RESTART_SHARE * (falls | rises).sum():
+            is_forward = True
             strides = np.diff(times, prepend=np.nan)
-            pauses = rises & (strides > PAUSE * np.median(strides[rises])) & is_plain
-            # Local time falls back in autumn, and rows that share a time may be in any order.
-            return Testimony(falls & (not is_dated), pauses, name if 2 * rises.sum() > len(rises) else None)
-    return Testimony(nowhere, nowhere, None)
+            long = PAUSE * np.median(strides[rises])
+            is_autumn = (
+                is_dated & (strides >= -_HOUR) & (strides < -_HOUR + long)
+            )  # local time then falls back
+            starts_again = falls & ((times == np.nanmin(times)) | ((strides < -long) & ~is_autumn))
+            restarts |= starts_again
+            # One that stands for many rows, as a date does, cannot show a missing row.
+            if 2 * rises.sum() > len(rises):
+                pauses |= rises & (strides > long)
+                confirming = confirming or name
+    if contradicting and not is_forward:
+        name, row = contradicting
+        raise table.error(
+            f"{name!r} runs backwards at {table.place(row)}, so the rows are not in order of time; "
+            f"sort them or pass {option('time', name)}, or {option('time', '')} if it is no clock"
+        )
+    return Testimony(restarts, pauses, confirming)
+
+
+def _contradicts(times: np.ndarray, falls: np.ndarray, rises: np.ndarray, is_dated: bool) -> bool:
+    share = falls.sum() / max(1, falls.sum() + rises.sum())
+    if share <= _RESTART_SHARE:
+        return bool(falls.any()) and is_one_clock(times)
+    return falls.sum() > 1 and (is_dated or share >= 1 - _RESTART_SHARE or is_evenly_spaced(times))
 
 
 def _clocks(
     table: Table, roles: Roles, origins: np.ndarray, opens: np.ndarray
-) -> Iterator[tuple[str, np.ndarray, bool, bool]]:
-    """Each one's name and times, whether those are dates, and whether they can be read in only one way."""
+) -> Iterator[tuple[str, np.ndarray, bool]]:
+    """Each one's name and times, and whether those are dates or times of day."""
     for name in unused_columns(table, roles):
         words = set(bare_words(name))
         is_named = bool(words & _CLOCK_WORDS) and words <= _CLOCK_WORDS | _QUALIFIERS
@@ -81,18 +98,16 @@ def _clocks(
         except (ValueError, IndexError):  # a column that is not in use may hold anything
             continue
         if column.ndim == 1 and holds_moments(column):
-            readings = readings_in_seconds(column)
             # Whichever way round its dates are read, a clock must agree in one of them.
-            yield (
-                name,
-                min(readings, key=lambda each: int(_falls(each, opens).sum())),
-                True,
-                len(readings) == 1,
+            times = min(
+                readings_in_seconds(column), key=lambda each: (_falls(each, opens).sum(), np.ptp(each))
             )
+            if is_named or is_steady(times) or is_evenly_spaced(times):  # and so is no date of expiry
+                yield name, times, True
         elif column.ndim == 1 and column.dtype.kind in "iuf":
             times = (column - np.nanmin(column, initial=column[0])).astype(float)
             if is_named or (is_steady(times) and not _falls(times, opens).any()):
-                yield name, times, False, True
+                yield name, times, False
 
 
 def _falls(times: np.ndarray, opens: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """MATLAB files: up to version 7 through SciPy, and version 7.3, which is HDF5, through h5py."""
 
 import warnings
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torchrl_fe.support.memory import require_memory
 
 _MEMORY_PER_BYTE = 10  # of the file, which is compressed
 _SETTINGS = 0.2  # of the longest array; a shorter one holds gains or headers
-_LONGEST_STATE = 16
+_LONGEST_STATE = 8  # a longer vector in each struct is a trial, if no name says which it is
 
 
 def read_matlab(path: Path) -> Table:
@@ -42,7 +43,7 @@ def read_matlab(path: Path) -> Table:
     rows = max(max(array.shape) for array in arrays.values())
     arrays = {name: _time_first(array) for name, array in arrays.items()}
     signals = [array for array in arrays.values() if len(array) > _SETTINGS * rows]
-    if len(signals) == 1:
+    if len(signals) == 1 and (signals[0].ndim == 2 or len(arrays) == 1):
         return matrix_table(str(path), "MATLAB", signals[0])
     columns: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
@@ -89,7 +90,8 @@ def _channels(owner: str, fields: dict[str, Any]) -> dict[str, Any] | None:
     ):
         return None
     labels = [name if isinstance(name, str) else "" for name in names or [""] * len(signals)]
-    if len(signals) == 1 and not labels[0]:
+    is_one_of_many = sum(np.size(each[0]) == np.size(signals[0]) for each in lower.values() if each) > 1
+    if len(signals) == 1 and (is_one_of_many or not labels[0]):
         return None
     return {
         label if label and labels.count(label) == 1 else f"{owner}/{place}": signal
@@ -99,24 +101,44 @@ def _channels(owner: str, fields: dict[str, Any]) -> dict[str, Any] | None:
 
 def _with_trials_joined(columns: dict[str, Any]) -> dict[str, Any]:
     """One after another, with an `episode`. An array that lacks a trial's last row gets an empty one."""
+    lists = {name: value for name, value in columns.items() if isinstance(value, list) and value}
+    others = {name: value for name, value in columns.items() if name not in lists}
     cells = {
-        name: [_time_first(each) for each in value]
-        for name, value in columns.items()
-        if isinstance(value, list) and value and all(_as_signal(each) is not None for each in value)
+        name: value for name, value in lists.items() if all(_as_signal(each) is not None for each in value)
     }
-    cells = {name: each for name, each in cells.items() if max(map(len, each)) > _LONGEST_STATE}
-    lengths = [max(map(len, trial)) for trial in zip(*cells.values(), strict=False)]
-    # A lone cell array of vectors of one length is a matrix.
-    if len(cells) < 2 and len(set(lengths)) < 2 and all(each[0].ndim == 1 for each in cells.values()):
+    settings = {name: value for name, value in lists.items() if all(isinstance(each, Real) for each in value)}
+    if not cells or not _are_trials(cells, settings):
         return columns
+    cells = {name: _each_time_first(value) for name, value in cells.items()}
+    lengths = [max(map(len, trial)) for trial in zip(*cells.values(), strict=False)]
     joined = {
         name: np.concatenate([_padded(array, length) for array, length in zip(each, lengths, strict=True)])
         for name, each in cells.items()
         if len(each) == len(lengths)
         and all(len(array) >= length - 1 for array, length in zip(each, lengths, strict=True))
     }
-    others = {name: value for name, value in columns.items() if not isinstance(value, list)}
-    return joined | others | {"episode": np.repeat(range(len(lengths)), lengths)}
+    plain_signals = [each for each in others.values() if np.size(each) > _SETTINGS * sum(lengths)]
+    if len(plain_signals) > len(joined):  # the log is in those
+        return others
+    joined |= {name: np.repeat(each, lengths) for name, each in settings.items() if len(each) == len(lengths)}
+    return {"episode": np.repeat(range(len(lengths)), lengths)} | joined | others
+
+
+def _are_trials(cells: dict[str, list[Any]], numbers: dict[str, list[Any]]) -> bool:
+    """Or else each holds the vectors of one step. A lone cell array of vectors of one length is a matrix."""
+    shapes = [{np.shape(each) for each in value} for value in cells.values()]
+    if any(len(each) > 1 or len(min(each)) > 1 for each in shapes):
+        return True
+    rewards = [name for name in [*cells, *numbers] if name.lower().startswith("rew")]
+    if rewards:
+        return rewards[0] in cells
+    return len(cells) > 1 and max(min(each)[0] for each in shapes) > _LONGEST_STATE
+
+
+def _each_time_first(trials: list[Any]) -> list[np.ndarray]:
+    """All lie the same way, so a short one goes by the largest."""
+    largest = np.asarray(max(trials, key=np.size))
+    return [np.transpose(each) if largest.shape[-1] > len(largest) else np.asarray(each) for each in trials]
 
 
 def _padded(array: np.ndarray, length: int) -> np.ndarray:

@@ -18,6 +18,7 @@ from torchrl_fe.support.memory import require_memory
 _MEMORY_PER_BYTE = 100  # of the file, which is compressed
 _NOTES = 0.1  # a sheet with under this share of the numbers of the fullest one holds notes or settings
 _UNCALCULATED = "#UNCALCULATED!"
+_LIBRARIES_VERSION = 124519  # of the calculation, which XlsxWriter and openpyxl both claim
 _FIRST_REAL_YEAR = 1905  # an earlier date is a time that has run past 24 hours
 
 Grid = list[list[Any]]
@@ -72,9 +73,9 @@ def read_workbook(path: Path, sheet: str | None, is_named: bool) -> Table:
 def _put_results(rows: Grid, formulas: list[Any], saved: Any) -> None:
     """A program that writes formulas and cannot calculate them saves nothing, or 0, for every one."""
     results = [saved[cell.coordinate].value for cell in formulas]
-    for cell, result in zip(
-        formulas, results if any(results) else [_UNCALCULATED] * len(results), strict=True
-    ):
+    if not any(results) and (results[0] is None or saved.parent.calculation.calcId == _LIBRARIES_VERSION):
+        results = [_UNCALCULATED] * len(results)
+    for cell, result in zip(formulas, results, strict=True):
         rows[cell.row - 1][cell.column - 1] = result
 
 
@@ -90,8 +91,20 @@ def _unmerge(rows: Grid, ranges: list[tuple[int, int, int, int]]) -> None:
                 row[left - 1 : right] = [value] * (right - left + 1)
     for index, spans in groups.items():
         names = rows[index]
-        if sum(name is not None for name in names) > 1 and index + 1 < len(rows):  # and so is no title
+        spanned = {column for span in spans for column in span}
+        is_full = all(
+            isinstance(name, str) or column in spanned for column, name in _above_cells(rows, index)
+        )
+        if (
+            is_full and sum(name is not None for name in names) > 1 and index + 1 < len(rows)
+        ):  # and so is no title
             _name_the_columns(names, rows[index + 1], spans)
+
+
+def _above_cells(rows: Grid, index: int) -> list[tuple[int, Any]]:
+    """The cells of a row that have a filled one below them, with their columns."""
+    below = rows[min(index + 1, len(rows) - 1)]
+    return [(column, cell) for column, cell in enumerate(rows[index]) if below[column] is not None]
 
 
 def _name_the_columns(names: list[Any], below: list[Any], spans: list[range]) -> None:
