@@ -16,12 +16,14 @@ from .methods.ferl.learner import FERL
 from .methods.ferl.learning import learn_ferl
 from .methods.held_out import estimate_return
 from .methods.hjb.solver import solve_hjb
+from .methods.long_run import LongRun, long_run
 from .methods.safety.solver import solve_safety
 from .methods.vrl.fit import fit_vrl
 from .plots import (
     plot_check,
     plot_coverage,
     plot_learning,
+    plot_long_run,
     plot_over_time,
     plot_policy,
     plot_safe_set,
@@ -56,6 +58,7 @@ __all__ = [
     "ControlProblem",
     "Interval",
     "KuhnMesh",
+    "LongRun",
     "MeshPolicy",
     "NotConverged",
     "Policy",
@@ -81,10 +84,12 @@ __all__ = [
     "learn_ferl",
     "load",
     "logs",
+    "long_run",
     "lookahead",
     "plot_check",
     "plot_coverage",
     "plot_learning",
+    "plot_long_run",
     "plot_over_time",
     "plot_policy",
     "plot_safe_set",

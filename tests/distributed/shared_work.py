@@ -26,6 +26,7 @@ def run_all(group):
         "constraints": fe.solve_hjb(fe.systems.line(), 40, allowed=one_way, tol=1e-9, **options),
         "tree": fe.solve_hjb(fe.systems.pendulum(), 4, max_vertices=200, tol=1e-9, **options),
         "steps": fe.solve_dp(fe.systems.inventory(), tol=1e-9, **options),
+        "average": fe.solve_dp(fe.systems.inventory(), average=True, tol=1e-9, **options),
         "limits": fe.solve_dp(fe.systems.battery(), 20, horizon=4, **options),
         "safety": fe.solve_safety(fe.systems.braking(), 15, **options),
         "replay": fe.learn_ferl(fe.systems.double_integrator(), 10, 1003, **options),

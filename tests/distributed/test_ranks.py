@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
 import torch
@@ -112,3 +113,10 @@ def test_a_killed_job_resumes_on_another_number_of_ranks(tmp_path):
     assert not checkpoint.exists()
     assert report["curve"][0]["segments"] > reached
     assert "Resuming from the checkpoint" in errors
+
+
+def test_ranks_share_the_points_of_a_sweep(tmp_path):
+    command = write_config(tmp_path, 'algorithm = "hjb"\nsweep.options.cells = [4, 6, 8]')
+    printed, errors, status = finish(torchrun(2, *command))
+    assert (status, json.loads(printed)["points"]) == (0, 3), errors
+    assert pd.read_csv(tmp_path / "out/results.csv")["vertices"].tolist() == [4 * 5, 6 * 7, 8 * 9]

@@ -26,6 +26,7 @@ class Commands:
         states: of this rank's nodes.
         clearance, needed: C after the step, and how much of it an action must keep at each of those nodes.
         first: a guess for each of them.
+        are_warm: whether the values to begin from are those of good commands, which the levels alone would spoil.
     """
 
     def __init__(
@@ -38,7 +39,9 @@ class Commands:
         clearance: Curved | None = None,
         needed: Tensor | None = None,
         first: Tensor | None = None,
+        are_warm: bool = False,
     ) -> None:
+        self.are_warm = are_warm
         self.levels = levels.to(states.device).view(len(levels), -1)
         self._searches = searches
         self._table = table
@@ -53,6 +56,7 @@ class Commands:
     def begin_pass(self, effort: Effort) -> None:
         """A lone vertex can be caught on a bump that it has itself made in V, so two neighbours' actions are tried."""
         self._effort = effort
+        self.are_warm = True
         table = self._table
         mesh = self._mesh
         strides = (

@@ -10,6 +10,7 @@ from torchrl_fe import kernels
 from torchrl_fe.bellman.rows import Axis, Rows
 
 _NODES_PER_CHUNK = 1 << 16
+_DAMPED = 0.75  # of a step
 
 
 class Operator:
@@ -32,6 +33,12 @@ class Operator:
         for _ in range(pairs):
             self.apply(values, spare)
             self.apply(spare, values)
+
+    def sweep_with_damping(self, values: Tensor, spare: Tensor, pairs: int) -> None:
+        """For an operator that does not contract. On a periodic chain, whole steps would go round for ever."""
+        for _ in range(2 * pairs):
+            self.apply(values, spare)
+            values.lerp_(spare, _DAMPED)
 
     def signature(self) -> Tensor:
         """`[nodes, columns]`: tells this operator from others, so that a checkpoint is tied to it."""
@@ -118,6 +125,23 @@ class Followed(Operator):
         return torch.cat([self._first.signature(), self._average(_probe(self.size, self.device))[:, None]], 1)
 
 
+class Relative(NamedTuple):
+    """Discounted values, less that of one node. They stay bounded as the discount nears 1."""
+
+    reference: int
+    discount: float
+
+    def of(self, values: Tensor) -> Tensor:
+        return (values - values[self.reference]).mul_(self.discount)
+
+
+class Relatively(Followed):
+    """An undiscounted operator, whose results are then made `Relative`."""
+
+    def sweep(self, values: Tensor, spare: Tensor, pairs: int) -> None:
+        self.sweep_with_damping(values, spare, pairs)
+
+
 class Mixtures(NamedTuple):
     """Averages of any number of nodes, which rows can point to as if they were nodes N, N + 1, ...
 
@@ -132,10 +156,14 @@ class Mixtures(NamedTuple):
     def number(self) -> int:
         return len(self.offsets) - 1
 
+    def of(self, values: Tensor) -> Tensor:
+        return torch.segment_reduce(
+            self.weights * values[self.nodes], "sum", offsets=self.offsets, unsafe=True
+        )
+
     def update(self, values: Tensor) -> None:
         """Bring the last entries of `values` up to date with the nodes."""
-        terms = self.weights * values[self.nodes]
-        values[-self.number :] = torch.segment_reduce(terms, "sum", offsets=self.offsets, unsafe=True)
+        values[-self.number :] = self.of(values)
 
 
 class WithMixtures(Operator):

@@ -7,7 +7,6 @@ gain. So where there is no discount, a policy that ends gives way only to anothe
 import dataclasses
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from torchrl_fe.bellman.fixed_point import MOST_SWEEPS, FixedPoint, reward_size,
 from torchrl_fe.bellman.leads import Leads
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.settling import Settling
-from torchrl_fe.bellman.sparse import solve_exactly
+from torchrl_fe.bellman.sparse import is_worth_factorising, solve_exactly
 from torchrl_fe.bellman.table import Scored, Table
 from torchrl_fe.bellman.tolerance import Error, Tolerance, discounted_steps
 from torchrl_fe.support.archives import Archive
@@ -30,7 +29,6 @@ from torchrl_fe.support.pages import on_huge_pages
 MANY_CHOICES = 16  # with fewer, sweeps over the whole table are as fast
 _SPARE_PASSES = 500  # beyond one for each node, which a change that travels along a chain may need
 _ROUGHLY = 0.03  # of the error that a pass shows, to which its policy is evaluated
-_MOST_FACTORISED_NODES = 20_000
 _ALWAYS_FACTORISED_NODES = 2048  # of a problem that is itself finite
 _SLOW_ROUNDS = 30  # after which a small table is factorised
 
@@ -128,7 +126,9 @@ class PolicyIteration(Iteration):
         has_few = table.choice_count < MANY_CHOICES or self._commands is not None
         if self.sweeps or not table.is_stored or not has_few:
             return False
-        return self._commands is None or (table.chain is None and not table.dead_ends().any())
+        if self._commands is None:
+            return True
+        return not (self._commands.are_warm or table.chain is not None or table.dead_ends().any())
 
     def _next_evaluation(self) -> FixedPoint | None:
         """None if the values are final."""
@@ -182,7 +182,10 @@ class PolicyIteration(Iteration):
     def _fixed_point(
         self, table: Table, start: Tensor, tolerance: Tolerance, enough: float = 0.0
     ) -> FixedPoint:
-        is_small = table.node_count <= self._most_factorised_nodes(table) and table.ranks.size == 1
+        def exactly(guess: Tensor) -> Tensor | None:
+            is_cheap = table.ranks.size == 1 and is_worth_factorising(table.rows, self._is_finite)
+            return solve_exactly(table, guess) if is_cheap else None
+
         is_tiny = self._is_finite and table.node_count <= _ALWAYS_FACTORISED_NODES
         return FixedPoint(
             table.operator(),
@@ -190,16 +193,10 @@ class PolicyIteration(Iteration):
             tolerance,
             self._stopping.max_sweeps,
             enough,
-            partial(solve_exactly, table.rows, table.chain) if is_small else None,
+            exactly,
             0 if is_tiny else _SLOW_ROUNDS,
             self.sweeps,
         )
-
-    def _most_factorised_nodes(self, table: Table) -> float:
-        """On a mesh of d axes, factorising n nodes takes about n^(3 - 3 / d) operations."""
-        codes = table.rows.codes
-        axes = 3 if codes is None or self._is_finite else max(codes.shape[-1], 3)
-        return _MOST_FACTORISED_NODES ** (2 / (3 - 3 / axes))
 
     def _adopt(self, evaluation: FixedPoint) -> None:
         self.values = evaluation.values

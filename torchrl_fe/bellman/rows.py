@@ -1,16 +1,19 @@
 """The rows of a Bellman table, with a name for each axis."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrl_fe.kernels import reference
 from torchrl_fe.kernels.rows import FlatRows
+
+_STORED = ("rewards", "nodes", "weights", "codes")
 
 
 class Axis(IntEnum):
@@ -37,6 +40,13 @@ class Rows:
     moves: Tensor | None = None
     notes: Mapping[str, Tensor] = field(default_factory=dict)  # from the models: [node, time step, ...]
     disturbances: int = 1  # the action axis holds so many rows for each action in turn
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        """One after another, without their notes."""
+        names = [name for name in _STORED if getattr(parts[0], name) is not None]
+        fields: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+        return replace(parts[0], notes={}, **fields)
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -113,7 +123,7 @@ class Rows:
 
     def put(self, nodes: Tensor, others: "Rows") -> None:
         """Overwrite the rows of those nodes, but not their notes."""
-        for name in ("rewards", "nodes", "weights", "codes"):
+        for name in _STORED:
             if (own := getattr(self, name)) is not None:
                 own.index_copy_(0, nodes, getattr(others, name))
 

@@ -7,15 +7,31 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.rows import Rows
+from torchrl_fe.bellman.table import Table
 from torchrl_fe.bellman.tolerance import ROUNDING
 from torchrl_fe.kernels import reference
-from torchrl_fe.models.chain import Chain
 
+_MOST_OPERATIONS = 20_000**2
+_MOST_ENTRIES = 1 << 23  # of the table, which is copied
 _MOST_POLICIES = 300
 _TIE = 64 * ROUNDING  # of the terms of a row
 
 
-def solve_exactly(rows: Rows, chain: Chain | None, guess: Tensor) -> Tensor | None:
+def is_worth_factorising(rows: Rows, is_finite: bool = False) -> bool:
+    """On a mesh of d axes, n nodes take about n^(3 - 3 / d) operations; or n b^2, if no row reaches over b nodes."""
+    count = len(rows)
+    axes = 3 if rows.codes is None or is_finite else max(rows.codes.shape[-1], 3)
+    if count ** (3 - 3 / axes) <= _MOST_OPERATIONS:
+        return True
+    own = torch.arange(count, device=rows.nodes.device)
+    lowest, highest = rows.nodes.flatten(1).aminmax(dim=1)
+    band = int((own - lowest).maximum(highest - own).max()) + (
+        0 if rows.moves is None else int(rows.moves.max())
+    )
+    return count * band**2 <= _MOST_OPERATIONS and rows.weights.numel() <= _MOST_ENTRIES
+
+
+def solve_exactly(table: Table, guess: Tensor) -> Tensor | None:
     """The values that the rows read at their fixed point, or None if the policies do not settle.
 
     The adversary's answers are improved before the controller's choices (Hoffman and Karp 1966).
@@ -23,9 +39,12 @@ def solve_exactly(rows: Rows, chain: Chain | None, guess: Tensor) -> Tensor | No
     import scipy.sparse
     import scipy.sparse.linalg
 
+    rows = table.rows
     count = len(rows)
-    moves = _as_matrix(rows)
-    mixing = scipy.sparse.identity(count, format="csr") if chain is None else _chain_as_matrix(chain)
+    moves = as_matrix(rows)
+    mixing = mixing_of(table)
+    # Without pivoting, a huge value does not round those that never lead to it. Relative values do need it.
+    pivoting = float(table.relative is not None)
     rewards = rows.rewards.cpu().numpy().ravel()
     nodes = np.arange(count)
     places = np.arange(len(rewards)).reshape(count, -1, rows.disturbances)
@@ -35,8 +54,7 @@ def solve_exactly(rows: Rows, chain: Chain | None, guess: Tensor) -> Tensor | No
     for _ in range(_MOST_POLICIES):
         picked = places[nodes, choices, answers]
         system = (scipy.sparse.identity(count) - moves[picked] @ mixing).tocsc()
-        # Without pivoting, a huge value does not round those that never lead to it.
-        values = mixing @ scipy.sparse.linalg.splu(system, diag_pivot_thresh=0.0).solve(rewards[picked])
+        values = mixing @ scipy.sparse.linalg.splu(system, diag_pivot_thresh=pivoting).solve(rewards[picked])
         q = (rewards + moves @ values)[places]
         own = q[nodes, choices, answers]
         ties = _TIE * (np.abs(rewards[picked]) + moves[picked] @ np.abs(values))
@@ -50,7 +68,7 @@ def solve_exactly(rows: Rows, chain: Chain | None, guess: Tensor) -> Tensor | No
     return None
 
 
-def _as_matrix(rows: Rows) -> Any:
+def as_matrix(rows: Rows) -> Any:
     """`[rows, nodes]`: the weight that each row gives each node."""
     import scipy.sparse
 
@@ -67,8 +85,22 @@ def _as_matrix(rows: Rows) -> Any:
     return matrix
 
 
-def _chain_as_matrix(chain: Chain) -> Any:
+def mixing_of(table: Table) -> Any:
+    """`[nodes, nodes]`: from the results of a backup, to the values that the rows read."""
     import scipy.sparse
 
-    before, after = (scipy.sparse.identity(count) for count in chain.other_counts)
-    return scipy.sparse.kron(scipy.sparse.kron(before, chain.matrix.cpu().numpy()), after, format="csr")
+    count = table.node_count
+
+    def picking(nodes: np.ndarray) -> Any:
+        return scipy.sparse.csr_matrix((np.ones(count), nodes, np.arange(count + 1)), (count, count))
+
+    mixing = picking(np.arange(count) if table.proxies is None else table.proxies.cpu().numpy())
+    if table.chain is not None:
+        before, after = (scipy.sparse.identity(each) for each in table.chain.other_counts)
+        modes = scipy.sparse.kron(before, table.chain.matrix.cpu().numpy())
+        mixing = scipy.sparse.kron(modes, after, format="csr") @ mixing
+    if table.relative is not None:
+        mixing = table.relative.discount * (
+            mixing - picking(np.full(count, table.relative.reference)) @ mixing
+        )
+    return mixing

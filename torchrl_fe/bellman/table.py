@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,15 @@ from torch import Tensor
 
 from torchrl_fe.bellman.assembly import Nodes, assemble, count_of
 from torchrl_fe.bellman.backups import WorstCase, q_values_of
-from torchrl_fe.bellman.operators import Expectation, Followed, Mixtures, Operator, WithMixtures
+from torchrl_fe.bellman.operators import (
+    Expectation,
+    Followed,
+    Mixtures,
+    Operator,
+    Relative,
+    Relatively,
+    WithMixtures,
+)
 from torchrl_fe.bellman.rows import Axis, Rows
 from torchrl_fe.bellman.sharding import Sharded
 from torchrl_fe.geometry.reading import Geometry
@@ -42,6 +51,8 @@ class Table:
     mixtures: Mixtures | None = None
     ranks: Ranks = field(default_factory=current_ranks.get)
     chain: Chain | None = None  # the rows read its mean of the values, and so do not hold its outcomes
+    proxies: Tensor | None = None  # [node]: the one whose value the rows read in place of each
+    relative: Relative | None = None  # for the long run
 
     is_stored = True
 
@@ -67,8 +78,12 @@ class Table:
         operator = self._own_operator(kind)
         if self.ranks.size > 1:
             operator = Sharded(operator, self.ranks, self.node_count)
+        if self.proxies is not None:
+            operator = Followed(operator, partial(torch.take, index=self.proxies))
         if self.chain is not None:
             operator = Followed(operator, self.chain.mean)
+        if self.relative is not None:
+            operator = Relatively(operator, self.relative.of)
         return operator if self.mixtures is None else WithMixtures(operator, self.mixtures)
 
     def _own_operator(self, kind: Callable[[Rows, str, int], Operator]) -> Operator:
@@ -104,6 +119,15 @@ class Table:
         """Something that `read` finds for each node of some rows, for all the nodes."""
         return self._joined((nodes, read(rows)) for nodes, rows in self.parts())
 
+    def whole_rows(self) -> Rows:
+        """Those of all the ranks."""
+        return self.rows.without_notes().map(self.gathered)
+
+    def following(self, choices: Tensor) -> "Table":
+        """A stored table with only that choice at each node."""
+        parts = [rows.chosen(None, choices[nodes]) for nodes, rows in self.parts()]
+        return self.with_rows(Rows.joined(parts))
+
     def _joined(self, pieces: Iterator[tuple[slice, Tensor]]) -> Tensor:
         found = None
         for nodes, piece in pieces:
@@ -125,7 +149,16 @@ class Table:
 
     def with_rows(self, rows: Rows) -> "Table":
         """A stored table of other rows for the same nodes."""
-        return Table(rows, self.node_count, self.backend, self.mixtures, self.ranks, self.chain)
+        return Table(
+            rows,
+            self.node_count,
+            self.backend,
+            self.mixtures,
+            self.ranks,
+            self.chain,
+            self.proxies,
+            self.relative,
+        )
 
     def q_values(self, values: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """`[node, action]`, each at its best time step."""

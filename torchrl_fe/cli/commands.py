@@ -98,13 +98,16 @@ def inspect(
 def run(
     config: Annotated[Path, Argument(metavar="CONFIG.toml", help="What to learn, and how to score it.")],
     out: Annotated[Path | None, Option(metavar="DIR", help="By default runs/<name of the config>.")] = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key, as in options.cells=64.")
+    ] = None,
     device: DeviceName = "cpu",
     json: Json = False,
 ) -> None:
     """Run the experiment that a config file describes."""
     from torchrl_fe.cli import running
 
-    running.run(config, out, device, json)
+    running.run(config, out, settings or [], device, json)
 
 
 def plot(

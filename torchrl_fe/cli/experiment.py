@@ -11,15 +11,12 @@ from typing import Any
 import torch
 
 from torchrl_fe.cli import run_outputs
-from torchrl_fe.cli.config import Config, read_config
+from torchrl_fe.cli.config import Config
 from torchrl_fe.cli.output import as_json
 from torchrl_fe.cli.run_sources import Subject, learn, open_subject, text_key
-from torchrl_fe.cli.summaries import describe_returns
+from torchrl_fe.cli.scoring import score
 from torchrl_fe.evaluation.check import check
 from torchrl_fe.evaluation.check_results import Check
-from torchrl_fe.evaluation.episodes import evaluate
-from torchrl_fe.evaluation.lookahead import lookahead
-from torchrl_fe.evaluation.rollout import rollout
 from torchrl_fe.plots import (
     plot_check,
     plot_coverage,
@@ -31,9 +28,7 @@ from torchrl_fe.plots import (
     save_figure,
 )
 from torchrl_fe.policies.base import Policy
-from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.problems.control import ControlProblem
-from torchrl_fe.simulation.simulator import Simulator
 from torchrl_fe.support.checkpoints import Checkpoint
 from torchrl_fe.version import __version__
 
@@ -41,28 +36,27 @@ _CHECK = "check.png"
 Drawing = Callable[[Policy, Any], Any]  # from a policy and its trajectories to a figure
 
 
-def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[str, Any]:
+def run_config(config: Config, folder: Path, out: Path, device: torch.device, group: Any) -> dict[str, Any]:
     """Write the policy, its figures and a record into `out`, and return the record. Only rank 0 writes."""
     started = time.perf_counter()
-    config = read_config(path)
     drawings = _drawings(config)
     is_checked = config.source.system is not None and config.options.get("history", 0) == 0
     names = [run_outputs.POLICY, *drawings, *[_CHECK] * is_checked, run_outputs.RECORD]
     writes = group is None or group.rank() == 0
     if writes:
         run_outputs.require_room_for(out, names)
-    subject = open_subject(config, path.parent, device)
+    subject = open_subject(config, folder, device)
     checkpoint = Checkpoint(
-        run_outputs.checkpoint_path(out, text_key(config, path.parent)), config.checkpoint_seconds
+        run_outputs.checkpoint_path(out, text_key(config, folder)), config.checkpoint_seconds
     )
     policy = learn(config, subject, group=group, checkpoint=checkpoint)
     acting = policy.obeying(subject.allowed)
     if not writes:
-        _score(config, subject, acting, group)
+        score(config, subject, acting, group)
         return {}
     with run_outputs.replacing_together(out, names) as drafts:
         policy.save(drafts / run_outputs.POLICY)
-        results, trajectories = _score(config, subject, acting, group)
+        results, trajectories = score(config, subject, acting, group)
         checked = _check(config, subject, acting, drafts) if _CHECK in names else None
         for name, draw in drawings.items():
             save_figure(
@@ -71,7 +65,7 @@ def run_config(path: Path, out: Path, device: torch.device, group: Any) -> dict[
         record = {
             "settings": config.model_dump(),
             "seed": config.seed,
-            **_describe_machine(device),
+            **describe_machine(device),
             "report": policy.report,
             "results": results,
             "check": None if checked is None else {"in_words": str(checked), **checked.summary()},
@@ -101,7 +95,7 @@ def _check(config: Config, subject: Subject, policy: Policy, drafts: Path) -> Ch
 
 
 def _drawings(config: Config) -> dict[str, Drawing]:
-    view = config.plot.model_dump()
+    view = config.plot.model_dump(include={"axes", "at"})
     if config.algorithm == "safety":
         return {"policy.png": partial(plot_safe_set, **view)}
     drawings: dict[str, Drawing] = {"policy.png": partial(plot_policy, **view)}
@@ -118,7 +112,8 @@ def _drawings(config: Config) -> dict[str, Drawing]:
     return drawings
 
 
-def _describe_machine(device: torch.device) -> dict[str, Any]:
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    """For a record."""
     return {
         "versions": {
             "torchrl_fe": __version__,
@@ -128,34 +123,3 @@ def _describe_machine(device: torch.device) -> dict[str, Any]:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
         "threads": torch.get_num_threads(),
     }
-
-
-def _score(
-    config: Config, subject: Subject, policy: Policy, group: Any
-) -> tuple[dict[str, Any], Trajectories | None]:
-    """Returns are discounted in a system, which has its own gamma, and not in an environment."""
-    evaluation = config.evaluation
-    seed = config.seed + 1
-    if env := evaluation.env or config.source.env:
-        return describe_returns(
-            evaluate(policy, env, evaluation.episodes, seed=seed, group=group).returns
-        ), None
-    system = subject.system
-    if system is None:
-        return {}, None
-    starts: Any = system.starts if evaluation.starts is None else evaluation.starts
-    if starts is None or "episodes" in evaluation.model_fields_set:
-        starts = system.domain.sample(evaluation.episodes, torch.Generator().manual_seed(seed))
-    step = system.simulator(seed) if config.algorithm == "dp" else system.step
-    if "control_period" in policy.settings and config.source.dt is None:
-        assert isinstance(subject.stated, ControlProblem)
-        step = subject.stated.simulator(policy.settings["control_period"], seed=seed)
-    dt = step.dt if isinstance(step, Simulator) else 1
-    steps = evaluation.steps
-    if policy.horizon is not None:
-        steps = min(steps, max(1, int(policy.horizon / dt + 1e-9)))
-    if evaluation.lookahead:
-        assert isinstance(subject.stated, ControlProblem)
-        policy = lookahead(policy, subject.stated, dt)
-    trajectories = rollout(policy, step, starts, steps, gamma=policy.discount, group=group)
-    return describe_returns(trajectories.returns), trajectories

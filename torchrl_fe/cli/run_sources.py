@@ -1,5 +1,6 @@
 """From the source and the options of a config to a policy."""
 
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,12 +75,19 @@ def open_subject(config: Config, folder: Path, device: torch.device) -> Subject:
 
 
 def text_key(config: Config, folder: Path) -> str:
-    """Changes with the settings of the learning, and with the text of any file of code that they name."""
-    references = (config.source.system, *config.source.options.values(), *config.options.values())
-    files = [folder / as_path(name.rpartition(":")[0]) for name in references if names_code(name)]
-    code = [file.read_bytes().hex() for file in files if file.is_file()]
+    """Changes with the settings of the learning, and with any file of code or any log that the config names."""
+    source = config.source
+    references = (
+        source.system,
+        config.evaluation.optimum,
+        *source.options.values(),
+        *config.options.values(),
+    )
+    names = [name.rpartition(":")[0] for name in references if names_code(name)] + [source.log or ""]
+    files = [folder / as_path(name) for name in names]
+    contents = [str(zlib.crc32(file.read_bytes())) for file in files if file.is_file()]
     return checksum(
-        {}, config.model_dump_json(include={"algorithm", "seed", "source", "options"}) + "".join(code)
+        {}, config.model_dump_json(include={"algorithm", "seed", "source", "options"}) + " ".join(contents)
     )
 
 
@@ -99,7 +107,7 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
     if config.algorithm == "ferl":
         if "domain" in options:
             options = options | {"domain": call_with(Box, "options.domain", options["domain"])}
-        given = subject.stated or source.env or _data(config, subject)
+        given = subject.stated or source.env or data_of(config, subject)
         fixed = {"source": given, "total_steps": source.total_steps, "seed": config.seed}
         return call_with(learn_ferl, "options", options, **fixed, **shared)
     if subject.system is not None:
@@ -107,7 +115,7 @@ def learn(config: Config, subject: Subject, **shared: Any) -> Policy:
         if stated.has_limits or stated.disturbances.are_given:
             raise ValueError('algorithm "vrl" cannot honour limits or disturbances; use "hjb" or "dp"')
         options = {"gamma": subject.system.gamma, "allowed": subject.allowed} | options
-    return call_with(fit_vrl, "options", options, data=_data(config, subject), seed=config.seed, **shared)
+    return call_with(fit_vrl, "options", options, data=data_of(config, subject), seed=config.seed, **shared)
 
 
 def _stepped(problem: ControlProblem, dt: float | None, seed: int, device: torch.device) -> System:
@@ -117,7 +125,8 @@ def _stepped(problem: ControlProblem, dt: float | None, seed: int, device: torch
     return System(problem.simulator(dt, seed=seed), gamma=problem.discount, **shared)  # type: ignore[arg-type]
 
 
-def _data(config: Config, subject: Subject) -> Transitions:
+def data_of(config: Config, subject: Subject) -> Transitions:
+    """The log that a config names, or the steps that it gathers."""
     source = config.source
     if source.log is not None:
         options = with_functions(source.options, subject.folder)

@@ -13,10 +13,12 @@ from torchrl_fe.evaluation.check_results import PATHS_KEPT, Check
 from torchrl_fe.evaluation.controllers import require_controller
 from torchrl_fe.evaluation.starts import starts_within
 from torchrl_fe.evaluation.trial import Trial
+from torchrl_fe.laws.mesh import Gain
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.problems.safety import SafetyProblem
 from torchrl_fe.problems.system import System
+from torchrl_fe.statement.problem import undiscounted
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count, as_number, refuse_options
 
@@ -40,6 +42,7 @@ def check(
     """Run a policy in the problem's simulator, and compare what it earns with its own value.
 
     A trajectory runs to the horizon, to its end, or until what it will still earn can be foreseen from its rate.
+    A policy that was solved with `average` promises its gain, and earns a reward for each unit of time.
     Any disturbance is the worst by the policy's values. For a `SafetyProblem`, pass a guarded policy or the safe
     set: it promises the set's value, and earns the least clearance that it keeps. The defaults are then 512 starts that
     the set contains, and the guard's period.
@@ -118,6 +121,8 @@ def _checks(
 ) -> list[Check]:
     horizon, dt, seconds, seed, paths_kept = options
     states = torch.cat(groups)
+    gain = gain_of(controller)
+    problem = problem if gain is None else undiscounted(problem)
     # A small group is run as often as if it were alone, so that its mean is as sure.
     repeats = [
         max(1, _RANDOM_PATHS // len(groups) // len(group)) if problem.is_random else 1 for group in groups
@@ -125,7 +130,9 @@ def _checks(
     again = [group.repeat(count - 1, 1) for group, count in zip(groups, repeats, strict=True)]
     starts = torch.cat([states, *again])
     trial = Trial(controller, problem, starts, dt, horizon, final_clearance, seed, paths_kept or len(states))
-    if horizon is None:
+    if gain is not None:
+        trial.run_for_a_rate(gain.reward_spread)
+    elif horizon is None:
         trial.run_until_foreseen(max(repeats) > 1, time.perf_counter() + seconds)
     else:
         trial.advance(round(horizon / trial.dt), final_reward)
@@ -150,10 +157,13 @@ def _check_of(trial: Trial, controller: Any, states: Tensor, rows: Tensor, paths
 
     earned = trial.foreseen[rows]
     spread = float(earned.nan_to_num(neginf=0).var(0).mean().sqrt()) if len(rows) > 1 else 0.0
-    is_a_policy = isinstance(controller, Policy)
+    promised = (
+        controller.value(states) if isinstance(controller, Policy) else torch.full_like(earned[0], math.nan)
+    )
+    gain = gain_of(controller)
     return Check(
         starts=states,
-        promised=controller.value(states) if is_a_policy else torch.full_like(earned[0], math.nan),
+        promised=promised if gain is None else promised.masked_fill(promised.isfinite(), gain.rate),
         earned=earned.mean(0),
         ended=mean(trial.ended) > 0.5,
         unfinished=mean(trial.unfinished) > 0.5,
@@ -164,6 +174,11 @@ def _check_of(trial: Trial, controller: Any, states: Tensor, rows: Tensor, paths
         paths=torch.cat(trial.paths, 1)[paths],
         untraced=trial.untraced,
     )
+
+
+def gain_of(controller: Any) -> Gain | None:
+    """That of a policy for the long run."""
+    return getattr(controller.free_law, "gain", None) if isinstance(controller, Policy) else None
 
 
 def _suited(controller: Any, problem: ControlProblem | System) -> Any:

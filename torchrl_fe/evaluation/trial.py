@@ -29,6 +29,8 @@ _PERIODS_PER_STEP = 4  # of the solver, at least
 _USUAL_STEPS = 500  # in a horizon, which are enough unless the solver took more
 _BLOCK = 50  # steps, after which it is judged whether the rest of a trajectory can be foreseen
 _MOST_BLOCKS = 60
+_STEPS_FOR_A_RATE = 1500
+_MOST_RATES = 4
 _FORESEEN = 2e-4  # of the returns' size
 _FORESEEN_IN_NOISE = 2e-3
 _STATES_FOR_A_SPREAD = 256
@@ -116,6 +118,20 @@ class Trial:
         self.foreseen = self._returns
         if self._horizon is None and over_the_block < 1:  # as if every later block earned what this one did
             self.foreseen = self._returns + self._decay / (1 - over_the_block) * returns.where(~self.ended, 0)
+
+    def run_for_a_rate(self, reward_spread: float) -> None:
+        """Puts the reward for each unit of time in `foreseen`. The bias evens out the ends of a path."""
+        bias = self._controller.law.finite_values
+        steps = _STEPS_FOR_A_RATE
+        after = bias(self._states, 0.0)
+        for _ in range(_MOST_RATES):
+            returns, before = self._returns, after
+            self.advance(steps)
+            after = bias(self._states, 0.0)
+            owed = (after - before) / (steps * self.dt)
+            self.foreseen = (self._returns - returns) / (steps * self.dt) + owed
+            if owed.nan_to_num().mean().abs() <= _FORESEEN * reward_spread:  # the start has worn off
+                break
 
     def leave_out(self, are_done: Callable[[Tensor], Tensor]) -> None:
         """Ends the trajectories at whose present states that holds."""

@@ -52,6 +52,13 @@ class Guard(NamedTuple):
     margin: float
 
 
+class Gain(NamedTuple):
+    """Of a law for the long run, whose values are the bias. Both are for each unit of time."""
+
+    rate: float
+    reward_spread: float  # how far the ordinary rewards lie from it
+
+
 class Corners(NamedTuple):
     """What each of B states leans on, in space and time."""
 
@@ -117,6 +124,7 @@ class MeshLaw(Law):
     dt: float | None = None
     control_period: float | None = None
     handover: Handover | None = None
+    gain: Gain | None = None
     is_strict: bool = True
     impossible: float = IMPOSSIBLE
     clearance_rounding: float = 1e-13  # cells; nearer ones are equal

@@ -8,6 +8,7 @@ from torchrl_fe.models.base import Barrier, Outcomes
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.simulation.limits import FAR, LEAST_CLEARANCE, OVERSHOOT, Limits
 from torchrl_fe.statement.inputs import Inputs
+from torchrl_fe.support.tracing import seldom_any
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +77,11 @@ class Jumping(EquationModel):
 @dataclass(frozen=True, eq=False)
 class JumpChain(EquationModel):
     """Where nothing flows, a step lasts until the next jump, which is exact. So that none lasts for ever, a state
-    also jumps to itself once in the time step."""
+    also jumps to itself: once in the time step, or if it `is_uniform`, so often that each step lasts just that."""
 
     kinds: int
     limits: Limits | None = None
+    is_uniform: bool = False
 
     @property
     def outcome_count(self) -> int:
@@ -89,7 +91,12 @@ class JumpChain(EquationModel):
         problem = self.problem
         inside = at._replace(x=problem.domain.confined(at.x))
         rates, landings = problem.jumps_from(inside)
-        rates = torch.nn.functional.pad(rates, (0, 1), value=1 / self.time_step.dt)
+        own = 1 / self.time_step.dt - rates.sum(1, keepdim=True) * self.is_uniform
+        if seldom_any(own < 0):
+            raise ValueError(
+                "the rate of jumps peaks sharply between the levels of the interval; list the actions"
+            )
+        rates = torch.cat([rates, own], 1)
         total = rates.sum(1) + problem.discount.rate
         ended = problem.is_terminal(*inside)
         rewards = problem.running_reward(*inside) / total

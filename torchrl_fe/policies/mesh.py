@@ -13,7 +13,7 @@ from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.base import Time
 from torchrl_fe.laws.coverage import InTheBox
 from torchrl_fe.laws.linear import Handover, LinearLaw
-from torchrl_fe.laws.mesh import Guard, MeshLaw, Steering
+from torchrl_fe.laws.mesh import Gain, Guard, MeshLaw, Steering
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.files import mesh_settings, stored_mesh
 from torchrl_fe.support.settings import given
@@ -84,7 +84,7 @@ class MeshPolicy(Policy):
             tensors["linear_findings"] = law.handover.findings
             numbers = {name: getattr(law.handover, name) for name in _HANDOVER_NUMBERS}
             settings["linear"] = {"value": linear.value, **numbers}
-        settings |= given(dt=law.dt, control_period=law.control_period)
+        settings |= given(dt=law.dt, control_period=law.control_period, gain=law.gain and list(law.gain))
         policy = cls(
             {name: tensor for name, tensor in tensors.items() if tensor is not None}, settings, report
         )
@@ -121,6 +121,7 @@ class MeshPolicy(Policy):
             dt=self.settings.get("dt"),
             control_period=self.settings.get("control_period"),
             handover=self._stored_handover(mesh.domain) if "linear" in self.settings else None,
+            gain=Gain(*self.settings["gain"]) if "gain" in self.settings else None,
         )
 
     def _stored_handover(self, domain: Box) -> Handover:

@@ -187,7 +187,7 @@ class Survey:
                 )
         if lasts_one and first.durations is not None and (first.durations[~first.terminated] != 1).any():
             raise ValueError(
-                "with a horizon every step must last 1; leave the durations out, or use solve_hjb"
+                "with a horizon, or in the long run, every step must last 1; leave the durations out, or use solve_hjb"
             )
 
     def _lines(self, cells: list[int], actions: Tensor) -> Inputs:

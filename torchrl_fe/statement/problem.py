@@ -17,7 +17,7 @@ from torchrl_fe.statement.modes import packed_jumps, packed_switch
 from torchrl_fe.statement.shocks import Shocks, checked_chances
 from torchrl_fe.statement.steps import UserStep
 from torchrl_fe.statement.user_functions import Adapted, UserFunction, as_signed_distance
-from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.discounting import NO_DISCOUNT, Discount
 from torchrl_fe.support.tracing import seldom_any
 
 Stated = TypeVar("Stated")
@@ -201,6 +201,13 @@ class Problem:
         whose = "system's" if self.step.is_given else "problem's"
         for feature in (feature for feature, is_there in found.items() if is_there):
             raise ValueError(f"{method} cannot honour the {whose} {feature}; {remedy}")
+
+
+def undiscounted(stated: Stated) -> Stated:
+    """A copy of a user's problem with gamma = 1."""
+    twin: Any = copy.copy(stated)
+    twin.discount, twin.gamma = NO_DISCOUNT, NO_DISCOUNT.gamma
+    return twin
 
 
 def sharing_traces(stated: Stated, problem: Problem) -> Stated:

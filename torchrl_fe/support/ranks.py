@@ -67,6 +67,13 @@ class Ranks:
             dist.broadcast_object_list(found, dist.get_global_rank(self.group, 0), self.group)
         return found[0]
 
+    def from_each(self, own: Found) -> list[Found]:
+        """What every rank has, in their order."""
+        found = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(found, own, self.group)
+        return found
+
     def _wire(self, tensor: Tensor) -> torch.device:
         """Where it travels. A group that was made with no backend's name may have NCCL alone."""
         backends = dist.get_backend_config(self.group)

@@ -18,8 +18,9 @@ from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
 from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
 from torchrl_fe.methods.on_mesh.mesh_choice import Wishes, choose_cells
 from torchrl_fe.methods.on_mesh.repair import surviving_policy
-from torchrl_fe.methods.on_mesh.results import Solved, values_on
+from torchrl_fe.methods.on_mesh.results import Solved
 from torchrl_fe.methods.on_mesh.scheme import Caution, Scheme, require_room
+from torchrl_fe.methods.on_mesh.warm_start import Start, layout_like, require_start
 from torchrl_fe.methods.regulation.race import with_a_handover
 from torchrl_fe.methods.regulation.regulator import Regulator
 from torchrl_fe.models.base import every_pair
@@ -30,11 +31,11 @@ from torchrl_fe.problems.system import System
 from torchrl_fe.simulation.limits import TOUCHING, Limits
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.statement.inputs import Inputs
-from torchrl_fe.statement.problem import sharing_traces
+from torchrl_fe.statement.problem import sharing_traces, undiscounted
 from torchrl_fe.statement.user_functions import UserFunction, final_clearance_function, require_horizon
 from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.monitoring import entry_point
-from torchrl_fe.support.options import as_count, as_number, refuse_options
+from torchrl_fe.support.options import as_count, as_number, as_switch, refuse_options
 
 _MARGIN = 1e-6  # cells, against rounding, where an action can be as near a limit as it likes
 
@@ -44,6 +45,8 @@ def solve_dp(
     system: System,
     cells: Any = None,
     *,
+    average: bool = False,
+    start: MeshPolicy | None = None,
     horizon: int | None = None,
     final_reward: Callable[..., Tensor] | None = None,
     final_clearance: Callable[..., Tensor] | None = None,
@@ -62,6 +65,9 @@ def solve_dp(
         cells: along each axis that is not whole numbers; one number, or a number or the rising ticks for each. If not
             given, it chooses them as `solve_hjb` does, by `accuracy` and `seconds`. Whole-number axes alone are solved
             exactly.
+        average: seek the best reward for each step in the long run, whatever the system's `gamma`. It is
+            `report["gain"]`, to within `report["error_bound"]`, and the value is then the bias.
+        start: the solution of a like problem, to begin from. Its mesh is kept, unless you ask for another.
         horizon: the number of steps. The policy then depends on the time `t` = 0, 1, ...
         final_reward: `x -> [B]`, paid at the horizon.
         final_clearance: `x -> [B]`, which must be at least 0 at the horizon.
@@ -74,6 +80,10 @@ def solve_dp(
         )
     if horizon is None:
         refuse_options("needs a horizon", final_reward=final_reward, final_clearance=final_clearance)
+    require_start(start, system.domain, horizon)
+    if as_switch("average", average):
+        refuse_options("does not go with average", horizon=horizon)
+        system = undiscounted(system)
     steps = 0 if horizon is None else as_count("horizon", horizon)
     problem = system.as_problem(backend, steps or None)
     require_horizon(problem.timed_functions, steps or None)
@@ -86,7 +96,7 @@ def solve_dp(
     problem = dataclasses.replace(problem, actions=levels, interval=interval)
     plain = StepModel(problem)
     system = sharing_traces(system, problem)
-    Survey(problem, device).require_a_plain_step(levels, lasts_one=bool(steps))
+    Survey(problem, device).require_a_plain_step(levels, lasts_one=bool(steps or average))
     final = UserFunction("final_reward", final_reward)
     at_the_end = final_clearance_function(final_clearance)
     is_timed = bool(steps and problem.is_timed)
@@ -94,10 +104,10 @@ def solve_dp(
     margin = TOUCHING if interval is None else _MARGIN
     is_exact = not domain.continuous and interval is None
 
-    def solve_once(mesh: KuhnMesh, start: Tensor | None, caution: Caution) -> tuple[MeshPolicy, Solved]:
-        chain = find_chain(plain, mesh) if steps or system.discount.rate else None
+    def solve_once(mesh: KuhnMesh, first: Start | None, caution: Caution) -> tuple[MeshPolicy, Solved]:
+        chain = find_chain(plain, mesh) if steps or average or system.discount.rate else None
         fields = {"is_timed": is_timed, "margin": margin, "caution": caution, "chain": chain}
-        fields["rests"] = regulator and regulator.rests(mesh)
+        fields |= {"rests": regulator and regulator.rests(mesh), "is_average": average}
 
         def scheme_within(limits: Limits | None) -> Scheme:
             models = [dataclasses.replace(plain, limits=limits, chain=chain)]
@@ -111,7 +121,7 @@ def solve_dp(
         if steps:
             solved = solve_finite_horizon(scheme, table, final(mesh.states(), t=steps), max_sweeps)
         else:
-            solved = InfiniteHorizon(scheme, table, Stopping(tol, max_sweeps), start).solved()
+            solved = InfiniteHorizon(scheme, table, Stopping(tol, max_sweeps), first).solved()
         report = {
             "algorithm": "dp",
             "cells": mesh.cells,
@@ -128,7 +138,7 @@ def solve_dp(
             policy = with_a_handover(policy, regulator, system.starts)
         return policy, solved
 
-    regulator = None if steps else Regulator.of(problem, device)
+    regulator = None if steps or average else Regulator.of(problem, device)
     anchor = None if regulator is None else regulator.linear.centre
     if anchor is None and not steps:
         anchor = _resting_origin(plain, device)
@@ -136,11 +146,12 @@ def solve_dp(
     def solve_on(layout: Layout, coarser: MeshPolicy | None = None) -> MeshPolicy:
         mesh = KuhnMesh(domain, layout, device, backend)
         require_room(mesh.size, len(levels), 8 + mesh.bytes_per_point, device, steps)
-        start = None
-        if coarser is not None and not steps:
-            start = values_on(mesh, partial(coarser.free_law.finite_values, t=0.0))
-        return surviving_policy(partial(solve_once, mesh, start), system, final_clearance)
+        like = None if steps else coarser or start
+        first = None if like is None else Start.on(mesh, like)
+        return surviving_policy(partial(solve_once, mesh, first), system, final_clearance)
 
+    if cells is None and start is not None and accuracy is None and seconds is None:
+        cells = layout_like(start, domain)
     if cells is None and len(domain.integer) < domain.dimension:
         policy = choose_cells(
             solve_on, system, anchor, Wishes(accuracy, seconds, final_reward, final_clearance)

@@ -4,23 +4,19 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from torch import Tensor
-
 from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.task import Task
-from torchrl_fe.methods.on_mesh.results import values_on
 from torchrl_fe.methods.on_mesh.scheme import Scheme
+from torchrl_fe.methods.on_mesh.warm_start import Start, values_on
 
 _COARSENING = 4  # on each of two axes; with more, the vertices fall by about as much
 _WORTH_A_COARSE_START = 1 << 15  # vertices
 
 
-def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]) -> Tensor | None:
+def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]) -> Start | None:
     """Values on `mesh`, or None where a guess does not pay."""
-    if task.coarser is not None:
-        return values_on(mesh, partial(task.coarser.free_law.finite_values, t=0.0))
     coarsening = _COARSENING ** (1 / max(1, mesh.dimension // 2))
     if mesh.size < _WORTH_A_COARSE_START or task.allowed is not None:
         return None
@@ -30,6 +26,8 @@ def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]
         return None
     start = coarse_start(task, coarse, scheme_on)
     scheme = scheme_on(coarse)
-    iteration = PolicyIteration(scheme.with_rests(scheme.table(), scheme.levels), Stopping(), start)
+    iteration = PolicyIteration(
+        scheme.with_rests(scheme.table(), scheme.levels), Stopping(), start and start.values
+    )
     iteration.run()
-    return values_on(mesh, partial(coarse.interpolate, iteration.values))
+    return Start(values_on(mesh, partial(coarse.interpolate, iteration.values)))

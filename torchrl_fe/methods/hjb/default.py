@@ -22,6 +22,7 @@ from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
 from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
 from torchrl_fe.methods.on_mesh.results import Solved
 from torchrl_fe.methods.on_mesh.scheme import NO_CAUTION, Caution, Scheme
+from torchrl_fe.methods.on_mesh.warm_start import Start
 
 _SAMPLED_VERTICES = 512
 _NEGLIGIBLE_GAIN = 0.005  # on average, as a share of the range of the values
@@ -37,7 +38,10 @@ def solve(task: Task, roots: KuhnMesh, settings: HjbSettings, caution: Caution =
     mesh: Mesh = roots
     start = None
     if settings.max_vertices is not None:
-        mesh, start = refine(task, roots, settings.max_vertices, settings)
+        mesh, values = refine(task, roots, settings.max_vertices, settings)
+        start = Start(values)
+    elif task.coarser is not None and settings.horizon is None:
+        start = Start.on(mesh, task.coarser)
     discretisation = semi_lagrangian(task, mesh, settings.dt, settings.horizon, caution)
     if task.equation.has_terminal_set and not meets_the_terminal_set(task.equation, discretisation.scheme):
         checked_table(task, discretisation)  # which refuses a target that the mesh has missed
@@ -51,7 +55,7 @@ def solve(task: Task, roots: KuhnMesh, settings: HjbSettings, caution: Caution =
     return _solve_for_ever(task, discretisation, Stopping(settings.tol, settings.max_sweeps), start)
 
 
-def _solve_for_ever(task: Task, offered: Discretisation, stopping: Stopping, start: Tensor | None) -> Solved:
+def _solve_for_ever(task: Task, offered: Discretisation, stopping: Stopping, start: Start | None) -> Solved:
     """The short time step doubles the work, so where nothing ends it must earn its place."""
 
     def first_tried(discretisation: Discretisation) -> Discretisation:
@@ -66,7 +70,7 @@ def _solve_for_ever(task: Task, offered: Discretisation, stopping: Stopping, sta
     solution = InfiniteHorizon(tried.scheme, checked_table(task, tried), stopping, start)
     if len(tried.models) < len(offered.models) and _shorter_step_pays(offered.scheme, solution.values):
         tried = offered
-        start = solution.values
+        start = Start(solution.values, start and start.commands)
         del solution
         solution = InfiniteHorizon(tried.scheme, tried.scheme.table(), stopping, start)
     del start

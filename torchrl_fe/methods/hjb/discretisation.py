@@ -51,9 +51,10 @@ def scheme_of(task: Task, mesh: Mesh, models: Sequence[EquationModel], **fields:
     if task.allowed is not None:
         # The shortest step is never stopped on the way, so that an allowed action always has a row.
         wrapped = [Constrained(model, task.allowed, on_the_way=model is not wrapped[-1]) for model in wrapped]
-    rests = None if fields.get("steps") else _rests(task, mesh, fields.get("limits"))
+    rests = None if fields.get("steps") or task.is_average else _rests(task, mesh, fields.get("limits"))
     is_timed = bool(task.timed_functions)
     dt = models[0].time_step.dt
+    fields["is_average"] = task.is_average
     fields["substeps"] = models[0].time_step.finest().substeps
     return Scheme(
         mesh, wrapped, equation.discount, equation.interval, dt, is_timed=is_timed, rests=rests, **fields

@@ -1,5 +1,6 @@
 """The default scheme: how long each action is followed through the real flow."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
 from torchrl_fe.methods.hjb.task import Task
 from torchrl_fe.methods.on_mesh.binding import has_a_binding_limit
 from torchrl_fe.methods.on_mesh.scheme import NO_CAUTION, Caution
+from torchrl_fe.models.base import every_pair
 from torchrl_fe.models.modes import JumpChain, Jumping, Switching
 from torchrl_fe.models.ode import EquationModel, OdeModel
 from torchrl_fe.models.sde import RowClock, SdeModel
@@ -24,11 +26,13 @@ from torchrl_fe.simulation.time_steps import (
     substeps_per_time,
     time_step,
 )
-from torchrl_fe.statement.inputs import sampled_times
+from torchrl_fe.statement.inputs import Inputs, sampled_times
 from torchrl_fe.statement.problem import Problem
+from torchrl_fe.statement.user_functions import UserFunction
 
 _NOISE_STRIDE = 0.7  # the longest jump by noise, in sqrt(cells) cells, where all rows share their time step
 _OWN_NOISE_STRIDE = 0.2  # and where each has its own
+_LEAST_STRIDE = 1.2  # cells
 _SHARE_WITH_A_HORIZON = (1 / 3,)  # of the longer step; layers in time allow only one length
 _SUBSTEPS_PER_VARIATION = 4
 _MOST_LOOKS = 4  # for the terminal set in a substep, which is then two cells long
@@ -37,6 +41,8 @@ _SUBSTEPS_PER_CELL_AT_A_JUMP = 4
 _STEPS_PER_SWING = 6  # of a function of the time, from its lowest to its highest
 _MARGIN = 1e-3  # cells, for the error of integration, where an action can be as near a limit as it likes
 _SHORTEST_MOVE = 1e-5  # cells in a step at top speed; a row places its arrival to about 1e-8
+_OUT_OF_STEP = 0.9137  # moves of whole cells would part the vertices into classes that never meet
+_SPARE_RATE = 2  # times the highest rate of jumps under the levels, for the actions between
 _MOST_SUBSTEPS = 100_000
 
 
@@ -135,7 +141,10 @@ def _discretised(
         )
         looks = min(max(int(per_time / max(smooth, 1e-300)), 1), _MOST_LOOKS)
     has_own_clocks = (
-        scales.diffusion > 0 and dt is None and horizon is None and task.allowed is None and not is_sampled
+        scales.diffusion > 0
+        and dt is None
+        and not _has_one_step(task, horizon, is_sampled)
+        and task.allowed is None
     )
     clock = _row_clock(task, mesh, scales, durations[0]) if has_own_clocks else None
 
@@ -158,7 +167,7 @@ def _discretised(
     if marks and len(models) > 1 and durations[-1] > 1.01 / cells_per_time:
         one_cell = model(1 / cells_per_time, per_time)
         models[-1] = _near(goals, torch.stack(marks).any(0), scales, models[-1], one_cell)
-    chain = jump_chain(equation, scales, dt or horizon, limits)
+    chain = jump_chain(equation, scales, dt or horizon, limits, mesh if task.is_average else None)
     models = [with_modes(each, scales, limits) for each in models] if chain is None else [chain]
     margin = TOUCHING if equation.interval is None else _MARGIN
     scheme = scheme_of(
@@ -168,6 +177,25 @@ def _discretised(
         return Discretisation(scheme, models)
     needs_both = equation.can_end or task.allowed is not None or traits.switches or one_cell is not None
     return Discretisation(scheme, models, goals, one_cell and with_modes(one_cell, scales), needs_both)
+
+
+def _has_one_step(task: Task, horizon: float | None, is_sampled: bool) -> bool:
+    """Whether all rows must last as long."""
+    return horizon is not None or is_sampled or task.is_average
+
+
+def model_for_the_long_run(equation: Problem, mesh: Mesh, actions: torch.Tensor) -> EquationModel:
+    """One whose rows all last as long, for a policy that takes these actions at the vertices."""
+    nothing = UserFunction("final_reward", None)
+    free = dataclasses.replace(equation, interval=None, actions=_some_of(actions))
+    task = Task(free, nothing, nothing, None, False, None, is_average=True)
+    return semi_lagrangian(task, mesh).models[0]
+
+
+def _some_of(actions: torch.Tensor) -> torch.Tensor:
+    """A few that span them."""
+    rows = actions.reshape(len(actions), -1)
+    return actions[torch.cat([rows.argmin(0), rows.argmax(0), rows.norm(dim=1).argmin()[None]]).unique()]
 
 
 def _place_of_rest(task: Task, goals: Goals) -> torch.Tensor | None:
@@ -184,8 +212,10 @@ def _durations(
 ) -> list[float]:
     """Where there is only one, a jump of the reward or a switch must be timed to a cell."""
     durations = _choose_durations(task, mesh, traits.scales, horizon)
-    if horizon is None and not is_sampled:
+    if not _has_one_step(task, horizon, is_sampled):
         return durations
+    if task.is_average:
+        durations = [_OUT_OF_STEP * each for each in durations]
     needs_timing = traits.goals.jumps is not None or (is_sampled and traits.switches)
     return [min(durations[-1], 1 / traits.cells_per_time) if needs_timing else durations[-1]]
 
@@ -206,12 +236,26 @@ def with_modes(model: EquationModel, scales: Scales, limits: Limits | None = Non
 
 
 def jump_chain(
-    equation: Problem, scales: Scales, clock: float | None, limits: Limits | None = None
+    equation: Problem,
+    scales: Scales,
+    clock: float | None,
+    limits: Limits | None = None,
+    evened_on: Mesh | None = None,
 ) -> EquationModel | None:
-    """The exact model of a problem that only jumps, unless a `clock` of fixed steps is asked for."""
+    """The exact model of a problem that only jumps, unless a `clock` of fixed steps is asked for.
+
+    Args:
+        evened_on: the states at which its steps must all last as long.
+    """
     if equation.domain.continuous or clock is not None or not scales.jump_kinds:
         return None
-    chain = JumpChain(equation, time_step(1 / (scales.jump_rate or 1.0), 0), scales.jump_kinds, limits)
+    rate = scales.jump_rate
+    if evened_on is not None:
+        at = equation.under_each_disturbance(Inputs(*every_pair(evened_on.states(), equation.actions)))
+        rate = _SPARE_RATE * max(rate, float(equation.jumps_from(at)[0].sum(1).max()))
+    chain = JumpChain(
+        equation, time_step(1 / (rate or 1.0), 0), scales.jump_kinds, limits, evened_on is not None
+    )
     return with_modes(chain, scales._replace(jump_kinds=0))
 
 
@@ -238,7 +282,11 @@ def _choose_durations(task: Task, mesh: Mesh, scales: Scales, horizon: float | N
     pace = _pace(task, scales, horizon)
     durations = [mesh.time_step_scale * each for each in longer_steps(scales, mesh.resolution, pace, shares)]
     if scales.diffusion > 0:  # noise smooths the values, so that one time step is enough
-        durations = [min(durations[0], _NOISE_STRIDE**2 / (scales.diffusion * max(mesh.resolution)))]
+        cells = max(mesh.resolution)
+        stride = _NOISE_STRIDE
+        if task.is_average and not _has_quiet_axes(scales):  # as each row's own clock would have it
+            stride = max(_OWN_NOISE_STRIDE, _LEAST_STRIDE / cells**0.5)
+        durations = [min(durations[0], stride**2 / (scales.diffusion * cells))]
     if task.allowed is None:
         return durations
     # A step that passes a constraint is ruled out, so one of a single cell must always be there.
@@ -250,12 +298,16 @@ def _choose_durations(task: Task, mesh: Mesh, scales: Scales, horizon: float | N
 def _row_clock(task: Task, mesh: Mesh, scales: Scales, shared: float) -> RowClock:
     """An axis that moves without noise still needs the long step, or it would be smeared."""
     roots = torch.tensor(mesh.resolution, dtype=torch.float64).sqrt()
-    has_quiet_axes = bool(((scales.speeds > 0) & ~scales.noisy).any())
     pace = max(_pace(task, scales), 1e-3 * scales.diffusion)
     return RowClock(
-        spreads=(_OWN_NOISE_STRIDE * roots).clamp(min=1.2).to(mesh.device),
-        strides=(STRIDE / 5 * roots).clamp(min=1.2).to(mesh.device),
+        spreads=(_OWN_NOISE_STRIDE * roots).clamp(min=_LEAST_STRIDE).to(mesh.device),
+        strides=(STRIDE / 5 * roots).clamp(min=_LEAST_STRIDE).to(mesh.device),
         noisy=scales.noisy.to(mesh.device),
-        shortest=shared if has_quiet_axes else 0.0,
+        shortest=shared if _has_quiet_axes(scales) else 0.0,
         longest=max(shared, 1 / (pace * float(roots.min()))),
     )
+
+
+def _has_quiet_axes(scales: Scales) -> bool:
+    """Whether some move without noise."""
+    return bool(((scales.speeds > 0) & ~scales.noisy).any())

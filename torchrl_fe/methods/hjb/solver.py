@@ -23,13 +23,14 @@ from torchrl_fe.methods.on_mesh.mesh_choice import Wishes, choose_cells
 from torchrl_fe.methods.on_mesh.repair import surviving_policy
 from torchrl_fe.methods.on_mesh.results import Solved
 from torchrl_fe.methods.on_mesh.scheme import Caution, require_room
+from torchrl_fe.methods.on_mesh.warm_start import layout_like, require_start
 from torchrl_fe.methods.regulation.race import with_a_handover
 from torchrl_fe.methods.regulation.regulator import Regulator
 from torchrl_fe.models.constraints import Allowed, permitted
 from torchrl_fe.policies.files import common_settings
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem
-from torchrl_fe.statement.problem import Problem, sharing_traces
+from torchrl_fe.statement.problem import Problem, sharing_traces, undiscounted
 from torchrl_fe.statement.user_functions import (
     UserFunction,
     final_clearance_function,
@@ -38,7 +39,7 @@ from torchrl_fe.statement.user_functions import (
 )
 from torchrl_fe.support.checks import Device, as_device
 from torchrl_fe.support.monitoring import entry_point
-from torchrl_fe.support.options import as_count, refuse_options
+from torchrl_fe.support.options import as_count, as_switch, refuse_options
 
 
 @entry_point
@@ -46,6 +47,8 @@ def solve_hjb(
     problem: ControlProblem,
     cells: Any = None,
     *,
+    average: bool = False,
+    start: MeshPolicy | None = None,
     accuracy: float | None = None,
     seconds: float | None = None,
     max_vertices: int | None = None,
@@ -67,6 +70,9 @@ def solve_hjb(
     Args:
         cells: along each axis; one number, or a number or the rising ticks for each. If not given, it places the
             ticks of finer and finer meshes, and `report["accuracy"]` says how far it came.
+        average: seek the best reward for each unit of time in the long run, whatever the problem's `gamma`. It is
+            `report["gain"]`, and the value is then the bias.
+        start: the solution of a like problem, to begin from. Its mesh is kept, unless you ask for another.
         accuracy: without `cells`, how near the return must be to the best, and the value to the return, as a share
             of it; 0.01 by default.
         seconds: without `cells`, about how long it may take. By default the budget is one of work, which is the same
@@ -91,6 +97,16 @@ def solve_hjb(
     if not isinstance(problem, ControlProblem):
         raise ValueError(f"problem must be a fe.ControlProblem, got {type(problem).__name__}")
     problem = problem if allowed is None else problem.replace(allowed=allowed)
+    require_start(start, problem.domain, horizon)
+    if as_switch("average", average):
+        refuse_options("does not go with average", horizon=horizon, max_vertices=max_vertices)
+        problem = undiscounted(problem)
+    if method == "paper":
+        refuse_options("is not part of method 'paper'", average=average or None, start=start)
+    if start is not None:
+        refuse_options("does not go with start", max_vertices=max_vertices)
+        is_chosen = accuracy is not None or seconds is not None
+        cells = layout_like(start, problem.domain) if cells is None and not is_chosen else cells
     settings = HjbSettings.of(
         method,
         max_vertices=max_vertices,
@@ -109,6 +125,7 @@ def solve_hjb(
     at_the_end = final_clearance_function(final_clearance, problem.dtype)
     mask = _outside_the_terminal_set(problem, equation)
     task = Task(equation, final, at_the_end, mask, takes_time(problem.allowed, 1), problem.starts)
+    task = task._replace(is_average=average)
     cells = 1 if cells is None and not problem.domain.continuous else cells
     _require_suitable(task, settings, cells)
     if cells is not None:
@@ -132,7 +149,7 @@ def solve_hjb(
         mesh = KuhnMesh(problem.domain, layout, device, backend)
         if method == "default" and dt is None and coarser is None:
             task = with_usual_actions(task, mesh, default.pilot(settings))
-        task = task._replace(coarser=coarser)
+        task = task._replace(coarser=coarser or start)
 
         def with_caution(caution: Caution) -> tuple[MeshPolicy, Solved]:
             solved = _solve(task, mesh, settings, caution)
@@ -179,7 +196,8 @@ def _require_suitable(task: Task, settings: HjbSettings, cells: Any) -> None:
 
 def _with_rest(task: Task, settings: HjbSettings, device: torch.device) -> Task:
     rest = find_rest(task.equation, device)
-    if rest is None or not rest.rate or settings.horizon is not None or task.equation.discount.rate:
+    is_total = not (settings.horizon is not None or task.equation.discount.rate or task.is_average)
+    if rest is None or not rest.rate or not is_total:
         return task._replace(rest=rest)
     if rest.rate > 0 and task.allowed is None and not task.has_limits:
         raise ValueError(NO_TOTAL.format(f"resting at {rest.state.tolist()} earns {rest.rate:g} for ever"))
@@ -187,7 +205,7 @@ def _with_rest(task: Task, settings: HjbSettings, device: torch.device) -> Task:
 
 
 def _with_a_regulator(task: Task, settings: HjbSettings, device: torch.device, dtype: torch.dtype) -> Task:
-    if settings.horizon is not None or settings.max_vertices is not None:
+    if settings.horizon is not None or settings.max_vertices is not None or task.is_average:
         return task
     guesses = task.rest and torch.column_stack([task.rest.states[:1], task.rest.actions[:1]])
     return task._replace(regulator=Regulator.of(task.equation, device, dtype, settings.dt, guesses))

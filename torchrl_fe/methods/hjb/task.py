@@ -23,9 +23,10 @@ class Task(NamedTuple):
     is_mask_timed: bool
     starts: Tensor | None
     has_own_ticks: bool = False  # whether the user placed them, perhaps for a thin obstacle
+    is_average: bool = False
     rest: Rest | None = None
     regulator: Regulator | None = None
-    coarser: MeshPolicy | None = None  # the solution on another mesh, to begin from
+    coarser: MeshPolicy | None = None  # the solution on another mesh or of a like problem, to begin from
     usual_actions: Tensor | None = None  # of an interval that is far wider than what is used of it
 
     @property

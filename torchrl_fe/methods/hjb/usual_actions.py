@@ -40,7 +40,9 @@ def narrowed(task: Task, device: torch.device, backend: str, solve: Pilot) -> Ta
             break
         discount = Discount.at_rate(max(equation.discount.rate, _PILOT_DISCOUNT * fastest))
         commands = _commands(
-            task._replace(equation=dataclasses.replace(equation, discount=discount)), mesh, solve
+            task._replace(equation=dataclasses.replace(equation, discount=discount), is_average=False),
+            mesh,
+            solve,
         )
         if commands is None:
             break

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchrl_fe.evaluation.check import gain_of
 from torchrl_fe.evaluation.check_results import Check
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.policies.mesh import MeshPolicy
@@ -20,6 +21,7 @@ _ACTIONS_TO_RETURNS = 5
 _SOUND = (2.5, 10)
 # With no time step, errors fall with the square of the cells, but more slowly at a kink.
 _ORDER_OF_STEPS = 1.5
+_LEAST_GAIN = 1e-3  # of the spread of the rewards, for a gain of about 0
 _LEAST_FINER = 1.05
 _PLACES_ON_A_PATH = 32
 
@@ -122,6 +124,15 @@ def value_sizes(policy: MeshPolicy) -> Sizes:
     return Sizes.among(values[values.isfinite()] if values.isfinite().any() else values.new_ones(1))
 
 
+def promise_sizes(policy: MeshPolicy) -> Sizes:
+    """Of what its checks promise."""
+    gain = gain_of(policy)
+    if gain is None:
+        return value_sizes(policy)
+    spread = policy.bounds.new_tensor(gain.reward_spread or 1.0)
+    return Sizes(_LEAST_GAIN * spread, spread)
+
+
 def accuracy_of(attempt: Attempt, before: Attempt | None) -> Accuracy:
     """Errors are taken to fall in proportion to the cells, so a change from the mesh before shows what is left."""
     policy = attempt.policy
@@ -129,7 +140,7 @@ def accuracy_of(attempt: Attempt, before: Attempt | None) -> Accuracy:
     if not is_feasible:
         return Accuracy([Errors(math.inf, math.inf, 0.0)], before is not None, False)
     groups = []
-    over_the_box = value_sizes(policy)
+    over_the_box = promise_sizes(policy)
     for number, check in enumerate(attempt.checks):
         sizes = over_the_box
         is_the_box = check is attempt.checks[-1]
@@ -157,7 +168,7 @@ def earns_less(attempt: Attempt, before: Attempt, goal: float) -> bool:
     counts = old.promised.isfinite()
     if not counts.any():
         return False
-    size = value_sizes(before.policy).of(old.promised)[counts].mean()
+    size = promise_sizes(before.policy).of(old.promised)[counts].mean()
     loss = (old.earned - new.earned)[counts].nan_to_num(0).mean()
     is_lost = not new.promised.isfinite().any()
     return is_lost or bool(loss > goal * size + 3 * math.hypot(new.standard_error, old.standard_error))
@@ -208,12 +219,15 @@ class _Comparison(NamedTuple):
             controller = max(controller, unseen)
         else:
             controller = max(controller, self._of_the_runs(unearned, 0.0, usual))
+        if gain_of(policy) is not None:  # the runs say nothing of the bias
+            return Errors(controller, max(self.gap(), values, self._of_the_runs(moved, 0.0)), actions)
         is_measured = probes is None and not check.standard_error and not check.unfinished.any()
         return Errors(controller, self.gap() if is_measured else max(self.gap(), values), actions)
 
     def _change_of_values(self, policy: MeshPolicy, coarser: MeshPolicy, states: Tensor) -> float:
         new, old = (each.free_law.values(states, 0.0) for each in (policy, coarser))
-        changes = ((new - old).abs() / self.sizes.of(new)).nan_to_num(posinf=1)
+        sizes = self.sizes if gain_of(policy) is None else value_sizes(policy)
+        changes = ((new - old).abs() / sizes.of(new)).nan_to_num(posinf=1)
         return _high(changes[new.isfinite() | old.isfinite()])
 
 

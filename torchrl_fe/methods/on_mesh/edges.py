@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -84,3 +85,14 @@ def backed_off(scheme: Scheme, commands: Tensor, following: Following, times: Te
         for sign in (1, -1)
     )
     return within(commands + moves * (below.double() - above.double()))
+
+
+def nearest_outside(mesh: Any, is_inside: Tensor) -> Tensor:
+    """For each vertex of a Kuhn mesh, the nearest that is not in a set, and in the same mode if there is one."""
+    from scipy.ndimage import distance_transform_edt
+
+    apart = [max(mesh.shape) if axis.is_whole else 1 for axis in mesh.domain.axes]
+    places = distance_transform_edt(
+        is_inside.view(mesh.shape).cpu().numpy(), apart, False, return_indices=True
+    )
+    return torch.from_numpy(np.ravel_multi_index(tuple(places), mesh.shape)).flatten().to(is_inside.device)

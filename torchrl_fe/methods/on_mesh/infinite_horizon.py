@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrl_fe.bellman.average import AverageIteration
 from torchrl_fe.bellman.backups import clearances_of
 from torchrl_fe.bellman.clearances import room_to
 from torchrl_fe.bellman.commands import Commands
@@ -15,9 +16,11 @@ from torchrl_fe.bellman.judging import Following, Options
 from torchrl_fe.bellman.policy_iteration import Decisions, PolicyIteration, Stopping
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.search import SCANNED_POINTS, Effort
+from torchrl_fe.bellman.stationary import LOST
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.bellman.totals import TotalIteration, soonest_among_ties
-from torchrl_fe.methods.on_mesh.edges import backed_off, best_rewards, with_poles_nudged
+from torchrl_fe.laws.mesh import Gain
+from torchrl_fe.methods.on_mesh.edges import backed_off, best_rewards, nearest_outside, with_poles_nudged
 from torchrl_fe.methods.on_mesh.results import Solved, guard_fields, solved_from, under_any_mask
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.methods.on_mesh.smoothing import smoothed
@@ -26,6 +29,7 @@ from torchrl_fe.methods.on_mesh.viability import (
     settled_clearance,
     viability_before,
 )
+from torchrl_fe.methods.on_mesh.warm_start import Start
 from torchrl_fe.simulation.limits import TOUCHING
 
 _LONGEST_STAY = 1000  # steps, that a dead end is taken to last where nothing is discounted
@@ -39,21 +43,25 @@ class InfiniteHorizon:
         values: those that they read.
     """
 
-    def __init__(self, scheme: Scheme, table: Table, stopping: Stopping, start: Tensor | None = None) -> None:
+    def __init__(self, scheme: Scheme, table: Table, stopping: Stopping, start: Start | None = None) -> None:
+        self._start = start
         self._scheme = scheme
         self._stated = table
         self._viability: Viability | None = None
         self._settled = scheme.caution.settled
         self._ending: Ending | None = None
         self._first_commands: Tensor | None = None
+        if scheme.is_average:
+            _require_no_end(scheme, table)
         if scheme.is_sampled:
             self._solve_the_constraints()
-        iteration = self._iteration(stopping, start)
+        iteration = self._iteration(stopping)
         iteration.run()
+        self._average = iteration if isinstance(iteration, AverageIteration) else None
         self.table = iteration.table
         self.values = iteration.values
         self.error_bound = iteration.error_bound
-        self._ties: Any = None if self._ending is None else iteration.ties()
+        self._ties: Any = iteration.ties() if isinstance(iteration, TotalIteration) else None
         self._decisions = iteration.decisions if scheme.interval or self._ending else None
         self._report = self._masked.report | self._stated.footprint() | {"sweeps": iteration.sweeps}
         self._report |= {} if self._stated.is_stored else {"passes": iteration.passes}
@@ -81,12 +89,18 @@ class InfiniteHorizon:
         self._first_commands = scheme.levels[:1].repeat(len(is_dead), 1).index_put((is_dead,), commands)  # type: ignore[arg-type]
         return is_dead.index_put((is_dead,), rewards == -math.inf)
 
-    def _iteration(self, stopping: Stopping, start: Tensor | None) -> PolicyIteration:
+    def _iteration(self, stopping: Stopping) -> PolicyIteration | AverageIteration:
         scheme = self._scheme
+        start = self._start and self._start.values
+        start = start if start is None or scheme.chain is None else scheme.chain.mean(start)
         levels = scheme.levels
         self._masked = under_any_mask(scheme, self._stated)
         table = self._usable(self._masked.table, levels)
         options: dict[str, Any] = {"is_finite": scheme.is_finite, "signature": scheme.signature}
+        if scheme.is_average:
+            table = self._without_what_is_lost(table)
+            commands = self._commands(table, levels)
+            return AverageIteration(table, scheme.states, stopping, start, commands=commands, **options)
         if scheme.discount.rate:
             return PolicyIteration(table, stopping, start, self._commands(table, levels), **options)
         self._ending = find_ending(table)
@@ -98,7 +112,7 @@ class InfiniteHorizon:
             table = self._usable(scheme.table(actions=actions), levels)
             self._ending = find_ending(table)
         return TotalIteration(
-            table, self._ending, stopping, commands=self._commands(table, levels), **options
+            table, self._ending, stopping, start=start, commands=self._commands(table, levels), **options
         )
 
     def _usable(self, table: Table, levels: Tensor) -> Table:
@@ -113,7 +127,9 @@ class InfiniteHorizon:
             if self._scheme.interval is None:
                 least_bad = Options(rows.worst(rows.rewards)[:, 0], clearances).best(viability.least[nodes])
                 keeps = keeps.scatter(1, least_bad, True)
-            if not self._scheme.discount.rate:  # what is past saving must not earn for ever by going on
+            if not (
+                self._scheme.discount.rate or self._scheme.is_average
+            ):  # what is past saving must not earn for ever by going on
                 is_lost = (viability.most[nodes] < TOUCHING)[:, None, None] & (rows.discounts() > 0)
                 rows = dataclasses.replace(
                     rows, rewards=rows.rewards.clamp(max=0).where(is_lost, rows.rewards)
@@ -121,22 +137,47 @@ class InfiniteHorizon:
             return rows.only(keeps[:, None])
 
         usable = self._scheme.with_rests(table.changed(keeping_clear), levels)
-        if not viability.is_dead.any():
+        if not viability.is_dead.any() or self._scheme.is_average:
             return usable
         best = table.per_node(lambda rows: rows.worst(rows.rewards).flatten(1).amax(1))
         worst = float(best.where(best > -math.inf, math.inf).min().nan_to_num(posinf=0))
         return usable.ending_at(viability.is_dead, worst / max(1 - table.contraction(), 1 / _LONGEST_STAY))
+
+    def _without_what_is_lost(self, table: Table) -> Table:
+        """A row may lean a little on a vertex that is past saving. In the long run all would end up there."""
+        viability = self._viability
+        if viability is None:
+            if table.dead_ends().any():
+                raise ValueError(
+                    "average cannot honour an allowed that leaves a state no action; state a clearance"
+                )
+            return table
+        is_lost = viability.is_dead | (viability.most < TOUCHING)
+        if is_lost.all():
+            raise ValueError("no state can keep to the constraints for ever, so there is no long run")
+        proxies = nearest_outside(self._scheme.mesh, is_lost)
+        return dataclasses.replace(table.ending_at(viability.is_dead, 0.0), proxies=proxies)
 
     def _commands(self, table: Table, levels: Tensor) -> Commands | None:
         scheme = self._scheme
         if scheme.interval is None:
             return None
         own = table.shard
-        first = None if self._first_commands is None else self._first_commands[own]
+        guess = self._start and self._start.commands
+        guess = guess if guess is not None and guess.shape[1] == levels.shape[1] else None
+        first = guess if self._first_commands is None else self._first_commands
         self._level_count = len(levels)
         following, needed = self._constraint()
         return Commands(
-            scheme.searches, table, scheme.mesh, levels, scheme.states[own], following, needed, first
+            scheme.searches,
+            table,
+            scheme.mesh,
+            levels,
+            scheme.states[own],
+            following,
+            needed,
+            first if first is None else first[own],
+            guess is not None,
         )
 
     def _constraint(self) -> tuple[Any, Tensor | None]:
@@ -163,7 +204,8 @@ class InfiniteHorizon:
         if self._ending is not None:
             report |= self._account_for_ending(fields, free, self._ending.can_end)
         layers = {name: field[None] for name, field in fields.items()}
-        return solved_from(scheme, layers, report, self._masked.permitted, self._settled)
+        solved = solved_from(scheme, layers, report, self._masked.permitted, self._settled)
+        return solved if self._average is None else _with_the_gain(solved, self._average, scheme.dt)
 
     def for_ranking(self) -> tuple[Table, Tensor]:
         """A table in which no action is ruled out for the risk of never arriving, and its values."""
@@ -264,3 +306,20 @@ class InfiniteHorizon:
         if self.error_bound is None:
             report["stopped_by"] = "the policy's own value is within tol, and no action improves on it"
         return report
+
+
+def _require_no_end(scheme: Scheme, table: Table) -> None:
+    ends = table.per_node(
+        lambda rows: ((rows.discounts() < 1 - LOST) & (rows.rewards > -math.inf)).flatten(1).any(1)
+    )
+    if ends.any():
+        raise ValueError(
+            f"average needs a system that goes on for ever, but a step from {scheme.states[ends][0].tolist()} can end; "
+            "let it start again there, or leave average out"
+        )
+
+
+def _with_the_gain(solved: Solved, found: AverageIteration, dt: float) -> Solved:
+    gain = Gain(found.gain / dt, found.reward_spread / dt)
+    report = solved.report | {"gain": gain.rate, "error_bound": found.error_bound / dt}
+    return solved._replace(law=dataclasses.replace(solved.law, gain=gain), report=report)

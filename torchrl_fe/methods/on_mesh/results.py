@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.mesh import IMPOSSIBLE, Guard, MeshLaw, Steering
 from torchrl_fe.methods.on_mesh.edges import NUDGE
@@ -20,9 +18,6 @@ from torchrl_fe.methods.on_mesh.viability import Viability, shipped_clearance, w
 from torchrl_fe.methods.on_mesh.work import work_of
 from torchrl_fe.models.constraints import PERMITTED, UNCONSTRAINED_REWARDS
 from torchrl_fe.simulation.limits import FAR, TOUCHING
-from torchrl_fe.support.progress import chunks
-
-_VERTICES_PER_CHUNK = 1 << 16
 
 
 class Solved(NamedTuple):
@@ -131,9 +126,3 @@ def under_any_mask(scheme: Scheme, table: Table) -> Masked:
     return Masked(
         table, table.changed(unmasked), permitted | is_dead[:, None], {"dead_ends": int(is_dead.sum())}
     )
-
-
-def values_on(mesh: Mesh, read: Callable[[Tensor], Tensor]) -> Tensor:
-    """A first guess at its vertices, from a function that reads another mesh's values."""
-    parts = chunks("Refining the values", mesh.size, _VERTICES_PER_CHUNK)
-    return torch.cat([read(mesh.states(part)) for part in parts])

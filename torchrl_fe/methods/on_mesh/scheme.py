@@ -73,6 +73,7 @@ class Scheme:
         dt: the first one's duration.
         steps: in the horizon, or 0 for none.
         is_sampled: whether the controller acts once in each step, and at no other time.
+        is_average: whether the aim is the reward for each unit of time. There is then one model, and no discount.
         is_timed: whether the models depend on the time.
         margin: the clearance to keep if possible, in cells.
         substeps: of the first model, if it integrates.
@@ -95,6 +96,7 @@ class Scheme:
     nudged: Tensor | None = None
     judges: Sequence[Judge] = ()
     substeps: int = 0
+    is_average: bool = False
 
     def __post_init__(self) -> None:
         if not self.judges:  # a copy with other settings keeps them, and so their kernels
