@@ -22,6 +22,7 @@ from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.options import as_count, as_number
+from torchrl_fe.support.threads import yielding_the_cores
 
 _ALL_PAIRS_UP_TO = 4096  # rows of one action
 _CHECKED_NEIGHBOURS = 16
@@ -37,6 +38,7 @@ class Certificate:
 
 
 @ignoring_the_default_device
+@yielding_the_cores()
 def certify(
     data: Transitions,
     x0: Any,

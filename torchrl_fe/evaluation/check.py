@@ -21,12 +21,14 @@ from torchrl_fe.problems.system import System
 from torchrl_fe.statement.problem import undiscounted
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count, as_number, refuse_options
+from torchrl_fe.support.threads import yielding_the_cores
 
 _STARTS = 64
 _RANDOM_PATHS = 2048  # in all, where there is noise
 
 
 @ignoring_the_default_device
+@yielding_the_cores()
 def check(
     policy: Any,
     problem: ControlProblem | System | SafetyProblem,

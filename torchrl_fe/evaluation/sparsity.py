@@ -14,6 +14,7 @@ from torchrl_fe.statement.actions import infer_actions
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.options import as_count
+from torchrl_fe.support.threads import yielding_the_cores
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Sparsity:
 
 
 @ignoring_the_default_device
+@yielding_the_cores()
 def sparsity(
     data: Transitions,
     domain: Box,

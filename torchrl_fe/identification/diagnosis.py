@@ -31,6 +31,7 @@ from torchrl_fe.identification.study import Study
 from torchrl_fe.models.step_rewards import StepReward
 from torchrl_fe.problems.transitions import Transitions, require_transitions
 from torchrl_fe.support.devices import ignoring_the_default_device
+from torchrl_fe.support.threads import yielding_the_cores
 
 TOO_SMALL = "the log is too small for a model"
 
@@ -129,6 +130,7 @@ class Examination:
 
 
 @ignoring_the_default_device
+@yielding_the_cores()
 def diagnose(data: Transitions, *, periods: Any = None) -> Diagnosis:
     """Test a log for a controller in the loop, hidden state, oversampling, glitches, confounding, jumps and disorder.
 

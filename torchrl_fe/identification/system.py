@@ -25,6 +25,7 @@ from torchrl_fe.statement.steps import Step
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import discount_for_steps, usual_duration
 from torchrl_fe.support.options import as_count, as_history
+from torchrl_fe.support.threads import yielding_the_cores
 
 _MOST_STARTS = 100
 _SHOCKS = 16
@@ -95,6 +96,7 @@ class _Steps:
 
 
 @ignoring_the_default_device
+@yielding_the_cores()
 def identify(
     data: Transitions,
     *,

@@ -36,6 +36,7 @@ from torchrl_fe.statement.user_functions import call_on_batch, require_function
 from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count, refuse_options
+from torchrl_fe.support.threads import yielding_the_cores
 
 _MOST_STARTS = 128
 _FEWEST_STARTS = 64
@@ -62,6 +63,7 @@ class Estimate(Returns):
 
 
 @ignoring_the_default_device
+@yielding_the_cores()
 def estimate_return(
     data: Transitions,
     learn: Callable[..., Policy] = fit_vrl,

@@ -31,6 +31,7 @@ from torchrl_fe.statement.user_functions import require_function
 from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.memory import require_memory
+from torchrl_fe.support.threads import yielding_the_cores
 
 _BYTES_OF_A_LINK = 100
 
@@ -67,6 +68,7 @@ class LongRun:
 
 
 @ignoring_the_default_device
+@yielding_the_cores()
 def long_run(
     policy: Any, system: System | ControlProblem, *, cells: Any = None, starts: Any = None
 ) -> LongRun:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
@@ -28,9 +29,11 @@ from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.options import refuse_options
 from torchrl_fe.support.outputs import FilePath
+from torchrl_fe.support.threads import yielding_the_cores
 from torchrl_fe.support.tracing import current_tracer
 
 _CLOCK_ROUNDING = 1e-6  # of a step; times are sums of durations, which round
+_WORTH_A_THREAD = 1 << 14  # states
 _PAIRS_PER_PART = 1 << 16
 _PAIRS_PER_DEVICE_PART = 1 << 21
 
@@ -335,7 +338,8 @@ class Policy(TensorsAndSettings):
         if states.shape[0] == 1:  # a control loop asks for one state, and counts microseconds
             answer = question(states, times)
         else:
-            answer = torch.cat([question(*part) for part in self._parts(states, times)])
+            with yielding_the_cores() if len(states) >= _WORTH_A_THREAD else nullcontext():
+                answer = torch.cat([question(*part) for part in self._parts(states, times)])
         return answer.reshape(batch + answer.shape[1:])
 
     def _as_states(self, name: str, x: Any) -> tuple[Tensor, torch.Size]:

@@ -13,6 +13,7 @@ from torchrl_fe.support.checkpoints import Checkpoint, CheckpointWriter
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.progress import stage
 from torchrl_fe.support.ranks import ALONE, Ranks, current_ranks
+from torchrl_fe.support.threads import yielding_the_cores
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -78,7 +79,7 @@ def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
         if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
             checkpoint = Checkpoint(checkpoint)
         writer = None if checkpoint is None else CheckpointWriter(checkpoint, ranks)
-        with _setting(current_ranks, ranks), _setting(_writer, writer):
+        with _setting(current_ranks, ranks), _setting(_writer, writer), yielding_the_cores():
             result: Any = function(*args, **kwargs)
         if writer is not None and writer.resumed and hasattr(result, "report"):
             result.report["resumed_from"] = str(checkpoint.path)

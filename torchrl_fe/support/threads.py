@@ -6,10 +6,13 @@ too, and one of them aborts when two Python threads call at once.
 """
 
 import ctypes
+import math
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -20,6 +23,7 @@ Task = TypeVar("Task")
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _torch_library = ctypes.CDLL(torch._C.__file__)
 _openmp = getattr(_torch_library, "GOMP_parallel", None)  # absent on Windows
+_is_yielding = ContextVar("yielding", default=False)
 
 # A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
 # So they are let go before a fork; OpenMP starts new ones when it next needs them.
@@ -67,6 +71,35 @@ def spans(total: int, least: int, per_thread: int = 4) -> list[tuple[int, int]]:
         return [(0, total)]
     count = max(1, min(total // max(least, 1), per_thread * torch.get_num_threads()))
     return [(total * part // count, total * (part + 1) // count) for part in range(count)]
+
+
+@contextmanager
+def yielding_the_cores() -> Iterator[None]:
+    """While it lasts, OpenMP's idle threads sleep and do not spin, so that other jobs can share the cores.
+
+    GNU OpenMP reads its policy only as torch loads it. But it stops spinning whenever it manages more threads than
+    there are cores, so a second team, which does nothing, is kept for as long. No result changes.
+    """
+    own = torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
+    if _openmp is None or own == 1 or 2 * own < cores or _is_yielding.get():
+        yield
+        return
+    is_over = threading.Event()
+
+    def keep_a_team() -> None:
+        _openmp(_torch_library.omp_get_thread_num, None, max(int(cores) - own, 0) + 2, 0)
+        is_over.wait()
+
+    keeper = threading.Thread(target=keep_a_team, daemon=True)
+    keeper.start()
+    token = _is_yielding.set(True)
+    try:
+        yield
+    finally:
+        _is_yielding.reset(token)
+        is_over.set()
+        keeper.join()
 
 
 def scipy_on_one_thread() -> AbstractContextManager[object]:

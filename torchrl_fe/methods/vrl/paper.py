@@ -2,7 +2,7 @@
 
 The paper has a sample of transitions (x^l, u^l, r^l, y^l). The Voronoi cell of transition l holds the pairs
 (x, u^l) whose state is nearer to x^l than to that of any other transition with this action (equations 15-17).
-In the model, every pair in the cell earns r^l and moves to y^l (equations 18 and 19).
+A tie goes to the lowest l, as equation 17 says. In the model, every pair in the cell earns r^l and moves to y^l (equations 18 and 19).
 
 So only the states y^l are ever visited, and dynamic programming on them is exact (equations 20 and 21):
 
@@ -14,7 +14,6 @@ off the actions from an initial state (equations 24-26), is `VoronoiPolicy.plan`
 It departs from the paper in these ways:
 - gamma may be below 1, and there may then be no horizon.
 - Nothing follows a transition that terminated.
-- A tie between two transitions goes to the lower row. The paper leaves it open.
 - Equation 20 prints "arg max" where it needs "max".
 """
 
