@@ -8,7 +8,7 @@ import torchrl_fe as fe
 from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.methods.hjb import refinement
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.statement.user_functions import final_clearance_function
 
 
@@ -88,7 +88,7 @@ def test_cells_go_where_the_starts_lead():
 
 def test_a_leaf_counts_double_where_its_corners_disagree(monkeypatch):
     problem = fe.systems.line(1, gamma=0.9)  # go left below 0.5, and right above
-    task = Task(problem.as_problem(), None, final_clearance_function(None), None, False, None)
+    task = EquationTask(problem.as_problem(), None, final_clearance_function(None), None, False, None)
     mesh = TreeMesh(fe.KuhnMesh(problem.domain, 5))
     scheme = semi_lagrangian(task, mesh).scheme
     arguments = task, mesh, scheme, *refinement.rough_backups(task, scheme, torch.zeros(6).double())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torchrl_fe.bellman.rows import Axis, Rows
+from torchrl_fe.bellman.rows import RowAxis, Rows
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.reading import Geometry, NodeNumbers
 from torchrl_fe.kernels.rows import FlatRows
@@ -85,4 +85,4 @@ def _fill(rows: Rows, time_step: int, piece: Rows) -> None:
         pairs.append((rows.codes, piece.codes))
     pairs += [(rows.notes[name], note) for name, note in piece.notes.items()]
     for target, source in pairs:
-        target.select(Axis.TIME_STEP, time_step).copy_(source)
+        target.select(RowAxis.TIME_STEP, time_step).copy_(source)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.backups import q_values_of
-from torchrl_fe.bellman.rows import Axis, Rows
+from torchrl_fe.bellman.rows import RowAxis, Rows
 from torchrl_fe.bellman.table import Table
 
 NO_TOTAL = "the total reward has no finite value, because {}; use a gamma below 1, or give a horizon"
@@ -66,7 +66,7 @@ def _links(table: Table) -> Table:
 def _links_of(rows: Rows) -> Rows:
     """Rows that earn nothing, and weigh alike all that can happen, however unlikely it is."""
     rewards = torch.zeros_like(rows.rewards).where(rows.rewards > -math.inf, -math.inf)
-    weights = (rows.weights > 0).double() / rows.weights.shape[Axis.OUTCOME]
+    weights = (rows.weights > 0).double() / rows.weights.shape[RowAxis.OUTCOME]
     return dataclasses.replace(rows, rewards=rewards, weights=weights, notes={})
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe import kernels
-from torchrl_fe.bellman.rows import Axis, Rows
+from torchrl_fe.bellman.rows import RowAxis, Rows
 
 _NODES_PER_CHUNK = 1 << 16
 _DAMPED = 0.75  # of a step
@@ -78,7 +78,7 @@ class Expectation(Operator):
 
     def contraction(self) -> float:
         parts = self._rows.weights.split(_NODES_PER_CHUNK)
-        return float(torch.stack([part.sum(Axis.OUTCOME).max() for part in parts]).max())
+        return float(torch.stack([part.sum(RowAxis.OUTCOME).max() for part in parts]).max())
 
     def sweep(self, values: Tensor, spare: Tensor, pairs: int) -> None:
         """Gauss-Seidel, where the kernels have it."""

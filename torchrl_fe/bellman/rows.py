@@ -16,7 +16,7 @@ from torchrl_fe.kernels.rows import FlatRows
 _STORED = ("rewards", "nodes", "weights", "codes")
 
 
-class Axis(IntEnum):
+class RowAxis(IntEnum):
     """The axes of `Rows`, in order. The controller chooses a time step and an action."""
 
     NODE = 0
@@ -57,7 +57,7 @@ class Rows:
         return sum(tensor.nbytes for tensor in stored if tensor is not None)
 
     def discounts(self) -> Tensor:
-        return self.weights.sum(Axis.OUTCOME)
+        return self.weights.sum(RowAxis.OUTCOME)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
         """Rows made by changing each tensor in the same way, along the node or the time step."""
@@ -77,11 +77,11 @@ class Rows:
         """`[node, time step, action]`: the least over the disturbances, of something found for each row."""
         if self.disturbances == 1:
             return field
-        return reduce(torch.minimum, field.unflatten(Axis.ACTION, (-1, self.disturbances)).unbind(-1))
+        return reduce(torch.minimum, field.unflatten(RowAxis.ACTION, (-1, self.disturbances)).unbind(-1))
 
     def for_each_row(self, field: Tensor) -> Tensor:
         """From something found for each choice, `[node, time step, action]`."""
-        return field if self.disturbances == 1 else field.repeat_interleave(self.disturbances, Axis.ACTION)
+        return field if self.disturbances == 1 else field.repeat_interleave(self.disturbances, RowAxis.ACTION)
 
     def possible(self) -> Tensor:
         """`[node, time step, action]`: the choices that no disturbance rules out."""
@@ -113,7 +113,7 @@ class Rows:
         places = (first[:, None] + torch.arange(self.disturbances, device=first.device)).flatten()
 
         def picked(field: Tensor) -> Tensor:
-            found = field.flatten(0, Axis.ACTION).index_select(0, places)
+            found = field.flatten(0, RowAxis.ACTION).index_select(0, places)
             return found.view(len(nodes), 1, self.disturbances, *field.shape[3:])
 
         return self.without_notes().map(picked)
@@ -134,7 +134,7 @@ class Rows:
         """The same memory as the kernels read it, with one axis for all that the controller chooses."""
 
         def merged(tensor: Tensor) -> Tensor:
-            return tensor.flatten(Axis.TIME_STEP, Axis.ACTION)
+            return tensor.flatten(RowAxis.TIME_STEP, RowAxis.ACTION)
 
         codes = None if self.codes is None else merged(self.codes)
         return FlatRows(merged(self.rewards), merged(self.nodes), merged(self.weights), codes, self.moves)

@@ -20,7 +20,7 @@ from torchrl_fe.bellman.operators import (
     Relatively,
     WithMixtures,
 )
-from torchrl_fe.bellman.rows import Axis, Rows
+from torchrl_fe.bellman.rows import RowAxis, Rows
 from torchrl_fe.bellman.sharding import Sharded
 from torchrl_fe.geometry.reading import Geometry
 from torchrl_fe.models.base import Model
@@ -189,7 +189,9 @@ class Table:
 
         def most_earned(rows: Rows) -> Tensor:
             sizes = rows.rewards.abs().nan_to_num(posinf=0)
-            return (sizes if steps else sizes / (1 - rows.discounts())).amax((Axis.TIME_STEP, Axis.ACTION))
+            return (sizes if steps else sizes / (1 - rows.discounts())).amax(
+                (RowAxis.TIME_STEP, RowAxis.ACTION)
+            )
 
         worst = float(self.per_node(most_earned).max())
         if steps:  # low enough to outweigh all rewards even on the last step
@@ -199,7 +201,7 @@ class Table:
 
 def best_time_step(q: Tensor) -> Tensor:
     """`[node, action]`, from `[node, time step, action]`."""
-    first, *others = q.unbind(Axis.TIME_STEP)
+    first, *others = q.unbind(RowAxis.TIME_STEP)
     for other in others:  # which is far quicker than a reduction over so short an axis
         first = first.maximum(other)
     return first

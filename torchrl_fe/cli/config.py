@@ -110,7 +110,7 @@ class Point(NamedTuple):
     config: Config
 
 
-class Study(NamedTuple):
+class ConfigFile(NamedTuple):
     """A config file. Without a sweep, it has one point."""
 
     stated: dict[str, Any]
@@ -118,7 +118,7 @@ class Study(NamedTuple):
     points: list[Point]
 
 
-def read_study(path: Path, settings: Sequence[str] = ()) -> Study:
+def read_study(path: Path, settings: Sequence[str] = ()) -> ConfigFile:
     """Read a TOML file, change it by `key=value` settings, and check every point."""
     try:
         stated = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -145,7 +145,7 @@ def read_study(path: Path, settings: Sequence[str] = ()) -> Study:
         raise ValueError(f"{path}: plot.x and plot.y apply only to a sweep")
     if swept and plot.x not in (None, *swept):
         raise ValueError(f"{path}: plot.x is {plot.x!r}; use one of the swept keys, {', '.join(swept)}")
-    return Study(stated | {"sweep": swept}, swept, points)
+    return ConfigFile(stated | {"sweep": swept}, swept, points)
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:

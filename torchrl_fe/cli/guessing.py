@@ -8,7 +8,7 @@ import numpy as np
 from torchrl_fe.logs.columns import cells
 from torchrl_fe.logs.columns.names import bare_words
 from torchrl_fe.logs.columns.times import holds_moments, read_times
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 _HINTS = {
     "target": "setpoint sp ref reference target desired goal soll set",
@@ -48,7 +48,7 @@ class Guess(NamedTuple):
     targets: list[str]
 
 
-def signals_of(table: Table) -> dict[str, np.ndarray]:
+def signals_of(table: LogTable) -> dict[str, np.ndarray]:
     """Each column of numbers or times, `[n, k]`."""
     signals = {}
     for name in dict.fromkeys(table.names):

@@ -12,7 +12,7 @@ from torchrl_fe.cli.guessing import guess_goals, guess_roles
 from torchrl_fe.cli.options import flag
 from torchrl_fe.cli.output import as_json
 from torchrl_fe.logs.columns.roles import columns_named
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 from torchrl_fe.plots.signals import sparkline
 from torchrl_fe.support.text import printable
 
@@ -20,7 +20,7 @@ BLANK_GOAL = "COLUMN=VALUE"
 
 
 def propose(
-    table: Table, signals: dict[str, np.ndarray], files: list[Path], given: dict[str, Any], json: bool
+    table: LogTable, signals: dict[str, np.ndarray], files: list[Path], given: dict[str, Any], json: bool
 ) -> None:
     """Print each column's range, and the command. The options that were `given` are kept."""
     command = _command(table, signals, files, given)
@@ -47,7 +47,7 @@ def propose(
 
 
 def _command(
-    table: Table, signals: dict[str, np.ndarray], files: list[Path], given: dict[str, Any]
+    table: LogTable, signals: dict[str, np.ndarray], files: list[Path], given: dict[str, Any]
 ) -> str | None:
     taken = columns_named(table, given)
     labels = [name for name in table.names if name not in signals and name not in taken]

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from torchrl_fe.cli.config import Study
+from torchrl_fe.cli.config import ConfigFile
 from torchrl_fe.cli.output import as_json
 from torchrl_fe.cli.run_outputs import RECORD_FILE
 from torchrl_fe.plots.figures import PICTURE_FILE, save_figure
@@ -44,7 +44,7 @@ class SweepFiles:
         """Refuse a folder in which one of the names is taken by something else."""
         return {name: require_writable(self.out / name, kind) for name, kind in self._kinds.items()}
 
-    def write(self, study: Study, rows: list[dict[str, Any]], record: dict[str, Any]) -> dict[str, Any]:
+    def write(self, study: ConfigFile, rows: list[dict[str, Any]], record: dict[str, Any]) -> dict[str, Any]:
         """Gives the record, with the names of the files."""
         targets = self.require_room()
         columns = sorted(dict.fromkeys(name for row in rows for name in row), key="error".__eq__)

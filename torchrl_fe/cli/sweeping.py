@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchrl_fe.cli.config import Config, Point, Study
+from torchrl_fe.cli.config import Config, ConfigFile, Point
 from torchrl_fe.cli.experiment import describe_machine
 from torchrl_fe.cli.output import as_json
 from torchrl_fe.cli.run_outputs import RECORD_FILE, checkpoint_path
@@ -30,7 +30,7 @@ Row = dict[str, Any]
 _FROM_THE_REPORT = ("gain", "safe_share", "verdict", "coverage", "vertices", "accuracy_reached")
 
 
-def run_sweep(study: Study, folder: Path, out: Path, device: torch.device, group: Any) -> dict[str, Any]:
+def run_sweep(study: ConfigFile, folder: Path, out: Path, device: torch.device, group: Any) -> dict[str, Any]:
     """Ranks share the points that are not yet done. Only rank 0 writes the results, and returns their record."""
     ranks = Ranks(group)
     files = SweepFiles(out)

@@ -68,7 +68,7 @@ def check_safety(policy: Any, stated: SafetyProblem, starts: Any, dt: float | No
     )
 
 
-class Ending(NamedTuple):
+class AttackEnding(NamedTuple):
     """Of each start, `[B]`."""
 
     ended: Tensor  # in the target
@@ -107,11 +107,11 @@ class Attack:
         ending = self.ending(self.run(policy, starts, period, t=t)[0])
         return ending.violated | ending.unfinished
 
-    def ending(self, trajectory: Trajectory) -> Ending:
+    def ending(self, trajectory: Trajectory) -> AttackEnding:
         least, reached = trajectory.notes
         arrived = reached >= 0
         failed = (least < 0) & ~arrived
-        return Ending(arrived, failed, ~arrived & ~failed & self.problem.target.is_given)
+        return AttackEnding(arrived, failed, ~arrived & ~failed & self.problem.target.is_given)
 
     def loop(self, policy: Policy, starts: Tensor, period: float) -> ClosedLoop:
         if (policy, period) not in self._loops:

@@ -56,7 +56,7 @@ class Store:
 
 
 @dataclass(eq=False)
-class Check:
+class Requirement:
     """A row in which `failed` is set leaves its `witness`, unless it has failed a check before."""
 
     failed: Node
@@ -211,7 +211,7 @@ def require(holds: Node, witness: Any, explain: Callable[..., None]) -> None:
     failed = graph.mask & ~graph.operand(holds, FLAG)
     if not failed.equals(False):
         witness = with_leaves(witness, [graph.operand(leaf, REAL) for leaf in leaves(witness)])
-        graph.blocks[-1].statements.append(Check(failed, witness, explain))
+        graph.blocks[-1].statements.append(Requirement(failed, witness, explain))
 
 
 def call(

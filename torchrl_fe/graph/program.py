@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrl_fe.graph.control import Call, Carried, Check, Loop, Store
+from torchrl_fe.graph.control import Call, Carried, Loop, Requirement, Store
 from torchrl_fe.graph.nodes import Buffer, Graph, Node
 from torchrl_fe.graph.operations import INTEGER, REAL
 from torchrl_fe.graph.trees import leaves, map_parts, shape_of
@@ -113,7 +113,7 @@ def operands_of(statement: Any) -> Iterable[Node]:
             return [statement.place, statement.mask, *statement.values]
         case Fault():
             return [statement.mask, *statement.values]
-        case Check():
+        case Requirement():
             return [statement.failed, *leaves(statement.witness)]
     return leaves(statement.arguments)
 
@@ -137,7 +137,7 @@ class Program:
         self._has_loops = has_loops
         self.slab = Buffer(graph, torch.int64)
         self.faults = Buffer(graph, torch.float64)
-        self.checks: list[Check] = []
+        self.checks: list[Requirement] = []
         self.segments: list[Segment] = []
         self._slots: dict[Node, int] = {}
         self._homes: dict[Node, Segment] = {}
@@ -164,7 +164,7 @@ class Program:
             if isinstance(statement, Loop):
                 carried = [each for each in statement.carried if each in self._live]
                 statement = dataclasses.replace(statement, carried=carried, body=self._pruned(statement.body))
-            elif isinstance(statement, Check):
+            elif isinstance(statement, Requirement):
                 self.checks.append(statement)
                 label = self._graph.constant(float(len(self.checks)))
                 statement = Fault(self.faults, [label, *leaves(statement.witness)], statement.failed)

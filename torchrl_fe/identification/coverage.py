@@ -23,7 +23,7 @@ _EDGE = 0.1
 _BEYOND_A_KEPT_LIMIT = 1e-3
 
 
-class Coverage:
+class LogCoverage:
     """A step is outside the log beyond its range; and, if the model is curved, far from every logged arrival.
 
     It ends where the nearest logged arrival did, and pays what that did, since an end often differs from any step.

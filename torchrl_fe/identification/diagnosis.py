@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl_fe.identification.counts import Counts
 from torchrl_fe.identification.disorder import Disorder, find_disorder
 from torchrl_fe.identification.dynamics import FittedDynamics
-from torchrl_fe.identification.feedback import ClosedLoop
+from torchrl_fe.identification.feedback import LoggedFeedback
 from torchrl_fe.identification.findings import (
     TOO_NARROW,
     Confounded,
@@ -40,7 +40,7 @@ TOO_SMALL = "the log is too small for a model"
 class Diagnosis:
     """Each finding is None, or its evidence, which prints as a sentence."""
 
-    closed_loop: ClosedLoop | None = None
+    closed_loop: LoggedFeedback | None = None
     hidden_state: HiddenState | None = None
     oversampled: Oversampled | None = None
     outliers: Outliers | None = None

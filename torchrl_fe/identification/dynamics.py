@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.neighbours import Neighbours
-from torchrl_fe.identification.coverage import Coverage
+from torchrl_fe.identification.coverage import LogCoverage
 from torchrl_fe.identification.fitted_reward import FittedReward
 from torchrl_fe.identification.grouping import NEAREST
 from torchrl_fe.identification.history import states_at
@@ -69,7 +69,7 @@ class FittedDynamics(LogSimulator):
             self.motion.is_nearly_linear and not (self.misses.is_local & ~self.misses.is_by_chance)[:-1].any()
         )
         self.is_linear &= self._fitted_reward is None or self._fitted_reward.holds_beyond_the_log
-        self._coverage = Coverage(study, self._believed_arrivals, self.is_linear, backend)
+        self._coverage = LogCoverage(study, self._believed_arrivals, self.is_linear, backend)
         self.moved_weights = self.sensor_noise.new_tensor(self.motion.places.metric.weights[: self._observed])
         self.moved_weights *= ~self.structure.unmoved
         by_chance = self.misses.real.var(0) > _RANDOM * study.outputs(study.sample).var(0)

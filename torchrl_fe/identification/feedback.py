@@ -25,7 +25,7 @@ _WAVES = 36
 _SURE = 5.0  # rows' worth, that chance alone may seem to explain
 
 
-class ClosedLoop(NamedTuple):
+class LoggedFeedback(NamedTuple):
     """The actions depend on the state."""
 
     explained: float  # the share of the actions' variation that the state explains, beyond the last action
@@ -43,7 +43,7 @@ class ClosedLoop(NamedTuple):
 
 def find_feedback(
     states: Tensor, choices: Tensor, last_choices: Tensor | None, held_out: Tensor, metric: Metric | None
-) -> ClosedLoop | None:
+) -> LoggedFeedback | None:
     """Random actions that are held for a while also go with the state, so the last action is allowed for.
 
     Args:
@@ -72,12 +72,12 @@ def find_feedback(
             float(share_explained(ones, each, choices, held_out).max()) for each in (base, designs[-1])
         )
         explained = alone if alone > max(0.5, 0.6 * by_last) else explained
-    return ClosedLoop(explained) if explained > _FEEDBACK + _SURE / int(held_out.sum()) else None
+    return LoggedFeedback(explained) if explained > _FEEDBACK + _SURE / int(held_out.sum()) else None
 
 
 def find_integral_action(
     data: Transitions, sequences: Sequences, rows: Tensor, held_out: Tensor
-) -> ClosedLoop | None:
+) -> LoggedFeedback | None:
     """Whether the last two readings explain the action's change, beyond its own past. That also sees through a ramp."""
     rows = rows[sequences.run_ages[rows] >= _OWN_PAST]
     if not 0 < held_out[rows].sum() < len(rows):
@@ -92,7 +92,7 @@ def find_integral_action(
     )
     base = torch.nn.functional.pad(own, (0, 1), value=1.0)
     explained = float(share_explained(base, readings, now - past[0], held_out[rows], _PREDICTED, 1e-10).max())
-    return ClosedLoop(explained) if explained > _CLEAR else None
+    return LoggedFeedback(explained) if explained > _CLEAR else None
 
 
 def _is_timed(states: Tensor, choices: Tensor, last_choices: Tensor, held_out: Tensor) -> bool:

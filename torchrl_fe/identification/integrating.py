@@ -11,7 +11,7 @@ from torchrl_fe.identification.regression import fit_series, size_of
 from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.identification.study import FEWEST_ROWS, Study
 from torchrl_fe.laws.clone import Imitation
-from torchrl_fe.laws.memory import Integrator, Matrix, Memory
+from torchrl_fe.laws.memory import IntegralAction, Matrix, Memory
 from torchrl_fe.laws.network import Network
 
 _MOST_STEPS_BACK = 4  # for a filtered derivative, and a reading that comes late
@@ -108,7 +108,7 @@ def _fit_commands(study: Study, plain: Imitation, memory: Memory) -> tuple[Imita
     command = _affine_map(network)
     frozen = _frozen(command, memory)
     opening = _opening(study, objective, command, memory)
-    integrator = Integrator(*map(_as_matrix, (command, frozen, opening, plain.limits)))
+    integrator = IntegralAction(*map(_as_matrix, (command, frozen, opening, plain.limits)))
     return dataclasses.replace(plain, network=network), dataclasses.replace(memory, integrator=integrator)
 
 

@@ -10,7 +10,7 @@ from torchrl_fe.geometry.metrics import as_periods
 from torchrl_fe.identification.axes import Axes
 from torchrl_fe.identification.coding import ActionCoding
 from torchrl_fe.identification.features import ActionShapes, Features
-from torchrl_fe.identification.feedback import SELDOM, ClosedLoop, find_feedback, find_integral_action
+from torchrl_fe.identification.feedback import SELDOM, LoggedFeedback, find_feedback, find_integral_action
 from torchrl_fe.identification.relevance import Relevance, find_relevance
 from torchrl_fe.identification.sequences import Sequences, some_of
 from torchrl_fe.identification.tables import is_table
@@ -98,7 +98,7 @@ class Study:
         return is_table(self.data)
 
     @cached_property
-    def feedback(self) -> ClosedLoop | None:
+    def feedback(self) -> LoggedFeedback | None:
         """The evidence that a controller made the log."""
         if len(self.coding.levels) == 1 or not self.is_large_enough:
             return None
@@ -124,7 +124,7 @@ class Study:
         """Whether a controller chose much of the action."""
         return self.feedback is not None and self.feedback.is_strong
 
-    def _feedback_in(self, rows: Tensor, previous: Tensor | None) -> ClosedLoop | None:
+    def _feedback_in(self, rows: Tensor, previous: Tensor | None) -> LoggedFeedback | None:
         last = None if previous is None else self.codes(previous[rows])
         metric = None if self.is_table else self.axes.metric
         return find_feedback(self.data.states[rows], self.codes(rows), last, self.held_out[rows], metric)

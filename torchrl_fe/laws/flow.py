@@ -16,7 +16,7 @@ _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class Flow:
+class StoredFlow:
     """Beyond an open face it is that of the nearest state in the box.
 
     Attributes:

@@ -54,7 +54,7 @@ class LinearLaw:
         return self.tangent(states) - self.levels(states)
 
 
-class Findings(NamedTuple):
+class HandoverFindings(NamedTuple):
     """What simulation has shown at each vertex of a mesh, or their means at some states."""
 
     advantage: Tensor  # of the linear law over the mesh's commands, from -1 to 1
@@ -80,14 +80,14 @@ class Handover(NamedTuple):
     def is_near(self, states: Tensor) -> Tensor:
         return self.linear.levels(states) <= self.level
 
-    def arrives(self, states: Tensor, found: Findings) -> Tensor:
+    def arrives(self, states: Tensor, found: HandoverFindings) -> Tensor:
         return self.is_near(states) | (found.room >= 0)
 
-    def applies(self, states: Tensor, found: Findings, mesh_arrives: Tensor) -> Tensor:
+    def applies(self, states: Tensor, found: HandoverFindings, mesh_arrives: Tensor) -> Tensor:
         """If only one of the two can do the task, that one."""
         arrives = found.room >= 0
         return self.is_near(states) | torch.where(arrives == mesh_arrives, found.advantage >= 0, arrives)
 
-    def values(self, states: Tensor, found: Findings) -> Tensor:
+    def values(self, states: Tensor, found: HandoverFindings) -> Tensor:
         factor = found.factor.clamp(1 - BORNE_OUT, 1 + BORNE_OUT).where(self.is_near(states), found.factor)
         return self.linear.tangent(states) - factor * self.linear.levels(states)

@@ -13,7 +13,7 @@ from torchrl_fe.support.devices import constant
 Matrix = tuple[tuple[float, ...], ...]  # of an affine function, with the constants in the last row
 
 
-class Integrator(NamedTuple):
+class IntegralAction(NamedTuple):
     """A linear controller that remembers its own command, before that is rounded or clipped.
 
     Attributes:
@@ -53,7 +53,7 @@ class Memory:
     periods: tuple[float, ...]  # of the observed variables
     rest: tuple[float, ...]  # the action that is assumed before an episode
     kept: tuple[int, ...]  # places in the full state
-    integrator: Integrator | None = None
+    integrator: IntegralAction | None = None
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
@@ -61,7 +61,7 @@ class Memory:
         saved = settings["memory"]
         integrator = None
         if "integrator" in settings:
-            integrator = Integrator(*(tuple(map(tuple, each)) for each in settings["integrator"]))
+            integrator = IntegralAction(*(tuple(map(tuple, each)) for each in settings["integrator"]))
         return cls(
             saved["steps"], tuple(saved["periods"]), tuple(saved["rest"]), tuple(saved["kept"]), integrator
         )

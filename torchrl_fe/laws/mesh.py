@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.graph.stored import StoredFunction
 from torchrl_fe.laws.base import Law, Time, first_of_the_best
-from torchrl_fe.laws.linear import Findings, Handover
+from torchrl_fe.laws.linear import Handover, HandoverFindings
 from torchrl_fe.simulation.limits import TOUCHING
 
 _REACH = 0.3  # of the interval
@@ -204,10 +204,10 @@ class MeshLaw(Law):
             inside, self.findings_at(states, corners), self.keeps_clear(states, 0.0, corners)
         )
 
-    def findings_at(self, states: Tensor, corners: Corners | None = None) -> Findings:
+    def findings_at(self, states: Tensor, corners: Corners | None = None) -> HandoverFindings:
         assert self.handover is not None
         corners = corners or self.corners(states, 0.0)
-        return Findings(*corners.interpolate(self.handover.findings).unbind(1))
+        return HandoverFindings(*corners.interpolate(self.handover.findings).unbind(1))
 
     def within_bounds(self, actions: Tensor, states: Tensor, t: Time) -> Tensor:
         """Clipped to the ends that the interval has at the nearest states in the box."""

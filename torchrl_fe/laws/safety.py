@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.graph.functions import RowFunction
 from torchrl_fe.laws.base import Law, Time
-from torchrl_fe.laws.flow import Flow
+from torchrl_fe.laws.flow import StoredFlow
 from torchrl_fe.laws.mesh import corners_in_time
 
 ABSENT = 1e30  # stands for the clearance where there is none, and its negative for the target's function
@@ -24,7 +24,7 @@ _DOUBT_IF_TRIED = (
 )
 
 
-class Reading(NamedTuple):
+class SafetyReading(NamedTuple):
     """Of each column of a table, `[B, n]`."""
 
     values: Tensor
@@ -41,11 +41,11 @@ class SafetyLaw(Law):
     actions: Tensor  # [m, c]
     margin: float
     held: Tensor | None  # [1, vertices, m]: Q of the first layer, for a longer hold
-    flow: Flow | None = None
+    flow: StoredFlow | None = None
     shown: Tensor | None = None  # `table` in the user's units, if that is in others
     is_tried: bool = True  # whether V has survived an attack from half the margin
 
-    def read(self, states: Tensor, t: Time, is_held: bool = False, only_q: bool = False) -> Reading:
+    def read(self, states: Tensor, t: Time, is_held: bool = False, only_q: bool = False) -> SafetyReading:
         """Beyond an open face a column goes on falling as it does there, but never rises."""
         mesh = self.mesh
         table = self.held if is_held and self.held is not None else self.table
@@ -77,7 +77,7 @@ class SafetyLaw(Law):
             bends += (above + below - 2 * found).abs() * (span == 2)[..., None]
         values = corners.mean(corrected).clamp(*found.aminmax(dim=1))
         bend = corners.mean(bends)
-        return Reading(values + losses, DOUBT * bend + (bend - JUMP * self.margin).clamp(min=0))
+        return SafetyReading(values + losses, DOUBT * bend + (bend - JUMP * self.margin).clamp(min=0))
 
     def q_values(self, states: Tensor, t: Time) -> Tensor:
         q = self.scores(states, t)

@@ -13,7 +13,7 @@ from torchrl_fe.logs.columns.totals import refuse_totals
 from torchrl_fe.logs.formats.opening import FilePath, open_table
 from torchrl_fe.logs.formats.text_files import UNNAMED
 from torchrl_fe.logs.formats.text_layout import is_number
-from torchrl_fe.logs.table import CUT_OFF, Table, listing
+from torchrl_fe.logs.table import CUT_OFF, LogTable, listing
 from torchrl_fe.support.checks import as_floats
 from torchrl_fe.support.options import as_count
 
@@ -46,7 +46,7 @@ def read_states(path: FilePath, dimension: int, names: Sequence[str] | None = No
     return as_floats("states", states)
 
 
-def _state_columns(table: Table, dimension: int, names: list[str]) -> list[str]:
+def _state_columns(table: LogTable, dimension: int, names: list[str]) -> list[str]:
     if not table.has_header:
         return table.names
     index = NameIndex(table.names)
@@ -73,11 +73,11 @@ def _state_columns(table: Table, dimension: int, names: list[str]) -> list[str]:
     return columns
 
 
-def _require_same_unit(table: Table, name: str, column: str) -> None:
+def _require_same_unit(table: LogTable, name: str, column: str) -> None:
     found = cells.column_unit(table, column)
     if found and unit(name) and found != unit(name):
         raise table.error(f"{column!r} is in {found!r}, but the state is {name!r}; convert the column")
 
 
-def _holds_numbers(table: Table, name: str) -> bool:
+def _holds_numbers(table: LogTable, name: str) -> bool:
     return cells.labels(table, name)[1] is None

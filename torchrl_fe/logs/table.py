@@ -19,7 +19,7 @@ _NAMES_SHOWN = 40
 
 
 @dataclass(frozen=True)
-class Table:
+class LogTable:
     """The columns of one file or object, before any has a role."""
 
     label: str
@@ -58,7 +58,7 @@ class Table:
             raise self.error(f"several columns are called {name!r}; rename or remove all but one")
         return self.load(name)
 
-    def renamed(self, names: Sequence[str]) -> "Table":
+    def renamed(self, names: Sequence[str]) -> "LogTable":
         """With a new name for each column, in order."""
         if len(names) != len(self.names):
             raise self.column_error(

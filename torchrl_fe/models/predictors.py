@@ -80,7 +80,7 @@ class Predictor(Model):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Jumps(Predictor):
+class Jumping(Predictor):
     """A state jumps to its neighbours' next states, and pays for their distance."""
 
     @property

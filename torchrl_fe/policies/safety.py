@@ -13,7 +13,7 @@ from torchrl_fe.laws.base import Law, Time, times_of
 from torchrl_fe.laws.controller import Controller
 from torchrl_fe.laws.coverage import Both, Coverage, InTheBox
 from torchrl_fe.laws.filter import Filter, Filtered
-from torchrl_fe.laws.flow import Flow
+from torchrl_fe.laws.flow import StoredFlow
 from torchrl_fe.laws.safety import SafetyLaw
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.files import common_settings, mesh_settings, stored_mesh
@@ -78,7 +78,7 @@ class SafeSet(Policy):
             count = sum(name.startswith(_FLOW_TABLE) for name in stored)
             tables = [self.get_buffer(f"{_FLOW_TABLE}{number}") for number in range(count)]
             rates = StoredFunction.from_settings(settings["flow"], tables, self.device)
-            flow = Flow(mesh, rates, actions, self.get_buffer("disturbances"), settings["flow_substep"])
+            flow = StoredFlow(mesh, rates, actions, self.get_buffer("disturbances"), settings["flow_substep"])
         others = stored.get("held"), flow, stored.get("shown_values"), "longest_period" in settings
         return SafetyLaw(mesh, self.values, self.horizon, actions, settings["margin"], *others)
 

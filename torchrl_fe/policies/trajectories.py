@@ -40,7 +40,7 @@ class Trajectories:
     untraced: dict[str, str] = field(default_factory=dict)  # the functions that were not compiled, and why
 
 
-class Recorder:
+class PlanRecorder:
     """Accumulates the steps of a plan without ever waiting for the device."""
 
     def __init__(self, starts: Tensor, action_set: Tensor, steps: int) -> None:

@@ -14,10 +14,10 @@ from torchrl_fe.laws.between_levels import BetweenLevels
 from torchrl_fe.laws.coverage import NearTheLog
 from torchrl_fe.laws.voronoi import VoronoiLaw
 from torchrl_fe.models.constraints import Allowed
-from torchrl_fe.models.predictors import Displacement, Jumps, Predictor, SiteSteps
+from torchrl_fe.models.predictors import Displacement, Jumping, Predictor, SiteSteps
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.explanation import Explanation
-from torchrl_fe.policies.trajectories import Recorder, Trajectories
+from torchrl_fe.policies.trajectories import PlanRecorder, Trajectories
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.options import as_count
 
@@ -98,7 +98,7 @@ class VoronoiPolicy(Policy):
 
         sites = average("site_states", stored("site_columns"), "averaging")
         steps = SiteSteps(**{field: stored(name) for field, name in _STEP_NAMES.items()})
-        predictor: Predictor = Jumps(sites=sites, steps=steps)
+        predictor: Predictor = Jumping(sites=sites, steps=steps)
         if self.settings["arriving"] is not None:
             predictor = Displacement(
                 sites=sites,
@@ -193,7 +193,7 @@ class VoronoiPolicy(Policy):
             raise ValueError(f"steps = {steps} goes past the horizon, which is {self.steps} steps")
         predictor = self.predictor
         by_cells = "cells" in self._buffers and self.law is self.free_law
-        recorder = Recorder(states, self.actions, steps)
+        recorder = PlanRecorder(states, self.actions, steps)
         site = None
         for step in range(steps):
             t = step * (self.horizon or 0) / self.steps

@@ -30,7 +30,7 @@ class _Shadow(NamedTuple):
     storage: ref  # whose end removes the shadow
 
 
-class Memory:
+class TracedMemory:
     """The shadows of the storages that are still alive."""
 
     def __init__(self) -> None:

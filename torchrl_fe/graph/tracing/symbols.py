@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.graph.nodes import Node
-from torchrl_fe.graph.tracing.memory import IS_NODE, PLAIN, ROW_BITS, STALE, TAG_BITS, Codes, Memory
+from torchrl_fe.graph.tracing.memory import IS_NODE, PLAIN, ROW_BITS, STALE, TAG_BITS, Codes, TracedMemory
 from torchrl_fe.graph.tracing.refusals import MOST_OPERATIONS, TOO_LARGE, KeepsState, Untraceable
 from torchrl_fe.graph.tracing.row_graph import RowGraph
-from torchrl_fe.graph.tracing.tables import Table, Tables
+from torchrl_fe.graph.tracing.tables import LookupTable, Tables
 
 Memo = dict[tuple[int, ...], int]  # the code that a function gave for the nodes with these numbers
 
@@ -41,7 +41,7 @@ class Symbols:
 
     def __init__(self) -> None:
         self.graph = RowGraph()
-        self.memory = Memory()
+        self.memory = TracedMemory()
         self.tables = Tables()
         self.memos: defaultdict[Any, Memo] = defaultdict(dict)
 
@@ -49,7 +49,7 @@ class Symbols:
         codes = self.memory.read(value) if isinstance(value, Tensor) else None
         return codes is not None and bool(np.count_nonzero(codes))
 
-    def table(self, tensor: Tensor) -> Table:
+    def table(self, tensor: Tensor) -> LookupTable:
         self.memory.lend(tensor)
         return self.tables.of(tensor)
 

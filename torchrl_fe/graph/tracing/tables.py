@@ -13,7 +13,7 @@ _MOST_SCANNED = 32  # entries of a table of integers, whose range then spares so
 
 
 @dataclass(eq=False)
-class Table:
+class LookupTable:
     """The run of memory that a tensor lies in. The tensor's own strides lead to its entries."""
 
     source: Tensor  # which keeps its address from being used again
@@ -27,7 +27,7 @@ class Table:
             graph.bounded(node, *self.span)
         return node != 0 if self.source.dtype == torch.bool else graph.stored_as(node, self.source.dtype)
 
-    def has_the_entries_of(self, other: "Table") -> bool:
+    def has_the_entries_of(self, other: "LookupTable") -> bool:
         if (self.source.dtype, self.source.device) != (other.source.dtype, other.source.device):
             return False
         return torch.equal(self.entries.view(torch.uint8), other.entries.view(torch.uint8))
@@ -37,13 +37,13 @@ class Tables:
     """Converts each table once. One that is made anew in each call counts as the same if its entries are."""
 
     def __init__(self) -> None:
-        self._by_address: dict[tuple, tuple[Tensor, Table]] = {}
-        self._unused: list[Table] = []  # by this call, of those that earlier ones used
+        self._by_address: dict[tuple, tuple[Tensor, LookupTable]] = {}
+        self._unused: list[LookupTable] = []  # by this call, of those that earlier ones used
 
     def begin_call(self) -> None:
         self._unused = list(dict.fromkeys(table for _, table in self._by_address.values()))
 
-    def of(self, tensor: Tensor) -> Table:
+    def of(self, tensor: Tensor) -> LookupTable:
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         extent = 1 + sum((size - 1) * stride for size, stride in steps)
         address = (tensor.data_ptr(), extent, tensor.dtype)
@@ -57,11 +57,11 @@ class Tables:
         return table
 
 
-def _converted(source: Tensor) -> Table:
+def _converted(source: Tensor) -> LookupTable:
     if source.is_floating_point():
-        return Table(source, source, None)
+        return LookupTable(source, source, None)
     if len(source) > _MOST_SCANNED:
-        return Table(source, source.to(INTEGER.value), None)
+        return LookupTable(source, source.to(INTEGER.value), None)
     entries = source.to(INTEGER.value, copy=True)  # so that the range stays true
     numbers = entries.tolist()
-    return Table(source, entries, Span(min(numbers), max(numbers)))
+    return LookupTable(source, entries, Span(min(numbers), max(numbers)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchrl_fe.logs.columns.names import natural_order, plain_unit, unit
 from torchrl_fe.logs.formats.text_layout import MISSING, is_number
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 MISSING_NUMBER = MISSING | {"none", "-", "--"}  # among words, these may name an action
 _TRUTH = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0}
@@ -16,7 +16,7 @@ _WITH_A_UNIT = re.compile(r"[-+\u2212]?[\d.,]*\d\s*(?P<unit>(?:[%°/²³]|[^\W\d
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
-def numbers(table: Table, names: Sequence[str]) -> np.ndarray:
+def numbers(table: LogTable, names: Sequence[str]) -> np.ndarray:
     """`[n, k]` in the file's own type, with NaN for empty cells."""
     remedy = "it must be a number" + (" with a decimal comma" if table.decimal == "," else "")
     values = np.concatenate([_parsed(table, name, _BOOLEANS, remedy) for name in names], axis=1)
@@ -26,7 +26,7 @@ def numbers(table: Table, names: Sequence[str]) -> np.ndarray:
     return values
 
 
-def flags(table: Table, name: str) -> np.ndarray:
+def flags(table: LogTable, name: str) -> np.ndarray:
     """`[n]` of 0 and 1, with NaN for empty cells."""
     remedy = "it must be 0 or 1, true or false, yes or no"
     values = single(table, name, _parsed(table, name, _TRUTH, remedy))
@@ -34,7 +34,7 @@ def flags(table: Table, name: str) -> np.ndarray:
     return values
 
 
-def holds_flags(table: Table, name: str) -> bool:
+def holds_flags(table: LogTable, name: str) -> bool:
     """Whether most of its cells that are filled are 0 or 1, or words for those. The rest are then slips."""
     codes, texts = _distinct(matrix(table, name))
     values = np.array([_number(text, _TRUTH, table.decimal) for text in texts], object)
@@ -42,13 +42,15 @@ def holds_flags(table: Table, name: str) -> bool:
     return bool(2 * counts[(values == 0) | (values == 1)].sum() >= counts[values == values].sum())
 
 
-def holds_amounts(table: Table, name: str) -> bool:
+def holds_amounts(table: LogTable, name: str) -> bool:
     """Whether any cell is a number other than 0 or 1."""
     values = matrix(table, name)
     return values.dtype.kind in "iuf" and bool(((values != 0) & (values != 1) & (values == values)).any())
 
 
-def labels(table: Table, name: str, key: Callable[[str], str] = str) -> tuple[np.ndarray, list[str] | None]:
+def labels(
+    table: LogTable, name: str, key: Callable[[str], str] = str
+) -> tuple[np.ndarray, list[str] | None]:
     """`[n, k]` numbers; or, for a column of words, indices into the sorted words.
 
     Empty cells are NaN. Words with the same `key` are one word.
@@ -76,7 +78,7 @@ def loose_spelling(word: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", word).casefold().removesuffix(".").split())
 
 
-def identifiers(table: Table, names: Sequence[str]) -> np.ndarray:
+def identifiers(table: LogTable, names: Sequence[str]) -> np.ndarray:
     """`[n]` whole numbers that are equal where all the columns are, in the order of their values.
 
     A row that lacks an id gets -1.
@@ -99,14 +101,14 @@ def identifiers(table: Table, names: Sequence[str]) -> np.ndarray:
     return np.where(missing, -1, combined)
 
 
-def single(table: Table, name: str, values: np.ndarray) -> np.ndarray:
+def single(table: LogTable, name: str, values: np.ndarray) -> np.ndarray:
     """The one column of `[n, 1]` values."""
     if values.shape[1] != 1:
         raise table.error(f"{name!r} has shape {list(values.shape)}; it must hold one value per step")
     return values[:, 0]
 
 
-def refuse_cells(table: Table, names: Sequence[str], bad: np.ndarray, remedy: str) -> None:
+def refuse_cells(table: LogTable, names: Sequence[str], bad: np.ndarray, remedy: str) -> None:
     """Names the first of the `[n, k]` cells that is bad, if any is."""
     if bad.any():
         row, column = np.argwhere(bad)[0]
@@ -114,29 +116,29 @@ def refuse_cells(table: Table, names: Sequence[str], bad: np.ndarray, remedy: st
         raise table.cell_error(owners[column], int(row), remedy)
 
 
-def variable_names(table: Table, columns: Sequence[str]) -> list[str]:
+def variable_names(table: LogTable, columns: Sequence[str]) -> list[str]:
     """A name for each number in the columns: `obs_0` and `obs_1` for a column `obs` of pairs."""
     widths = {name: width(table, name) for name in columns}
     return [name if widths[name] == 1 else f"{name}_{i}" for name in columns for i in range(widths[name])]
 
 
-def column_unit(table: Table, name: str) -> str | None:
+def column_unit(table: LogTable, name: str) -> str | None:
     """The unit in a column's name or below it."""
     return unit(name) or plain_unit(table.units.get(name, "").strip("-"))
 
 
-def refuse(table: Table, name: str, bad: np.ndarray, remedy: str) -> None:
+def refuse(table: LogTable, name: str, bad: np.ndarray, remedy: str) -> None:
     """Names the first of the column's rows that is bad, if any is."""
     if bad.any():
         raise table.cell_error(name, int(bad.argmax()), remedy)
 
 
-def width(table: Table, name: str) -> int:
+def width(table: LogTable, name: str) -> int:
     """How many numbers each cell of the column holds."""
     return matrix(table, name).shape[1]
 
 
-def matrix(table: Table, name: str) -> np.ndarray:
+def matrix(table: LogTable, name: str) -> np.ndarray:
     """The column's cells as `[n, k]`, unparsed."""
     cells = table.cells(name)
     if cells.size == 0 or sum(size > 1 for size in cells.shape[1:]) > 1:
@@ -144,7 +146,7 @@ def matrix(table: Table, name: str) -> np.ndarray:
     return cells.reshape(len(cells), -1)
 
 
-def _parsed(table: Table, name: str, words: dict[str, float], remedy: str) -> np.ndarray:
+def _parsed(table: LogTable, name: str, words: dict[str, float], remedy: str) -> np.ndarray:
     cells = matrix(table, name)
     if cells.dtype.kind in "biuf":
         return cells

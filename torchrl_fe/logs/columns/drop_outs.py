@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 # Past this share of the rows, a column is probably sampled more slowly, or is the wrong one.
 _MOST_SHARE = 0.1
@@ -17,7 +17,7 @@ def are_many(count: int, rows: int) -> bool:
     return count == rows or count > max(_ALWAYS_FEW, _MOST_SHARE * rows)
 
 
-def too_many(table: Table, name: str, missing: np.ndarray, count: int, rows: int) -> ValueError:
+def too_many(table: LogTable, name: str, missing: np.ndarray, count: int, rows: int) -> ValueError:
     """The error for `count` drop-outs, which names the first row where the column `name` is `missing`."""
     return table.cell_error(
         name,
@@ -26,7 +26,7 @@ def too_many(table: Table, name: str, missing: np.ndarray, count: int, rows: int
     )
 
 
-def refuse_many(table: Table, names: Sequence[str], missing: np.ndarray, rows: int) -> None:
+def refuse_many(table: LogTable, names: Sequence[str], missing: np.ndarray, rows: int) -> None:
     """Refuses a log in which these rows of the table, if they are many, lack the columns `names`."""
     if are_many(len(missing), rows):
         raise too_many(table, names[0], missing, len(missing), rows)

@@ -7,7 +7,7 @@ from typing import Any
 from torchrl_fe.logs.columns.names import NameIndex
 from torchrl_fe.logs.columns.state_columns import find_next_states, find_states, pair_next_states
 from torchrl_fe.logs.columns.usual_names import USUAL_NAMES, usual_actions, usual_columns
-from torchrl_fe.logs.table import Table, listing, option
+from torchrl_fe.logs.table import LogTable, listing, option
 
 Columns = str | int | Sequence[str | int] | None
 Roles = dict[str, list[str]]
@@ -20,7 +20,7 @@ class MissingRoles(ValueError):
     """The file is sound, but the user must say what its columns are."""
 
 
-def assign_roles(table: Table, options: Mapping[str, Any], held: Sequence[str] = ()) -> Roles:
+def assign_roles(table: LogTable, options: Mapping[str, Any], held: Sequence[str] = ()) -> Roles:
     """The columns of each role that the table has. Options come first, then the usual names.
 
     The `held` columns, of a goal, join the state.
@@ -68,7 +68,7 @@ def assign_roles(table: Table, options: Mapping[str, Any], held: Sequence[str] =
     return {role: roles[role] for role in order if roles[role]}
 
 
-def unused_columns(table: Table, roles: Roles) -> list[str]:
+def unused_columns(table: LogTable, roles: Roles) -> list[str]:
     """The columns that have no role yet."""
     taken = {name for names in roles.values() for name in names}
     return [name for name in dict.fromkeys(table.names) if name not in taken]
@@ -81,7 +81,7 @@ def _as_list(given: Columns) -> list[str]:
     return [str(pattern) for pattern in patterns if pattern != ""]
 
 
-def columns_named(table: Table, options: Mapping[str, Any]) -> list[str]:
+def columns_named(table: LogTable, options: Mapping[str, Any]) -> list[str]:
     """Those that the options of `read_log` give a role."""
     index = NameIndex(table.names)
     roles = [
@@ -92,7 +92,7 @@ def columns_named(table: Table, options: Mapping[str, Any]) -> list[str]:
     return [name for role in roles for name in _chosen(table, index, role, options[role])]
 
 
-def one_column(table: Table, role: str, given: str) -> str:
+def one_column(table: LogTable, role: str, given: str) -> str:
     """The column that an option names."""
     found = _chosen(table, NameIndex(table.names), role, given)
     if len(found) != 1:
@@ -100,7 +100,7 @@ def one_column(table: Table, role: str, given: str) -> str:
     return found[0]
 
 
-def _chosen(table: Table, index: NameIndex, role: str, given: Columns) -> list[str]:
+def _chosen(table: LogTable, index: NameIndex, role: str, given: Columns) -> list[str]:
     chosen: list[str] = []
     for pattern in _as_list(given):
         is_a_position = pattern.isdecimal() and pattern not in table.names
@@ -113,7 +113,7 @@ def _chosen(table: Table, index: NameIndex, role: str, given: Columns) -> list[s
     return chosen
 
 
-def _refuse_shared_columns(table: Table, roles: Roles) -> None:
+def _refuse_shared_columns(table: LogTable, roles: Roles) -> None:
     owners: dict[str, str] = {}
     for role, names in roles.items():
         # The step may also be a state variable, and a variable that never changes is its own next state.

@@ -10,7 +10,7 @@ from torchrl_fe.logs.columns.roles import Roles
 from torchrl_fe.logs.columns.times import read_times
 from torchrl_fe.logs.columns.totals import refuse_totals
 from torchrl_fe.logs.columns.usual_names import FLAGS
-from torchrl_fe.logs.table import Table, listing, option
+from torchrl_fe.logs.table import LogTable, listing, option
 from torchrl_fe.support.memory import require_memory
 
 # In bytes, for the indices, flags and copies on the way to `Transitions`.
@@ -19,7 +19,7 @@ _MEMORY_PER_VARIABLE = 48
 
 
 @dataclass(frozen=True)
-class Rows:
+class LoggedRows:
     """The rows that have a place in time. A missing reading is NaN."""
 
     # The table's row. It skips where a row was empty, or lacked its id, step or time.
@@ -54,7 +54,7 @@ class Rows:
         return np.logical_or.reduce([np.zeros(len(self), bool), *present])
 
 
-def read_rows(table: Table, roles: Roles) -> Rows:
+def read_rows(table: LogTable, roles: Roles) -> LoggedRows:
     """The values of the columns in use."""
     _require_equal_lengths(table, roles)
     count = len(table.cells(roles["action"][0]))
@@ -86,7 +86,7 @@ def read_rows(table: Table, roles: Roles) -> Rows:
     missing["state"] = lacks_any(states[:count])
     if ids is not None:
         missing["episode" if "episode" in roles else "stream"] = ids < 0
-    rows = Rows(
+    rows = LoggedRows(
         origins=np.arange(count),
         states=states,
         actions=_as_given(actions, untyped=table.lines is not None or action_names is not None),
@@ -126,7 +126,7 @@ def lacks_all(values: np.ndarray) -> np.ndarray:
 
 
 def _refuse_many_drop_outs(
-    table: Table, roles: Roles, missing: dict[str, np.ndarray], incomplete: np.ndarray, empty: np.ndarray
+    table: LogTable, roles: Roles, missing: dict[str, np.ndarray], incomplete: np.ndarray, empty: np.ndarray
 ) -> None:
     # A stretch of empty rows is one gap, however long it is.
     within_gap = empty & np.append(False, empty[:-1])
@@ -141,7 +141,7 @@ def _refuse_many_drop_outs(
     )
 
 
-def _without(rows: Rows, unplaced: np.ndarray) -> Rows:
+def _without(rows: LoggedRows, unplaced: np.ndarray) -> LoggedRows:
     kept = np.flatnonzero(~unplaced)
     values = {each.name: getattr(rows, each.name) for each in fields(rows)}
     changes = {name: value[kept] for name, value in values.items() if isinstance(value, np.ndarray)}
@@ -151,7 +151,7 @@ def _without(rows: Rows, unplaced: np.ndarray) -> Rows:
     return replace(rows, **changes, flags=flags, unplaced=int(unplaced.sum()))  # type: ignore[arg-type]
 
 
-def _next_states(table: Table, roles: Roles, states: np.ndarray) -> np.ndarray:
+def _next_states(table: LogTable, roles: Roles, states: np.ndarray) -> np.ndarray:
     next_states = cells.numbers(table, roles["next_state"])
     if next_states.shape != states.shape:
         raise table.error(
@@ -161,7 +161,7 @@ def _next_states(table: Table, roles: Roles, states: np.ndarray) -> np.ndarray:
     return next_states
 
 
-def _require_equal_lengths(table: Table, roles: Roles) -> None:
+def _require_equal_lengths(table: LogTable, roles: Roles) -> None:
     if table.lines is not None:
         return
     action = roles["action"][0]
@@ -177,7 +177,7 @@ def _require_equal_lengths(table: Table, roles: Roles) -> None:
                 )
 
 
-def _actions(table: Table, names: list[str]) -> tuple[np.ndarray, list[str] | None]:
+def _actions(table: LogTable, names: list[str]) -> tuple[np.ndarray, list[str] | None]:
     if len(names) > 1:
         return cells.numbers(table, names), None
     actions, words = cells.labels(table, names[0], cells.loose_spelling)
@@ -202,5 +202,5 @@ def _as_given(actions: np.ndarray, untyped: bool) -> np.ndarray:
     return actions[:, 0] if actions.shape[1] == 1 else actions
 
 
-def _scalars(table: Table, names: list[str]) -> np.ndarray:
+def _scalars(table: LogTable, names: list[str]) -> np.ndarray:
     return cells.single(table, names[0], cells.numbers(table, names))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from torchrl_fe.logs.columns.names import in_numbered_order, is_next, state_parts, words
-from torchrl_fe.logs.table import Table, listing, option
+from torchrl_fe.logs.table import LogTable, listing, option
 
 
 def usual_states(names: list[str]) -> list[list[str]]:
@@ -16,7 +16,7 @@ def usual_states(names: list[str]) -> list[list[str]]:
     return [in_numbered_order(family) for family in families.values()]
 
 
-def find_states(table: Table, free: list[str]) -> list[str]:
+def find_states(table: LogTable, free: list[str]) -> list[str]:
     """The columns with a state's usual name, or else those that have a next-state twin."""
     families = usual_states(free)
     if len(families) > 1:
@@ -29,7 +29,7 @@ def find_states(table: Table, free: list[str]) -> list[str]:
     return in_numbered_order(states)
 
 
-def find_next_states(table: Table, states: list[str], free: list[str], whole_state: bool) -> list[str]:
+def find_next_states(table: LogTable, states: list[str], free: list[str], whole_state: bool) -> list[str]:
     """The twin of every state column, or none. `whole_state` says that the user left no variable out."""
     pairs = _Twins(free)
     twins = [pairs.of(name) for name in states]

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchrl_fe.logs.columns import cells
 from torchrl_fe.logs.formats.text_layout import MISSING, is_number
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +38,7 @@ _SERIAL_ROUNDING = 0.002
 _ROUND_DECIMALS = 4
 
 
-def read_times(table: Table, name: str) -> np.ndarray:
+def read_times(table: LogTable, name: str) -> np.ndarray:
     """`[n]` numbers, with NaN for empty cells. Dates and times of day count in seconds."""
     column = cells.single(table, name, cells.matrix(table, name))
     if not holds_moments(column):

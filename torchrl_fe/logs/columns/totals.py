@@ -7,7 +7,7 @@ import numpy as np
 
 from torchrl_fe.logs.columns import cells
 from torchrl_fe.logs.formats.text_layout import is_number
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 _LEAST_SUMMED = 10  # among fewer rows, the last may be the sum of the others by chance
 _MOST_SUMMARIES = 6  # rows, as of a sum, a mean, a deviation, a median and the extremes
@@ -17,7 +17,7 @@ _NUMBER_OR_DATE = re.compile(r"\s*[-+]?\.?\d")
 _REMEDY = "so it is a summary and not a reading; remove it"
 
 
-def refuse_totals(table: Table, states: Sequence[str], columns: Sequence[np.ndarray]) -> None:
+def refuse_totals(table: LogTable, states: Sequence[str], columns: Sequence[np.ndarray]) -> None:
     """Refuses a last row with a label in place of a number, and late rows that hold sums or means of those above.
 
     Args:

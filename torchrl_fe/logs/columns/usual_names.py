@@ -4,7 +4,7 @@ import numpy as np
 
 from torchrl_fe.logs.columns import cells
 from torchrl_fe.logs.columns.names import in_numbered_order, plain, unit, words
-from torchrl_fe.logs.table import Table, listing, option
+from torchrl_fe.logs.table import LogTable, listing, option
 
 # For each role, groups of usual names. A later group counts only if no earlier one is in the file.
 USUAL_NAMES = {
@@ -36,7 +36,7 @@ _ACTION_STEMS = ("action", "actions", "act", "acts")
 _EVEN_SHARE = 0.75  # of a counter's strides; the rest may be missing rows
 
 
-def usual_columns(table: Table, role: str, free: list[str], ids: list[str]) -> list[str]:
+def usual_columns(table: LogTable, role: str, free: list[str], ids: list[str]) -> list[str]:
     """Among the `free` ones. `ids` are the columns that identify an episode, as far as they are known."""
     for group in USUAL_NAMES[role]:
         found = [
@@ -50,7 +50,7 @@ def usual_columns(table: Table, role: str, free: list[str], ids: list[str]) -> l
     return []
 
 
-def usual_actions(table: Table, free: list[str]) -> list[str]:
+def usual_actions(table: LogTable, free: list[str]) -> list[str]:
     """Among the `free` columns."""
     found = [name for name in free if plain(name).rstrip("0123456789") in _ACTION_STEMS]
     kinds = {(words(name)[0], len(words(name))) for name in found}
@@ -59,7 +59,7 @@ def usual_actions(table: Table, free: list[str]) -> list[str]:
     return in_numbered_order(found)
 
 
-def _suits(table: Table, role: str, name: str, free: list[str], ids: list[str]) -> bool:
+def _suits(table: LogTable, role: str, name: str, free: list[str], ids: list[str]) -> bool:
     if role in FLAGS:
         return cells.holds_flags(table, name) and (unit(name) is None or not cells.holds_amounts(table, name))
     if role == "step":
@@ -69,7 +69,7 @@ def _suits(table: Table, role: str, name: str, free: list[str], ids: list[str]) 
     return True
 
 
-def _is_an_id(table: Table, name: str, free: list[str]) -> bool:
+def _is_an_id(table: LogTable, name: str, free: list[str]) -> bool:
     """An id keeps its rows together, or takes its turn. A signal comes back to a value at any time."""
     values = cells.labels(table, name)[0][:, 0]
     values = values[values == values]
@@ -86,7 +86,7 @@ def _is_an_id(table: Table, name: str, free: list[str]) -> bool:
     )
 
 
-def _counts_steps(table: Table, name: str, ids: list[str]) -> bool:
+def _counts_steps(table: LogTable, name: str, ids: list[str]) -> bool:
     """A recipe has steps too, such as "heat" and "cool", or 1 and 2 for many rows each."""
     is_doubtful = plain(name) in _POSSIBLE_COUNTERS
     if is_doubtful and table.cells(name).dtype.kind not in "iuf":

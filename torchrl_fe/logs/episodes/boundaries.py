@@ -6,11 +6,11 @@ import numpy as np
 
 from torchrl_fe.logs.columns.drop_outs import refuse_many
 from torchrl_fe.logs.columns.roles import Roles
-from torchrl_fe.logs.columns.rows import Rows
+from torchrl_fe.logs.columns.rows import LoggedRows
 from torchrl_fe.logs.episodes import ordering
 from torchrl_fe.logs.episodes.ordering import changes, previous
 from torchrl_fe.logs.episodes.unused_clocks import ask_unused_clocks
-from torchrl_fe.logs.table import Table, option
+from torchrl_fe.logs.table import LogTable, option
 
 END_FLAGS = ("terminated", "truncated", "done")
 # A counter that moves by more strides than this has skipped a row.
@@ -21,7 +21,7 @@ _SKIP = 1.5
 class Episodes:
     """Every array is in order of time, one episode after another."""
 
-    # The index into `Rows`.
+    # The index into `LoggedRows`.
     order: np.ndarray
     # Whether the row is the first of its episode.
     opens: np.ndarray
@@ -72,7 +72,7 @@ class _Marks:
 
 
 def find_episodes(
-    table: Table, roles: Roles, rows: Rows, time_limit: int | None, given: set[str]
+    table: LogTable, roles: Roles, rows: LoggedRows, time_limit: int | None, given: set[str]
 ) -> Episodes:
     """Follows the file's marks. `given` are the options passed."""
     marks = _follow_labels(rows)
@@ -111,7 +111,7 @@ def find_episodes(
     )
 
 
-def _follow_labels(rows: Rows) -> _Marks:
+def _follow_labels(rows: LoggedRows) -> _Marks:
     """What the ids, the start flags, the step counter and the clock say."""
     ids = np.zeros(len(rows), np.int64) if rows.ids is None else rows.ids
     # A clock that was merely reset must not sort the rows, or it would interleave separate runs.
@@ -141,7 +141,7 @@ def _follow_labels(rows: Rows) -> _Marks:
 
 
 def _final_observations(
-    table: Table, roles: Roles, rows: Rows, marks: _Marks, ended: np.ndarray
+    table: LogTable, roles: Roles, rows: LoggedRows, marks: _Marks, ended: np.ndarray
 ) -> np.ndarray:
     """An empty action closes an episode. Where the file says that the episode goes on, it is a drop-out."""
     closing = rows.closing[marks.order]
@@ -159,7 +159,7 @@ def _final_observations(
     return closing & at_end
 
 
-def _lost_rows(rows: Rows, marks: _Marks) -> np.ndarray:
+def _lost_rows(rows: LoggedRows, marks: _Marks) -> np.ndarray:
     """How many of the table's rows without a place lie between each row and the one before it in time."""
     if not rows.unplaced:
         return np.zeros(len(rows), np.int64)
@@ -170,7 +170,7 @@ def _lost_rows(rows: Rows, marks: _Marks) -> np.ndarray:
     return lost
 
 
-def _follow_gaps(roles: Roles, rows: Rows, marks: _Marks, final: np.ndarray, lost: np.ndarray) -> None:
+def _follow_gaps(roles: Roles, rows: LoggedRows, marks: _Marks, final: np.ndarray, lost: np.ndarray) -> None:
     """Without a counter, a gap shows in the next states, or as lost rows or a header that starts anew."""
     chained = ordering.chained(rows, marks.order)
     if chained is None:
@@ -188,7 +188,9 @@ def _follow_gaps(roles: Roles, rows: Rows, marks: _Marks, final: np.ndarray, los
         marks.after_gap |= previous(np.isnan(rows.flags[role][marks.order])) & ~final
 
 
-def _require_sequence(table: Table, roles: Roles, rows: Rows, marks: _Marks, time_limit: int | None) -> None:
+def _require_sequence(
+    table: LogTable, roles: Roles, rows: LoggedRows, marks: _Marks, time_limit: int | None
+) -> None:
     if marks.in_sequence or (rows.next_states is not None and time_limit is None):
         return
     need = (
@@ -226,7 +228,7 @@ def _steps_before(opens: np.ndarray, lost: np.ndarray) -> np.ndarray:
     return positions - np.repeat(positions[starts], np.diff(starts, append=len(opens)))
 
 
-def _elapsed(rows: Rows, marks: _Marks, lost: np.ndarray) -> np.ndarray:
+def _elapsed(rows: LoggedRows, marks: _Marks, lost: np.ndarray) -> np.ndarray:
     if rows.steps is None:
         return _steps_before(marks.opens, lost) + 1.0
     steps = rows.steps[marks.order]

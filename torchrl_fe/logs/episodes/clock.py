@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchrl_fe.logs.columns.rows import Rows
+from torchrl_fe.logs.columns.rows import LoggedRows
 from torchrl_fe.logs.episodes.boundaries import Episodes
 from torchrl_fe.logs.episodes.ordering import PAUSE
-from torchrl_fe.logs.table import Table, option
+from torchrl_fe.logs.table import LogTable, option
 
 
 @dataclass(frozen=True)
-class Timing:
+class ClockTiming:
     """Every array is in order of time."""
 
     durations: np.ndarray
@@ -20,7 +20,9 @@ class Timing:
     how: str
 
 
-def time_steps(table: Table, name: str, rows: Rows, episodes: Episodes, max_gap: float | None) -> Timing:
+def time_steps(
+    table: LogTable, name: str, rows: LoggedRows, episodes: Episodes, max_gap: float | None
+) -> ClockTiming:
     """The durations that the column `name` shows. Where it shows none, a step lasts the usual time."""
     assert rows.times is not None
     if not episodes.in_sequence:
@@ -45,4 +47,4 @@ def time_steps(table: Table, name: str, rows: Rows, episodes: Episodes, max_gap:
         f"step before a pause of over {longest:g}, see {option('max_gap')}": paused,
     }
     how = f"from {name!r}, usually {usual:g}; gamma is per unit of that time"
-    return Timing(np.where(advancing & ~paused, spans, usual), unusable, how)
+    return ClockTiming(np.where(advancing & ~paused, spans, usual), unusable, how)

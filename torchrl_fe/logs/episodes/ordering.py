@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchrl_fe.logs.columns.rows import Rows
+from torchrl_fe.logs.columns.rows import LoggedRows
 
 PAUSE = 10  # times the usual step
 _LEAST_SPACED = 20  # fewer rows do not show whether numbers are evenly spaced
@@ -105,7 +105,7 @@ def ends_are_scattered(order: np.ndarray, new_id: np.ndarray, ends: np.ndarray) 
     return bool(not takes_turns and 2 * (ends_once & ~ends_last).sum() > len(ends_once))
 
 
-def chained(rows: Rows, order: np.ndarray) -> np.ndarray | None:
+def chained(rows: LoggedRows, order: np.ndarray) -> np.ndarray | None:
     """Whether each row starts where the one before it arrived, to the precision of float32."""
     if rows.next_states is None:
         return None

@@ -11,13 +11,13 @@ import numpy as np
 from torchrl_fe.logs.columns.cells import variable_names
 from torchrl_fe.logs.columns.drop_outs import refuse_many
 from torchrl_fe.logs.columns.roles import Roles, assign_roles, one_column, unused_columns
-from torchrl_fe.logs.columns.rows import Rows, lacks_any, read_rows
+from torchrl_fe.logs.columns.rows import LoggedRows, lacks_any, read_rows
 from torchrl_fe.logs.episodes.boundaries import END_FLAGS, Episodes, find_episodes
 from torchrl_fe.logs.episodes.clock import time_steps
 from torchrl_fe.logs.episodes.holding import Goals
 from torchrl_fe.logs.episodes.ordering import in_order
 from torchrl_fe.logs.recording import UNCONFIRMED_ORDER, Recording
-from torchrl_fe.logs.table import FINAL_OBSERVATION, Table, option
+from torchrl_fe.logs.table import FINAL_OBSERVATION, LogTable, option
 
 _DROP_OUT = "row with a missing reading"
 
@@ -26,9 +26,9 @@ _DROP_OUT = "row with a missing reading"
 class Part:
     """What one file gives, before the ends of its episodes are judged together with the other files'."""
 
-    table: Table
+    table: LogTable
     roles: Roles
-    rows: Rows
+    rows: LoggedRows
     episodes: Episodes
     goals: Goals  # by the table's own names
 
@@ -40,7 +40,7 @@ class Part:
         return names.index(column)
 
 
-def read_part(opened: Table, options: Mapping[str, Any], time_limit: int | None, hold: Goals) -> Part:
+def read_part(opened: LogTable, options: Mapping[str, Any], time_limit: int | None, hold: Goals) -> Part:
     """Reads one table, and closes it. `options` are the column options of `read_log`."""
     with closing(opened) as table:
         goals: Goals = {

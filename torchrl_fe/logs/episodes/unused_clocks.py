@@ -9,7 +9,7 @@ from torchrl_fe.logs.columns.names import bare_words
 from torchrl_fe.logs.columns.roles import Roles, unused_columns
 from torchrl_fe.logs.columns.times import holds_moments, readings_in_seconds
 from torchrl_fe.logs.episodes.ordering import PAUSE, is_evenly_spaced, is_one_clock, is_steady
-from torchrl_fe.logs.table import Table, option
+from torchrl_fe.logs.table import LogTable, option
 
 _CLOCK_WORDS = {
     "time",
@@ -46,7 +46,7 @@ class Testimony(NamedTuple):
     clock: str | None  # the column that bears the order out
 
 
-def ask_unused_clocks(table: Table, roles: Roles, origins: np.ndarray, opens: np.ndarray) -> Testimony:
+def ask_unused_clocks(table: LogTable, roles: Roles, origins: np.ndarray, opens: np.ndarray) -> Testimony:
     """Each one that runs forward has its say. If none does, one that contradicts the order is an error."""
     restarts, pauses = np.zeros((2, len(origins)), bool)
     confirming, contradicting, is_forward = None, None, False
@@ -84,7 +84,7 @@ def _contradicts(times: np.ndarray, falls: np.ndarray, rises: np.ndarray, is_dat
 
 
 def _clocks(
-    table: Table, roles: Roles, origins: np.ndarray, opens: np.ndarray
+    table: LogTable, roles: Roles, origins: np.ndarray, opens: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray, bool]]:
     """Each one's name and times, and whether those are dates or times of day."""
     for name in unused_columns(table, roles):

@@ -8,10 +8,10 @@ import numpy as np
 
 from torchrl_fe.logs.formats.buffers import with_a_row_for_each_step
 from torchrl_fe.logs.formats.stored import Stored, reading, stored_table
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 
-def read_npz(path: Path) -> Table:
+def read_npz(path: Path) -> LogTable:
     """A column for each array in the archive."""
 
     def read(member: str) -> np.ndarray:
@@ -29,7 +29,7 @@ def read_npz(path: Path) -> Table:
     return with_a_row_for_each_step(stored_table(str(path), "NPZ", arrays))
 
 
-def read_npy(path: Path) -> Table:
+def read_npy(path: Path) -> LogTable:
     """One array, as a table without a header."""
 
     def read() -> np.ndarray:

@@ -11,15 +11,15 @@ import numpy as np
 from torchrl_fe.logs.formats.buffers import with_a_row_for_each_step
 from torchrl_fe.logs.formats.frames import as_cells
 from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, in_memory, reading, stored_table
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 
-def read_parquet(path: Path) -> Table:
+def read_parquet(path: Path) -> LogTable:
     """A column for each field, with structs laid flat."""
     return stored_table(str(path), "Parquet", parquet_arrays(path))
 
 
-def read_imitation_folder(path: Path) -> Table:
+def read_imitation_folder(path: Path) -> LogTable:
     """As imitation saves since 0.4: a Hugging Face dataset, with a row for each episode in streams of Arrow."""
     import pyarrow as pa
 

@@ -6,14 +6,14 @@ from functools import partial
 import numpy as np
 
 from torchrl_fe.logs.formats.stored import Stored, in_memory, stored_table
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 _IMITATION = {"obs", "acts", "indices", "terminal"}
 _OF_A_BUFFER = {"timeouts", "episode_starts", "pos"}
 _COMPARED = 1000
 
 
-def with_a_row_for_each_step(table: Table) -> Table:
+def with_a_row_for_each_step(table: LogTable) -> LogTable:
     """The table itself, unless it has one of these layouts."""
     if _IMITATION.issubset(table.names):
         return _of_imitation(table)
@@ -22,7 +22,7 @@ def with_a_row_for_each_step(table: Table) -> Table:
     return _of_several_environments(_with_time_first(table))
 
 
-def _with_time_first(table: Table) -> Table:
+def _with_time_first(table: LogTable) -> LogTable:
     """People also stack whole episodes, as `[episodes, steps, ...]`. Time is the axis along which states move less."""
     name = next((name for name in table.names if name.startswith(("obs", "state"))), None)
     shape = table.cells("rewards").shape
@@ -47,7 +47,7 @@ def _with_time_first(table: Table) -> Table:
     )
 
 
-def _of_imitation(table: Table) -> Table:
+def _of_imitation(table: LogTable) -> LogTable:
     """`indices` splits the steps, and `obs` has one more row for each episode. `terminal` also marks a time limit."""
     count = len(table.cells("acts"))
     lengths = np.diff([0, *table.cells("indices").tolist(), count]).astype(int)
@@ -77,7 +77,7 @@ def _of_imitation(table: Table) -> Table:
     return stored_table(table.label, "imitation", arrays)
 
 
-def _has_an_axis_of_environments(table: Table) -> bool:
+def _has_an_axis_of_environments(table: LogTable) -> bool:
     """Rewards are `[steps, environments]`. A rollout buffer flattens some other arrays once it has been trained on."""
     if {"rewards", "actions"}.issubset(table.names):
         with suppress(ValueError):  # a fault in them is reported if they are used
@@ -93,11 +93,11 @@ def _has_an_axis_of_environments(table: Table) -> bool:
     return False
 
 
-def _has_stacked_observations(table: Table) -> bool:
+def _has_stacked_observations(table: LogTable) -> bool:
     return any(table.cells(name).ndim > 2 for name in ("observations", "obs") if name in table.names)
 
 
-def _of_several_environments(table: Table) -> Table:
+def _of_several_environments(table: LogTable) -> LogTable:
     """One environment after another, without the rows that were never filled."""
     steps, environments = table.cells("rewards").shape
     rows = _filled_rows(table, steps)
@@ -120,7 +120,7 @@ def _of_several_environments(table: Table) -> Table:
     )
 
 
-def _filled_rows(table: Table, steps: int) -> np.ndarray:
+def _filled_rows(table: LogTable, steps: int) -> np.ndarray:
     """From the oldest. `pos` is where the ring would be written next."""
     is_written = np.zeros(steps, bool)
     for name in table.names:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, flattened, in_memory, reading
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 # From an episode's array and its number of steps, to one row for each step.
 Cut = Callable[[np.ndarray, int], np.ndarray]
@@ -62,7 +62,7 @@ def d3rlpy_arrays(label: str, episodes: dict[int, Arrays]) -> Arrays:
     return _joined(episodes, columns, padded=False)
 
 
-def early_d3rlpy_arrays(flat: Table) -> tuple[Arrays, int]:
+def early_d3rlpy_arrays(flat: LogTable) -> tuple[Arrays, int]:
     """The steps of a file from d3rlpy 1.0 or earlier, and how many rows only held a final observation.
 
     Those versions put a step's reward and end flag on the row where it arrives.

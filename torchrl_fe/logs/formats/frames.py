@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchrl_fe.logs.formats.stored import Refusal, reading, unmasked
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def frame_table(frame: "pd.DataFrame") -> Table:
+def frame_table(frame: "pd.DataFrame") -> LogTable:
     """The frame's columns, and those levels of its index that have names."""
     levels = [
         (name, frame.index.get_level_values(position))
@@ -29,7 +29,7 @@ def frame_table(frame: "pd.DataFrame") -> Table:
 
 def series_table(
     label: str, kind: str, names: list[str], values: Callable[[str], Any], **details: Any
-) -> Table:
+) -> LogTable:
     """A table whose columns are whatever pandas can make a Series of."""
 
     @cache
@@ -40,7 +40,7 @@ def series_table(
     def peek(name: str, rows: int) -> np.ndarray:
         return as_cells(list(islice(values(name), rows)))
 
-    table = Table(label, kind, names, load, peek=peek, **details)
+    table = LogTable(label, kind, names, load, peek=peek, **details)
     return table
 
 

@@ -17,14 +17,14 @@ from torchrl_fe.logs.formats.episode_arrays import (
     minari_metadata,
 )
 from torchrl_fe.logs.formats.stored import Arrays, Refusal, Stored, reading, stored_table
-from torchrl_fe.logs.table import FINAL_OBSERVATION, Table
+from torchrl_fe.logs.table import FINAL_OBSERVATION, LogTable
 
 _MINARI = re.compile(r"episode_(?P<episode>\d{1,18})/(?P<name>.+)")
 _D3RLPY = re.compile(r"(?P<name>[a-z]+)_(?P<episode>\d{1,18})(?P<part>_\d+)?")
 _FLAT_D3RLPY = {"observations", "actions", "rewards", "terminals", "discrete_action"}
 
 
-def read_hdf5(path: Path) -> Table:
+def read_hdf5(path: Path) -> LogTable:
     """A row for each step, whichever library's layout the file has."""
     import h5py
 

@@ -8,14 +8,14 @@ import numpy as np
 from torchrl_fe.logs.formats.frames import series_table
 from torchrl_fe.logs.formats.rllib_batches import Record, is_a_batch, steps_of
 from torchrl_fe.logs.formats.stored import flattened
-from torchrl_fe.logs.table import CUT_OFF, Table, one_line
+from torchrl_fe.logs.table import CUT_OFF, LogTable, one_line
 from torchrl_fe.support.memory import require_memory
 
 # Every number becomes a Python object in a dictionary.
 _MEMORY_PER_BYTE = 16
 
 
-def json_lines_table(label: str, content: bytes) -> Table:
+def json_lines_table(label: str, content: bytes) -> LogTable:
     """A column for each field. Nested fields get names such as `obs/angle`."""
     require_memory(_MEMORY_PER_BYTE * len(content), "cpu", label, "use a part of the file")
     records = {}
@@ -49,7 +49,7 @@ def json_lines_table(label: str, content: bytes) -> Table:
     return series_table(label, "JSON Lines", names, values, lines=np.array(list(records)), left_out=left_out)
 
 
-def _of_batches(label: str, records: dict[int, Record], left_out: dict[str, int]) -> Table:
+def _of_batches(label: str, records: dict[int, Record], left_out: dict[str, int]) -> LogTable:
     batches = [steps_of(f"{label}: line {number}", record) for number, record in records.items()]
     names = [name for name in batches[0] if all(name in batch for batch in batches)]
 

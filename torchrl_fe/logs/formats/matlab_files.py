@@ -9,7 +9,7 @@ import numpy as np
 
 from torchrl_fe.logs.formats.hdf5_files import read_dataset
 from torchrl_fe.logs.formats.stored import Refusal, flattened, in_memory, matrix_table, reading, stored_table
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 from torchrl_fe.support.memory import require_memory
 
 _MEMORY_PER_BYTE = 10  # of the file, which is compressed
@@ -17,7 +17,7 @@ _SETTINGS = 0.2  # of the longest array; a shorter one holds gains or headers
 _LONGEST_STATE = 8  # a longer vector in each struct is a trial, if no name says which it is
 
 
-def read_matlab(path: Path) -> Table:
+def read_matlab(path: Path) -> LogTable:
     """A column for each vector, and for each column of a matrix. Single numbers and texts are settings."""
     import h5py
 

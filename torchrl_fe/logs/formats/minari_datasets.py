@@ -7,13 +7,13 @@ from torchrl_fe.logs.formats.arrow_files import arrow_arrays, parquet_arrays
 from torchrl_fe.logs.formats.episode_arrays import minari_arrays, minari_metadata
 from torchrl_fe.logs.formats.hdf5_files import read_hdf5
 from torchrl_fe.logs.formats.stored import flattened, in_memory, stored_table
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 _EPISODE_READERS = {"part-0.arrow": arrow_arrays, "part-0.parquet": parquet_arrays}
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 
 
-def read_minari_folder(path: Path) -> Table:
+def read_minari_folder(path: Path) -> LogTable:
     """The steps of a dataset on disk, without needing Minari."""
     data = path / "data" if (path / "data").is_dir() else path
     if (data / "main_data.hdf5").is_file():
@@ -30,7 +30,7 @@ def read_minari_folder(path: Path) -> Table:
     )
 
 
-def minari_table(dataset: Any) -> Table:
+def minari_table(dataset: Any) -> LogTable:
     """The steps of a `MinariDataset`."""
     label = f"Minari dataset {dataset.id}"
     episodes = {}

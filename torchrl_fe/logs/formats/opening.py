@@ -19,10 +19,10 @@ from torchrl_fe.logs.formats.stored import matrix_table
 from torchrl_fe.logs.formats.tensordicts import tensordict_table
 from torchrl_fe.logs.formats.text_files import text_table
 from torchrl_fe.logs.formats.workbooks import read_workbook
-from torchrl_fe.logs.table import Table, option
+from torchrl_fe.logs.table import LogTable, option
 
 FilePath = str | os.PathLike[str]
-Reader = Callable[[Path], Table]
+Reader = Callable[[Path], LogTable]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".log", *_JSON_SUFFIXES)
@@ -39,7 +39,7 @@ _BINARY_READERS: dict[str, Reader] = {
 _JSON_OBJECTS = re.compile(rb'\s*\{\s*".*\}\s*\{')
 
 
-def open_columns(source: Any, names: Sequence[str] | None, sheet: str | None) -> Table:
+def open_columns(source: Any, names: Sequence[str] | None, sheet: str | None) -> LogTable:
     """`open_table` for a log, in which a lone matrix is taken apart and the columns may be given `names`."""
     table = open_table(source, sheet, is_named=names is not None)
     if table.kind == "NPY":
@@ -47,7 +47,7 @@ def open_columns(source: Any, names: Sequence[str] | None, sheet: str | None) ->
     return table if names is None else table.renamed(names)
 
 
-def open_table(source: Any, sheet: str | None = None, is_named: bool = False) -> Table:
+def open_table(source: Any, sheet: str | None = None, is_named: bool = False) -> LogTable:
     """The table that a file, a folder or a library's object holds. The caller closes it.
 
     Args:
@@ -73,7 +73,7 @@ def open_table(source: Any, sheet: str | None = None, is_named: bool = False) ->
     )
 
 
-def _open_path(path: Path, sheet: str | None, is_named: bool) -> Table:
+def _open_path(path: Path, sheet: str | None, is_named: bool) -> LogTable:
     try:
         if not path.exists():
             raise FileNotFoundError(f"{path}: no such file")
@@ -106,7 +106,7 @@ def _reader(path: Path, sheet: str | None, is_named: bool) -> Reader:
     return _BINARY_READERS[suffix]
 
 
-def _read_text(path: Path, suffix: str, is_named: bool) -> Table:
+def _read_text(path: Path, suffix: str, is_named: bool) -> LogTable:
     """Names such as run.log and Archive.zip do not say which kind of text they hold."""
     content = read_as_utf8(path)
     is_json = suffix in _JSON_SUFFIXES or _JSON_OBJECTS.match(content)

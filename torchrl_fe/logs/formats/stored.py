@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchrl_fe.logs.table import Table, one_line
+from torchrl_fe.logs.table import LogTable, one_line
 from torchrl_fe.support.memory import require_memory
 
 _COPIES = 4  # of a column, between the file and `Transitions`
@@ -27,8 +27,8 @@ class Refusal(ValueError):
     """What is wrong with a sound file, as opposed to a library's complaint about damaged bytes."""
 
 
-def stored_table(label: str, kind: str, arrays: Arrays, **details: Any) -> Table:
-    """A table that loads each array on first use. `details` are further fields of `Table`."""
+def stored_table(label: str, kind: str, arrays: Arrays, **details: Any) -> LogTable:
+    """A table that loads each array on first use. `details` are further fields of `LogTable`."""
 
     @cache
     def load(name: str) -> np.ndarray:
@@ -40,10 +40,10 @@ def stored_table(label: str, kind: str, arrays: Arrays, **details: Any) -> Table
                 raise Refusal(f"holds {array.dtype}, not real numbers or words")
             return array.astype(str) if array.dtype.kind == "S" else array
 
-    return Table(label, kind, list(arrays), load, **details)
+    return LogTable(label, kind, list(arrays), load, **details)
 
 
-def matrix_table(label: str, kind: str, matrix: np.ndarray) -> Table:
+def matrix_table(label: str, kind: str, matrix: np.ndarray) -> LogTable:
     """Its columns, which have only their positions for names."""
     columns = matrix.reshape(len(matrix), -1).T
     arrays = {str(position): in_memory(column) for position, column in enumerate(columns)}

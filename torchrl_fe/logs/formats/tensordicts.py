@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.logs.formats.stored import Stored, stored_table
-from torchrl_fe.logs.table import Table
+from torchrl_fe.logs.table import LogTable
 
 # A step's outcome lies under "next". The same keys at the root describe the step before.
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
 _BOOKKEEPING = ("step_count", "is_init", "episode_reward")  # they have next values, yet are not states
 
 
-def tensordict_table(steps: Any) -> Table:
+def tensordict_table(steps: Any) -> LogTable:
     """A row for each step. Padding is left out, and one-hot actions and observations become indices."""
     if "time" in steps.names:
         steps = steps.permute(*sorted(range(steps.ndim), key=lambda axis: steps.names[axis] == "time"))

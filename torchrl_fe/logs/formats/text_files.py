@@ -11,7 +11,7 @@ import numpy as np
 
 from torchrl_fe.logs.formats.text_layout import MAYBE_THOUSANDS, WHITESPACE, Layout, find_layout
 from torchrl_fe.logs.formats.text_lines import Body, find_body
-from torchrl_fe.logs.table import Table, one_line
+from torchrl_fe.logs.table import LogTable, one_line
 from torchrl_fe.support.memory import require_memory
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _MEMORY_PER_CELL = 24
 _HUNDREDS = re.compile(r"[-+]?\d{3}")
 
 
-def text_table(label: str, content: bytes, is_named: bool = False) -> Table:
+def text_table(label: str, content: bytes, is_named: bool = False) -> LogTable:
     """The table that delimited text in UTF-8 holds."""
     if not content or content.isspace():
         raise ValueError(f"{label}: the file has no rows of numbers")
@@ -58,7 +58,7 @@ def text_table(label: str, content: bytes, is_named: bool = False) -> Table:
             _refuse_thousands(table, name, spelled(name), layout)
         return cells
 
-    table = Table(
+    table = LogTable(
         label,
         "delimited text",
         names,
@@ -110,7 +110,7 @@ def _may_hold_thousands(cells: np.ndarray) -> bool:
     return cells.dtype.kind == "f" and not (abs(cells) >= 1000).any()
 
 
-def _refuse_thousands(table: Table, name: str, texts: np.ndarray, layout: Layout) -> None:
+def _refuse_thousands(table: LogTable, name: str, texts: np.ndarray, layout: Layout) -> None:
     """Nothing in the file shows that the mark in 1.002 is a decimal mark, and something speaks against it."""
     distinct = {text.strip() for text in set(texts)}
     marked = {text for text in distinct if layout.decimal in text}

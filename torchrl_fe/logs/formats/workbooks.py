@@ -12,7 +12,7 @@ import numpy as np
 from torchrl_fe.logs.formats.stored import reading
 from torchrl_fe.logs.formats.text_files import text_table
 from torchrl_fe.logs.formats.text_layout import MAYBE_THOUSANDS
-from torchrl_fe.logs.table import Table, listing, option
+from torchrl_fe.logs.table import LogTable, listing, option
 from torchrl_fe.support.memory import require_memory
 
 _MEMORY_PER_BYTE = 100  # of the file, which is compressed
@@ -24,7 +24,7 @@ _FIRST_REAL_YEAR = 1905  # an earlier date is a time that has run past 24 hours
 Grid = list[list[Any]]
 
 
-def read_workbook(path: Path, sheet: str | None, is_named: bool) -> Table:
+def read_workbook(path: Path, sheet: str | None, is_named: bool) -> LogTable:
     """The sheet that was named, or the only one with a log's worth of numbers."""
     import openpyxl
 

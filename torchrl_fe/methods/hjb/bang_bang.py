@@ -8,13 +8,13 @@ import dataclasses
 
 import torch
 
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.simulation.survey import Survey
 
 _MOST_NUMBERS = 3
 
 
-def with_the_ends_listed(task: Task, device: torch.device) -> Task:
+def with_the_ends_listed(task: EquationTask, device: torch.device) -> EquationTask:
     """And no push at all, for coasting. To hold a set point or to slide along a limit takes the actions between."""
     equation = task.equation
     interval = equation.interval

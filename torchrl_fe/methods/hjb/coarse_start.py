@@ -7,7 +7,7 @@ from functools import partial
 from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.methods.on_mesh.warm_start import Start, values_on
 
@@ -15,7 +15,7 @@ _COARSENING = 4  # on each of two axes; with more, the vertices fall by about as
 _WORTH_A_COARSE_START = 1 << 15  # vertices
 
 
-def coarse_start(task: Task, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]) -> Start | None:
+def coarse_start(task: EquationTask, mesh: Mesh, scheme_on: Callable[[KuhnMesh], Scheme]) -> Start | None:
     """Values on `mesh`, or None where a guess does not pay."""
     coarsening = _COARSENING ** (1 / max(1, mesh.dimension // 2))
     if mesh.size < _WORTH_A_COARSE_START or task.allowed is not None:

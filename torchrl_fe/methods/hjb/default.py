@@ -15,7 +15,7 @@ from torchrl_fe.methods.hjb.ranking import ranked
 from torchrl_fe.methods.hjb.refinement import refine
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.hjb.usual_actions import Pilot
 from torchrl_fe.methods.hjb.visibility import meets_the_terminal_set
 from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
@@ -33,7 +33,9 @@ def pilot(settings: HjbSettings) -> Pilot:
     return partial(solve, settings=HjbSettings(horizon=settings.horizon))
 
 
-def solve(task: Task, roots: KuhnMesh, settings: HjbSettings, caution: Caution = NO_CAUTION) -> Solved:
+def solve(
+    task: EquationTask, roots: KuhnMesh, settings: HjbSettings, caution: Caution = NO_CAUTION
+) -> Solved:
     """Refine the mesh if asked to, choose the time steps, and solve."""
     mesh: Mesh = roots
     start = None
@@ -55,7 +57,9 @@ def solve(task: Task, roots: KuhnMesh, settings: HjbSettings, caution: Caution =
     return _solve_for_ever(task, discretisation, Stopping(settings.tol, settings.max_sweeps), start)
 
 
-def _solve_for_ever(task: Task, offered: Discretisation, stopping: Stopping, start: Start | None) -> Solved:
+def _solve_for_ever(
+    task: EquationTask, offered: Discretisation, stopping: Stopping, start: Start | None
+) -> Solved:
     """The short time step doubles the work, so where nothing ends it must earn its place."""
 
     def first_tried(discretisation: Discretisation) -> Discretisation:

@@ -10,7 +10,7 @@ from torchrl_fe.bellman.table import Table
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.goals import Goals
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.hjb.visibility import (
     Sighted,
     cells_near_ends,
@@ -41,7 +41,7 @@ class Discretisation(NamedTuple):
         return self._replace(scheme=self.scheme.with_the_longest_step(), models=self.models[:1])
 
 
-def scheme_of(task: Task, mesh: Mesh, models: Sequence[EquationModel], **fields: Any) -> Scheme:
+def scheme_of(task: EquationTask, mesh: Mesh, models: Sequence[EquationModel], **fields: Any) -> Scheme:
     """With the obstacles, the constraints and the set points of the task."""
     equation = task.equation
     wrapped: list[Model] = list(models)
@@ -61,7 +61,7 @@ def scheme_of(task: Task, mesh: Mesh, models: Sequence[EquationModel], **fields:
     )
 
 
-def _rests(task: Task, mesh: Mesh, limits: Limits | None) -> Rests | None:
+def _rests(task: EquationTask, mesh: Mesh, limits: Limits | None) -> Rests | None:
     on_set_points = _on_set_points(task, mesh, limits)
     if task.regulator is None:
         return on_set_points
@@ -77,7 +77,7 @@ def _rests(task: Task, mesh: Mesh, limits: Limits | None) -> Rests | None:
     return Rests(vertices, actions, values, stays=False)
 
 
-def _on_set_points(task: Task, mesh: Mesh, limits: Limits | None) -> Rests | None:
+def _on_set_points(task: EquationTask, mesh: Mesh, limits: Limits | None) -> Rests | None:
     rest = task.rest
     if rest is None:
         return None
@@ -97,7 +97,7 @@ def _on_set_points(task: Task, mesh: Mesh, limits: Limits | None) -> Rests | Non
     return Rests(vertices[counts], rest.actions[counts], values[counts]) if counts.any() else None
 
 
-def checked_table(task: Task, discretisation: Discretisation) -> Table:
+def checked_table(task: EquationTask, discretisation: Discretisation) -> Table:
     """That of the last step before any horizon, unless the mesh misses a target or the solve cannot fit in memory."""
     scheme = discretisation.scheme
     scheme.require_room()
@@ -109,7 +109,7 @@ def checked_table(task: Task, discretisation: Discretisation) -> Table:
     return table
 
 
-def completed(task: Task, discretisation: Discretisation, solved: Solved) -> Solved:
+def completed(task: EquationTask, discretisation: Discretisation, solved: Solved) -> Solved:
     """With what the law and the report need to know of the equation and its time steps."""
     scheme = discretisation.scheme
     equation = task.equation

@@ -25,7 +25,7 @@ from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.methods.hjb.coarse_start import coarse_start
 from torchrl_fe.methods.hjb.discretisation import Discretisation, checked_table, completed, scheme_of
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.on_mesh.finite_horizon import solve_finite_horizon
 from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
 from torchrl_fe.methods.on_mesh.results import Solved
@@ -67,7 +67,7 @@ class SimplexCrossing(EquationModel):
         return as_outcomes([(1.0, eta)], problem.discount)
 
 
-def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
+def solve(task: EquationTask, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
     """The solution of scheme (3) on `mesh`."""
     equation = task.equation
     equation.require_no_noise("method 'paper'", "use the default")
@@ -86,7 +86,7 @@ def solve(task: Task, mesh: KuhnMesh, settings: HjbSettings) -> Solved:
     return Solved(replace(law, dt=None), report | {"dt": None})  # each row has its own
 
 
-def _for_ever(task: Task, mesh: KuhnMesh, dt: float | None = None) -> Discretisation:
+def _for_ever(task: EquationTask, mesh: KuhnMesh, dt: float | None = None) -> Discretisation:
     equation = task.equation
     substeps = 2 * mesh.dimension if equation.has_terminal_set else 1  # half a cell at a time
     longest = TimeStep(dt or FORGOTTEN / equation.discount.rate, substeps)
@@ -94,7 +94,7 @@ def _for_ever(task: Task, mesh: KuhnMesh, dt: float | None = None) -> Discretisa
     return Discretisation(scheme_of(task, mesh.exact(), models), models)
 
 
-def _in_layers(task: Task, mesh: KuhnMesh, dt: float | None, horizon: float) -> Discretisation:
+def _in_layers(task: EquationTask, mesh: KuhnMesh, dt: float | None, horizon: float) -> Discretisation:
     equation = task.equation
     scales = Survey(equation, mesh.device).scales(mesh.cells)
     # No vertex may pass its simplex, which it leaves soonest when its two fastest axes move opposite ways.

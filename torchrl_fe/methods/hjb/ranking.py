@@ -9,7 +9,7 @@ from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.methods.hjb.discretisation import Discretisation, scheme_of
 from torchrl_fe.methods.hjb.obstacles import cautious_table
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.on_mesh.infinite_horizon import InfiniteHorizon
 from torchrl_fe.methods.on_mesh.results import Solved
 
@@ -20,7 +20,7 @@ _IMPATIENCE = 1e-4  # for each step, which tells a way to the target from an equ
 
 
 def ranked(
-    task: Task, discretisation: Discretisation, solution: InfiniteHorizon, stopping: Stopping
+    task: EquationTask, discretisation: Discretisation, solution: InfiniteHorizon, stopping: Stopping
 ) -> Solved:
     """The law of a solution, for acting at any time. V is unchanged."""
     scheme, models, goals, one_cell, *_ = discretisation

@@ -19,7 +19,7 @@ from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.tree import TreeMesh
 from torchrl_fe.methods.hjb.schemes import semi_lagrangian
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.on_mesh.results import under_any_mask
 from torchrl_fe.methods.on_mesh.scheme import Scheme
 from torchrl_fe.support.progress import stage
@@ -42,7 +42,9 @@ class Backup(NamedTuple):
     t: float = 0.0
 
 
-def refine(task: Task, roots: KuhnMesh, budget: int, settings: HjbSettings) -> tuple[TreeMesh, Tensor]:
+def refine(
+    task: EquationTask, roots: KuhnMesh, budget: int, settings: HjbSettings
+) -> tuple[TreeMesh, Tensor]:
     """A mesh of at most `budget` vertices, and a first guess of the values on it."""
     mesh = TreeMesh(roots)
     values = mesh.widths.new_zeros(mesh.size)
@@ -67,7 +69,7 @@ def refine(task: Task, roots: KuhnMesh, budget: int, settings: HjbSettings) -> t
     return mesh, values
 
 
-def rough_backups(task: Task, scheme: Scheme, guess: Tensor) -> list[Backup]:
+def rough_backups(task: EquationTask, scheme: Scheme, guess: Tensor) -> list[Backup]:
     """Over the listed actions or levels. With a horizon, the last step and the first, whose kinks may lie apart."""
 
     def table_at(t: float) -> Table:
@@ -106,7 +108,7 @@ def _split_up_to(mesh: TreeMesh, ranked: Tensor, vertices: int) -> TreeMesh:
     return best
 
 
-def leaf_scores(task: Task, mesh: TreeMesh, scheme: Scheme, backup: Backup) -> Tensor:
+def leaf_scores(task: EquationTask, mesh: TreeMesh, scheme: Scheme, backup: Backup) -> Tensor:
     """How much it would help to split each leaf."""
     rows = backup.rows
     worst, answers = rows.q_values(backup.following).view(len(rows), -1, rows.disturbances).min(2)

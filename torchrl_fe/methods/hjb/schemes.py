@@ -9,7 +9,7 @@ import torch
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.discretisation import Discretisation, scheme_of
 from torchrl_fe.methods.hjb.goals import Goals, NearGoals, find_goals
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.on_mesh.binding import has_a_binding_limit
 from torchrl_fe.methods.on_mesh.scheme import NO_CAUTION, Caution
 from torchrl_fe.models.base import every_pair
@@ -58,7 +58,7 @@ class _Traits(NamedTuple):
 
 
 def semi_lagrangian(
-    task: Task,
+    task: EquationTask,
     mesh: Mesh,
     dt: float | None = None,
     horizon: float | None = None,
@@ -101,7 +101,7 @@ def semi_lagrangian(
 
 
 def _discretised(
-    task: Task,
+    task: EquationTask,
     mesh: Mesh,
     traits: _Traits,
     dt: float | None,
@@ -179,7 +179,7 @@ def _discretised(
     return Discretisation(scheme, models, goals, one_cell and with_modes(one_cell, scales), needs_both)
 
 
-def _has_one_step(task: Task, horizon: float | None, is_sampled: bool) -> bool:
+def _has_one_step(task: EquationTask, horizon: float | None, is_sampled: bool) -> bool:
     """Whether all rows must last as long."""
     return horizon is not None or is_sampled or task.is_average
 
@@ -188,7 +188,7 @@ def model_for_the_long_run(equation: Problem, mesh: Mesh, actions: torch.Tensor)
     """One whose rows all last as long, for a policy that takes these actions at the vertices."""
     nothing = UserFunction("final_reward", None)
     free = dataclasses.replace(equation, interval=None, actions=_some_of(actions))
-    task = Task(free, nothing, nothing, None, False, None, is_average=True)
+    task = EquationTask(free, nothing, nothing, None, False, None, is_average=True)
     return semi_lagrangian(task, mesh).models[0]
 
 
@@ -198,7 +198,7 @@ def _some_of(actions: torch.Tensor) -> torch.Tensor:
     return actions[torch.cat([rows.argmin(0), rows.argmax(0), rows.norm(dim=1).argmin()[None]]).unique()]
 
 
-def _place_of_rest(task: Task, goals: Goals) -> torch.Tensor | None:
+def _place_of_rest(task: EquationTask, goals: Goals) -> torch.Tensor | None:
     """With no discount a set point is a target: listed actions must land on it, or go on paying."""
     if task.rest is None or task.equation.discount.rate or task.equation.interval is not None:
         return None
@@ -208,7 +208,7 @@ def _place_of_rest(task: Task, goals: Goals) -> torch.Tensor | None:
 
 
 def _durations(
-    task: Task, mesh: Mesh, traits: _Traits, horizon: float | None, is_sampled: bool
+    task: EquationTask, mesh: Mesh, traits: _Traits, horizon: float | None, is_sampled: bool
 ) -> list[float]:
     """Where there is only one, a jump of the reward or a switch must be timed to a cell."""
     durations = _choose_durations(task, mesh, traits.scales, horizon)
@@ -267,7 +267,7 @@ def _near(
     return NearGoals(usual.problem, usual.time_step, usual, closer, region)
 
 
-def _pace(task: Task, scales: Scales, horizon: float | None = None) -> float:
+def _pace(task: EquationTask, scales: Scales, horizon: float | None = None) -> float:
     """How fast anything but the state changes."""
     return max(
         scales.variation / 4,
@@ -277,7 +277,7 @@ def _pace(task: Task, scales: Scales, horizon: float | None = None) -> float:
     )
 
 
-def _choose_durations(task: Task, mesh: Mesh, scales: Scales, horizon: float | None) -> list[float]:
+def _choose_durations(task: EquationTask, mesh: Mesh, scales: Scales, horizon: float | None) -> list[float]:
     shares = _SHARE_WITH_A_HORIZON if horizon else LONG_AND_SHORT
     pace = _pace(task, scales, horizon)
     durations = [mesh.time_step_scale * each for each in longer_steps(scales, mesh.resolution, pace, shares)]
@@ -295,7 +295,7 @@ def _choose_durations(task: Task, mesh: Mesh, scales: Scales, horizon: float | N
     return [one_cell] if horizon else [durations[0], one_cell]
 
 
-def _row_clock(task: Task, mesh: Mesh, scales: Scales, shared: float) -> RowClock:
+def _row_clock(task: EquationTask, mesh: Mesh, scales: Scales, shared: float) -> RowClock:
     """An axis that moves without noise still needs the long step, or it would be smeared."""
     roots = torch.tensor(mesh.resolution, dtype=torch.float64).sqrt()
     pace = max(_pace(task, scales), 1e-3 * scales.diffusion)

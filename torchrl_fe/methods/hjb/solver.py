@@ -17,7 +17,7 @@ from torchrl_fe.methods.hjb import default, paper
 from torchrl_fe.methods.hjb.bang_bang import with_the_ends_listed
 from torchrl_fe.methods.hjb.rest import find_rest
 from torchrl_fe.methods.hjb.settings import HjbSettings
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.hjb.usual_actions import narrowed, with_usual_actions
 from torchrl_fe.methods.on_mesh.mesh_choice import Wishes, choose_cells
 from torchrl_fe.methods.on_mesh.repair import surviving_policy
@@ -124,7 +124,7 @@ def solve_hjb(
     final = UserFunction("final_reward", final_reward, "x", problem.dtype)
     at_the_end = final_clearance_function(final_clearance, problem.dtype)
     mask = _outside_the_terminal_set(problem, equation)
-    task = Task(equation, final, at_the_end, mask, takes_time(problem.allowed, 1), problem.starts)
+    task = EquationTask(equation, final, at_the_end, mask, takes_time(problem.allowed, 1), problem.starts)
     task = task._replace(is_average=average)
     cells = 1 if cells is None and not problem.domain.continuous else cells
     _require_suitable(task, settings, cells)
@@ -171,7 +171,7 @@ def solve_hjb(
     return policy
 
 
-def _require_suitable(task: Task, settings: HjbSettings, cells: Any) -> None:
+def _require_suitable(task: EquationTask, settings: HjbSettings, cells: Any) -> None:
     require_horizon(task.timed_functions, settings.horizon)
     if settings.method == "paper":
         task.equation.require_plain("method 'paper'", "leave it out")
@@ -194,7 +194,7 @@ def _require_suitable(task: Task, settings: HjbSettings, cells: Any) -> None:
             raise ValueError(f"max_vertices needs {need}; give that, or leave it out")
 
 
-def _with_rest(task: Task, settings: HjbSettings, device: torch.device) -> Task:
+def _with_rest(task: EquationTask, settings: HjbSettings, device: torch.device) -> EquationTask:
     rest = find_rest(task.equation, device)
     is_total = not (settings.horizon is not None or task.equation.discount.rate or task.is_average)
     if rest is None or not rest.rate or not is_total:
@@ -204,14 +204,18 @@ def _with_rest(task: Task, settings: HjbSettings, device: torch.device) -> Task:
     return task  # to rest there would cost for ever
 
 
-def _with_a_regulator(task: Task, settings: HjbSettings, device: torch.device, dtype: torch.dtype) -> Task:
+def _with_a_regulator(
+    task: EquationTask, settings: HjbSettings, device: torch.device, dtype: torch.dtype
+) -> EquationTask:
     if settings.horizon is not None or settings.max_vertices is not None or task.is_average:
         return task
     guesses = task.rest and torch.column_stack([task.rest.states[:1], task.rest.actions[:1]])
     return task._replace(regulator=Regulator.of(task.equation, device, dtype, settings.dt, guesses))
 
 
-def _as_policy(problem: ControlProblem, task: Task, settings: HjbSettings, solved: Solved) -> MeshPolicy:
+def _as_policy(
+    problem: ControlProblem, task: EquationTask, settings: HjbSettings, solved: Solved
+) -> MeshPolicy:
     mesh = solved.law.mesh
     report = {
         "algorithm": "hjb",
@@ -230,7 +234,7 @@ def _as_policy(problem: ControlProblem, task: Task, settings: HjbSettings, solve
     return MeshPolicy.from_law(solved.law, task.equation.actions, stored, report)
 
 
-def _solve(task: Task, mesh: KuhnMesh, settings: HjbSettings, caution: Caution) -> Solved:
+def _solve(task: EquationTask, mesh: KuhnMesh, settings: HjbSettings, caution: Caution) -> Solved:
     solve: Any = paper.solve if settings.method == "paper" else partial(default.solve, caution=caution)
     if task.allowed is None or task.is_mask_timed or not task.allowed(mesh.states()).all():
         return solve(task, mesh, settings)
@@ -254,7 +258,9 @@ def _outside_the_terminal_set(problem: ControlProblem, equation: Problem) -> All
     return mask
 
 
-def _require_room(task: Task, cells: Layout, settings: HjbSettings, device: torch.device) -> HjbSettings:
+def _require_room(
+    task: EquationTask, cells: Layout, settings: HjbSettings, device: torch.device
+) -> HjbSettings:
     """Before any work, by the least that a solve can take. It also checks `max_vertices` against `cells`."""
     dimension = len(cells)
     m = len(task.equation.actions)

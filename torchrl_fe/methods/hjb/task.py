@@ -13,7 +13,7 @@ from torchrl_fe.statement.problem import Problem
 from torchrl_fe.statement.user_functions import UserFunction
 
 
-class Task(NamedTuple):
+class EquationTask(NamedTuple):
     """An equation with the options that state its aim, and what has been found out about it so far."""
 
     equation: Problem

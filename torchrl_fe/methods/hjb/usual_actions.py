@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.methods.hjb.task import Task
+from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.on_mesh.results import Solved
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.statement.interval import Interval
@@ -18,7 +18,7 @@ from torchrl_fe.statement.problem import Problem
 from torchrl_fe.support.discounting import Discount
 from torchrl_fe.support.errors import NotConverged
 
-Pilot = Callable[[Task, KuhnMesh], Solved]
+Pilot = Callable[[EquationTask, KuhnMesh], Solved]
 
 _PILOT_VERTICES = 300
 _PILOT_CELLS = (4, 32)  # at least and at most
@@ -30,7 +30,7 @@ _MOST_PILOTS = 8
 _PILOT_DISCOUNT = 0.01  # in a crossing of the box at top speed, so that a pilot needs no set point
 
 
-def narrowed(task: Task, device: torch.device, backend: str, solve: Pilot) -> Task:
+def narrowed(task: EquationTask, device: torch.device, backend: str, solve: Pilot) -> EquationTask:
     """Without the far ends of an interval that stands for no limit at all."""
     for _ in range(_MOST_PILOTS):
         equation = task.equation
@@ -62,7 +62,7 @@ def narrowed(task: Task, device: torch.device, backend: str, solve: Pilot) -> Ta
     return task
 
 
-def with_usual_actions(task: Task, mesh: KuhnMesh, solve: Pilot) -> Task:
+def with_usual_actions(task: EquationTask, mesh: KuhnMesh, solve: Pilot) -> EquationTask:
     """With those that the time steps should be chosen by."""
     equation = task.equation
     coarse = mesh.with_counts([_pilot_cells(equation)] * mesh.dimension, task.anchor)
@@ -103,7 +103,7 @@ def _speed_of_the_ends(equation: Problem, mesh: KuhnMesh, factor: float) -> floa
     return fastest if fastest > factor * _top_speed(equation, calm, mesh) else 0.0
 
 
-def _commands(task: Task, mesh: KuhnMesh, solve: Pilot) -> Tensor | None:
+def _commands(task: EquationTask, mesh: KuhnMesh, solve: Pilot) -> Tensor | None:
     """`[n, c]`, or None where the pilot fails. The real mesh may see what this one cannot, and will say so if not."""
     try:
         steering = solve(task, mesh).law.steering

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl_fe.evaluation.attack import MOST_STEPS
 from torchrl_fe.evaluation.trial import Trial
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.laws.linear import Findings
+from torchrl_fe.laws.linear import HandoverFindings
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.on_mesh.results import Solved
 from torchrl_fe.methods.on_mesh.scheme import Caution
@@ -145,7 +145,7 @@ def _without_claims_at(policy: MeshPolicy, all_lost: list[Tensor]) -> MeshPolicy
     law: Any = policy.free_law
     handover = law.handover
     level = handover.level
-    found = Findings(*handover.findings[0].T)
+    found = HandoverFindings(*handover.findings[0].T)
     room = found.room
     cuts = 0
     for lost in all_lost:

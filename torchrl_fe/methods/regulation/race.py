@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.laws.linear import Findings, Handover
+from torchrl_fe.laws.linear import Handover, HandoverFindings
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.regulation.regulator import Regulator
-from torchrl_fe.methods.regulation.runs import Runner, Runs
+from torchrl_fe.methods.regulation.runs import RegulatorRunner, RegulatorRuns
 from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.simulation.closed_loop import Feedback
 from torchrl_fe.simulation.limits import TOUCHING
@@ -78,7 +78,7 @@ class _Race:
         self._values = law.steering.values[0]
         self._level = level
         table = self._values.new_tensor([-1, -1, 1]).repeat(1, law.mesh.size, 1)
-        self._findings = Findings(*table[0].T)
+        self._findings = HandoverFindings(*table[0].T)
         self._joint = dataclasses.replace(
             law, handover=Handover(regulator.linear, self._level, regulator.period, regulator.patience, table)
         )
@@ -89,10 +89,10 @@ class _Race:
         return self._regulator.feedback(lambda x: self._joint.commands(x, 0.0))
 
     @cached_property
-    def _joint_runner(self) -> Runner:
-        return Runner(self._regulator.course, self._feedback)
+    def _joint_runner(self) -> RegulatorRunner:
+        return RegulatorRunner(self._regulator.course, self._feedback)
 
-    def _earned(self, runs: Runs) -> Tensor:
+    def _earned(self, runs: RegulatorRuns) -> Tensor:
         """What has not arrived is credited with the mesh's value."""
         self.steps += float(runs.steps.sum())
         return runs.returns + runs.decays * self._alone.finite_values(runs.states, 0.0)
@@ -132,7 +132,7 @@ class _Race:
         if (advantage >= 0).all():
             return
         unbiased = advantage.clone()
-        runner = Runner(self._regulator.course_in_shorter_steps(self._shorter()), self._feedback)
+        runner = RegulatorRunner(self._regulator.course_in_shorter_steps(self._shorter()), self._feedback)
         has_losses = self._handicap_the_losers(self._trial(own_starts, seed=5), runner)
         if has_losses:
             self._handicap_everywhere(self._trial(own_starts, seed=6), runner)
@@ -141,7 +141,7 @@ class _Race:
             runs = self._joint_runner.runs(self._mesh.states(rivals), self._level)
             self._by_the_mesh = self._by_the_mesh.index_put((rivals,), self._earned(runs))
 
-    def _handicap_the_losers(self, trial: _Trial, runner: Runner) -> bool:
+    def _handicap_the_losers(self, trial: _Trial, runner: RegulatorRunner) -> bool:
         """Gives whether there were any."""
         advantage = self._findings.advantage
         unbiased = advantage.clone()
@@ -152,7 +152,7 @@ class _Race:
 
         return self._keep_the_best(trial, runner, _LOCAL_HANDICAPS, along_lost_runs)
 
-    def _handicap_everywhere(self, trial: _Trial, runner: Runner) -> None:
+    def _handicap_everywhere(self, trial: _Trial, runner: RegulatorRunner) -> None:
         advantage = self._findings.advantage
         before = advantage.clone()
         self._keep_the_best(trial, runner, _HANDICAPS, lambda handicap, _: advantage.copy_(before + handicap))
@@ -160,7 +160,7 @@ class _Race:
     def _keep_the_best(
         self,
         trial: _Trial,
-        runner: Runner,
+        runner: RegulatorRunner,
         handicaps: Sequence[float],
         impose: Callable[[float, Tensor], Any],
     ) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.kuhn import KuhnMesh
-from torchrl_fe.methods.regulation.runs import Runner, Runs
+from torchrl_fe.methods.regulation.runs import RegulatorRunner, RegulatorRuns
 from torchrl_fe.simulation.distances import edge_of, finer_lattice
 from torchrl_fe.simulation.limits import FAR, TOUCHING
 
@@ -19,7 +19,7 @@ _MOST_MISSING = 1.0
 _MOST_REPAIRS = 12
 
 
-def room_of(runs: Runs, mesh: KuhnMesh, runner: Runner, level: float) -> Tensor:
+def room_of(runs: RegulatorRuns, mesh: KuhnMesh, runner: RegulatorRunner, level: float) -> Tensor:
     """`[vertices]`, from the runs that start on them. The law does the task wherever its mean is at least 0."""
     if runner.course.limits is None and (runs.room >= TOUCHING).all():
         return torch.where(runs.arrives, FAR, -1.0).to(runs.room)

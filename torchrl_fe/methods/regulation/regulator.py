@@ -14,7 +14,13 @@ from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.laws.linear import BORNE_OUT, LinearLaw
 from torchrl_fe.methods.on_mesh.scheme import Rests
 from torchrl_fe.methods.regulation.reach import room_of
-from torchrl_fe.methods.regulation.runs import BLOCKS, MOST_STEPS, Course, Runner, Runs
+from torchrl_fe.methods.regulation.runs import (
+    BLOCKS,
+    MOST_STEPS,
+    RegulatorCourse,
+    RegulatorRunner,
+    RegulatorRuns,
+)
 from torchrl_fe.methods.regulation.set_point import linear_law
 from torchrl_fe.methods.regulation.statement import local_form, plant_for, suits_a_regulator
 from torchrl_fe.simulation.closed_loop import Feedback
@@ -45,7 +51,7 @@ class Regulator:
         is_discrete: whether it was designed for that period, and no other.
     """
 
-    def __init__(self, problem: Problem, course: Course, period: float, is_discrete: bool) -> None:
+    def __init__(self, problem: Problem, course: RegulatorCourse, period: float, is_discrete: bool) -> None:
         self.course = course
         self.linear = course.linear
         self.period = period
@@ -53,10 +59,10 @@ class Regulator:
         self.is_discrete = is_discrete
         self._problem = problem
         self._shells = _shells(self.linear)
-        self.runner = Runner(course, self.feedback(self.linear.commands), persists=True)
+        self.runner = RegulatorRunner(course, self.feedback(self.linear.commands), persists=True)
         self.level = self._level_borne_out(self._shells)
         self._last_room: tuple[KuhnMesh, Tensor] | None = None
-        self._last: tuple[KuhnMesh, Runs] | None = None
+        self._last: tuple[KuhnMesh, RegulatorRuns] | None = None
 
     @classmethod
     def of(
@@ -80,7 +86,7 @@ class Regulator:
         block_steps = math.ceil(min(max(steps, _FEWEST_STEPS), MOST_STEPS) / BLOCKS)
         limits = limits_of(problem, device)
         plant = plant_for(problem, period, device, limits)
-        course = Course(plant, problem.discount, limits, linear, block_steps)
+        course = RegulatorCourse(plant, problem.discount, limits, linear, block_steps)
         regulator = cls(problem, course, period, local.is_discrete)
         return regulator if regulator.level else None
 
@@ -97,13 +103,13 @@ class Regulator:
         shape = self._problem.actions.shape[1:]
         return FunctionFeedback(lambda x: commands(x).view(-1, *shape), self._shells)
 
-    def course_in_shorter_steps(self, times: int) -> Course:
+    def course_in_shorter_steps(self, times: int) -> RegulatorCourse:
         if times == 1:
             return self.course
         plant = plant_for(self._problem, self.period / times, self._shells.device, self.course.limits)
         return dataclasses.replace(self.course, plant=plant, block_steps=times * self.course.block_steps)
 
-    def _is_borne_out(self, states: Tensor, runs: Runs, tolerance: float) -> Tensor:
+    def _is_borne_out(self, states: Tensor, runs: RegulatorRuns, tolerance: float) -> Tensor:
         linear = self.linear
         levels = linear.levels(states)
         slack = tolerance * levels + _OF_THE_SLOPE * (linear.offsets(states) * linear.slope).abs().sum(1)
@@ -117,7 +123,7 @@ class Regulator:
         level = float(levels.where(counts, 2 * levels.max()).min()) / 2
         return level if level > levels.max() / 2 ** (_SHELLS - 1) else 0.0
 
-    def runs_from(self, mesh: KuhnMesh) -> Runs:
+    def runs_from(self, mesh: KuhnMesh) -> RegulatorRuns:
         """From its vertices. They may show an obstacle that the shells missed, and the level then keeps clear of it."""
         if self._last is not None and self._last[0] is mesh:
             return self._last[1]

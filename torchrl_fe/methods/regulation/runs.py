@@ -24,7 +24,7 @@ _MOST_LONGER = 8
 _NEARER = 0.5  # times its lowest level so far
 
 
-class Runs(NamedTuple):
+class RegulatorRuns(NamedTuple):
     """One entry for each start."""
 
     returns: Tensor  # with the linear law's value of the rest, if it came near
@@ -54,7 +54,7 @@ class _LeastClearance(Observer):
 
 
 @dataclass(frozen=True)
-class Course:
+class RegulatorCourse:
     """A plant, and for how long a controller is tried on it."""
 
     plant: Plant
@@ -64,21 +64,23 @@ class Course:
     block_steps: int
 
 
-class Runner:
+class RegulatorRunner:
     """Of one controller on a course. It is compiled once.
 
     Args:
         persists: whether a run that keeps coming nearer gets more time, as one does that saturates for long.
     """
 
-    def __init__(self, course: Course, feedback: Feedback, persists: bool = False) -> None:
+    def __init__(self, course: RegulatorCourse, feedback: Feedback, persists: bool = False) -> None:
         self._most_blocks = BLOCKS
         if persists:
             self._most_blocks = max(BLOCKS, min(_MOST_LONGER * BLOCKS, MOST_STEPS // course.block_steps))
         self.course = course
         self._loop = ClosedLoop(feedback, course.plant, course.discount, _LeastClearance(course.limits))
 
-    def runs(self, starts: Tensor, levels: Tensor | float, visits: list[Tensor] | None = None) -> Runs:
+    def runs(
+        self, starts: Tensor, levels: Tensor | float, visits: list[Tensor] | None = None
+    ) -> RegulatorRuns:
         """Each until it is within its level of the linear law.
 
         `visits` gets the states before each block, or the start of a run that is over.
@@ -118,4 +120,4 @@ class Runner:
                 rows = rows[~arrives[rows] & (room[rows] > -FAR) & (block + 1 < deadlines[rows])]
                 reached(min(block / BLOCKS, 1))
         returns += (decays * linear.values(states)).where(arrives, 0)
-        return Runs(returns, arrives, room.clamp(min=-FAR), states, decays * ~arrives, steps)
+        return RegulatorRuns(returns, arrives, room.clamp(min=-FAR), states, decays * ~arrives, steps)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.graph.functions import RowFunction
 from torchrl_fe.graph.stored import StoredFunction
-from torchrl_fe.laws.flow import Flow
+from torchrl_fe.laws.flow import StoredFlow
 from torchrl_fe.statement.problem import Problem
 
 Rates = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -17,7 +17,7 @@ Rates = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _MISFIT = 0.02  # cells in a substep, far below the margin
 
 
-def flow_of(problem: Problem, mesh: KuhnMesh, substep: float) -> Flow | None:
+def flow_of(problem: Problem, mesh: KuhnMesh, substep: float) -> StoredFlow | None:
     """Traced; or else tabulated, if they are affine in both inputs and the mesh resolves them; or else None."""
     lists = problem.actions, problem.disturbances.points
     actions, disturbances = (
@@ -27,7 +27,7 @@ def flow_of(problem: Problem, mesh: KuhnMesh, substep: float) -> Flow | None:
     if stored is None and not problem.dynamics.takes_time:
         tabulated = _tabulated(problem, mesh, actions, disturbances, substep)
         stored = None if tabulated is None else _stored(tabulated, problem, mesh)
-    return None if stored is None else Flow(mesh, stored, actions, disturbances, substep)
+    return None if stored is None else StoredFlow(mesh, stored, actions, disturbances, substep)
 
 
 def _stored(rates: Rates, problem: Problem, mesh: KuhnMesh) -> StoredFunction | None:

@@ -21,7 +21,7 @@ from torchrl_fe.methods.vrl.linear_laws import LocalModel
 from torchrl_fe.methods.vrl.model_logs import log_of_the_model
 from torchrl_fe.methods.vrl.planner import plan
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import LogTask
 from torchrl_fe.models.constraints import on_observations, permitted
 from torchrl_fe.policies.networks import ClonePolicy, NetworkPolicy, RiccatiPolicy
 from torchrl_fe.policies.voronoi import VoronoiPolicy
@@ -56,7 +56,7 @@ class Candidates:
     """Those that could win on one log."""
 
     def __init__(
-        self, task: Task, settings: VoronoiSettings, found: Examination, model: FittedDynamics
+        self, task: LogTask, settings: VoronoiSettings, found: Examination, model: FittedDynamics
     ) -> None:
         self._task = task
         # The rule of support would rule out the way back: an action may be rare near a state because it leaves quickly.

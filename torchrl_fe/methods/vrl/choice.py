@@ -14,7 +14,7 @@ from torchrl_fe.methods.vrl.candidates import CLONE, PLANNER, Candidates
 from torchrl_fe.methods.vrl.planner import plan
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.methods.vrl.tabular import from_counts
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import LogTask
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.monitoring import on_one_rank
 
@@ -23,7 +23,7 @@ _COUNTS = "a planner on the log's counts"
 _TABLES = {CLONE: math.inf, "a planner on the well-tried actions": 20, _COUNTS: 1}
 
 
-def choose(task: Task, settings: VoronoiSettings, found: Examination) -> tuple[VoronoiPolicy, Verdict]:
+def choose(task: LogTask, settings: VoronoiSettings, found: Examination) -> tuple[VoronoiPolicy, Verdict]:
     """Raises if the log shows that no candidate is fit for its goal."""
     model = found.model
     if isinstance(model, Counts):
@@ -57,7 +57,7 @@ def choose(task: Task, settings: VoronoiSettings, found: Examination) -> tuple[V
 
 
 def _for_a_table(
-    task: Task, settings: VoronoiSettings, found: Examination, model: Counts
+    task: LogTask, settings: VoronoiSettings, found: Examination, model: Counts
 ) -> tuple[VoronoiPolicy, Verdict]:
     """Counts flatter the policy that they gave, so with chance in play each half judges the other's."""
     study = found.study

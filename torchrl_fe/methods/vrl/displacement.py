@@ -8,7 +8,7 @@ from torch import Tensor
 from torchrl_fe.geometry.neighbours import NeighbourAverage, Neighbours
 from torchrl_fe.methods.vrl.merging import Repeats
 from torchrl_fe.methods.vrl.nodes import LogModel
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import LogTask
 from torchrl_fe.models.predictors import Displacement
 from torchrl_fe.models.trend import fit_trend, flat_trend, own_moves
 
@@ -23,7 +23,7 @@ def spread_rows(count: int, device: torch.device) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_SAMPLE].to(device)
 
 
-def displacing(task: Task, jumping: LogModel, repeats: Repeats | None, with_trend: bool) -> Displacement:
+def displacing(task: LogTask, jumping: LogModel, repeats: Repeats | None, with_trend: bool) -> Displacement:
     """The same sites, which move a state as they moved."""
     data = task.data
     sites = jumping.predictor.sites

@@ -20,7 +20,7 @@ from torchrl_fe.methods.vrl.candidates import PLANNER
 from torchrl_fe.methods.vrl.choice import choose
 from torchrl_fe.methods.vrl.planner import plan
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.methods.vrl.task import Task, action_columns, choose_timing
+from torchrl_fe.methods.vrl.task import LogTask, action_columns, choose_timing
 from torchrl_fe.models.constraints import Allowed
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.transitions import Transitions, require_transitions
@@ -129,7 +129,7 @@ def fit_vrl(
     timing = choose_timing(data, settings.gamma, settings.horizon)
     sifted = Sifted(data) if method == "paper" else sift(data, periods)
     levels, columns, limits = action_columns(sifted.data, actions, settings)
-    task = Task(
+    task = LogTask(
         sifted.data,
         levels,
         columns,
@@ -151,7 +151,7 @@ def fit_vrl(
     return policy
 
 
-def _fit(task: Task, settings: VoronoiSettings, jumps: Jumps | None) -> tuple[VoronoiPolicy, Diagnosis]:
+def _fit(task: LogTask, settings: VoronoiSettings, jumps: Jumps | None) -> tuple[VoronoiPolicy, Diagnosis]:
     if settings.history or settings.chooses:
         coding = ActionCoding.of(task.data.actions, task.actions, task.limits is not None)
         study = Study(task.data, settings.periods, coding)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_fe.bellman.operators import Mixtures
 from torchrl_fe.methods.vrl.nodes import LogModel
-from torchrl_fe.models.predictors import Jumps, SiteSteps
+from torchrl_fe.models.predictors import Jumping, SiteSteps
 
 
 class Repeats:
@@ -55,7 +55,7 @@ class Repeats:
             every_row, points=every_row.points[firsts], groups=every_row.groups[firsts]
         )
         mixtures = self._point_at_mixtures(merged_steps.successors)
-        predictor = Jumps(sites=dataclasses.replace(sites, neighbours=neighbours), steps=merged_steps)
+        predictor = Jumping(sites=dataclasses.replace(sites, neighbours=neighbours), steps=merged_steps)
         return LogModel(predictor, self._logged.node_states, mixtures)
 
     def _point_at_mixtures(self, successors: Tensor) -> Mixtures | None:

@@ -9,7 +9,7 @@ from torchrl_fe.identification.history import state_names, states_at
 from torchrl_fe.identification.simulators import Luck, Prediction
 from torchrl_fe.identification.trials import spread_over
 from torchrl_fe.laws.memory import Memory
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import LogTask
 from torchrl_fe.models.constraints import on_observations
 from torchrl_fe.models.jumping import RareJumps
 from torchrl_fe.problems.transitions import Transitions
@@ -22,14 +22,14 @@ _CAUTION = 0.4  # of the sensors' noise
 
 
 def log_of_the_model(
-    task: Task,
+    task: LogTask,
     model: FittedDynamics,
     memory: Memory | None,
     pairs: int,
     seed: int,
     hold: int = 1,
     explores: bool = False,
-) -> Task:
+) -> LogTask:
     """About so many steps in the states of a memory, each of which holds its action for `hold` of the log's.
 
     Args:

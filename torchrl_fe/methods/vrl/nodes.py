@@ -10,8 +10,8 @@ from torchrl_fe.bellman.operators import Mixtures
 from torchrl_fe.geometry.neighbours import NeighbourAverage, Neighbours
 from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.methods.vrl.task import Task
-from torchrl_fe.models.predictors import Jumps, Predictor, SiteSteps
+from torchrl_fe.methods.vrl.task import LogTask
+from torchrl_fe.models.predictors import Jumping, Predictor, SiteSteps
 from torchrl_fe.support.discounting import step_worth
 
 _SPACING_SAMPLE = 1 << 14  # nodes
@@ -29,7 +29,7 @@ class LogModel(NamedTuple):
 
 
 def one_site_for_each_row(
-    task: Task, metric: Metric, averaging: Averaging, distinct_nodes: bool = False
+    task: LogTask, metric: Metric, averaging: Averaging, distinct_nodes: bool = False
 ) -> LogModel:
     """The log as it is. It is copied, so that changing the log does not change a policy."""
     data = task.data
@@ -42,7 +42,7 @@ def one_site_for_each_row(
     sites = NeighbourAverage(
         Neighbours(data.states.clone(), task.columns.int(), metric, task.backend), averaging
     )
-    return LogModel(Jumps(sites=sites, steps=steps), node_states)
+    return LogModel(Jumping(sites=sites, steps=steps), node_states)
 
 
 def first_equal(points: Tensor, groups: Tensor | None, metric: Metric, backend: str) -> Tensor:
@@ -54,7 +54,7 @@ def first_equal(points: Tensor, groups: Tensor | None, metric: Metric, backend: 
     return first
 
 
-def _nodes(task: Task, metric: Metric, distinct: bool) -> tuple[Tensor, Tensor]:
+def _nodes(task: LogTask, metric: Metric, distinct: bool) -> tuple[Tensor, Tensor]:
     """The nodes' states, and the node that each row of the log leads to."""
     data = task.data
     rows = (~data.terminated).nonzero()[:, 0]

@@ -25,9 +25,9 @@ from torchrl_fe.kernels.averaging import Averaging
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.methods.vrl.nodes import one_site_for_each_row
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.methods.vrl.solving import Solved, solve
+from torchrl_fe.methods.vrl.solving import SolvedLog, solve
 from torchrl_fe.methods.vrl.stages import measure_spacing
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import LogTask
 from torchrl_fe.models.base import Barrier, Model, Outcomes
 from torchrl_fe.models.predictors import Predictor, at_sites
 
@@ -59,7 +59,7 @@ class VoronoiModel(Model):
         )
 
 
-def algorithm_1(task: Task, metric: Metric, nearest: Averaging, settings: VoronoiSettings) -> Solved:
+def algorithm_1(task: LogTask, metric: Metric, nearest: Averaging, settings: VoronoiSettings) -> SolvedLog:
     """Find the matrix V, which holds the cell of every y^l under every action, and then J by induction."""
     log_model = measure_spacing(one_site_for_each_row(task, metric, nearest))  # the spacing is only reported
     solved = solve(task, log_model, VoronoiModel(log_model.predictor), settings)

@@ -9,9 +9,9 @@ from torchrl_fe.laws.between_levels import BetweenLevels
 from torchrl_fe.methods.vrl.paper import algorithm_1
 from torchrl_fe.methods.vrl.relevance import learn_metric
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.methods.vrl.solving import Solved, solve
+from torchrl_fe.methods.vrl.solving import SolvedLog, solve
 from torchrl_fe.methods.vrl.stages import build_model, choose_averaging
-from torchrl_fe.methods.vrl.task import Task, require_every_action
+from torchrl_fe.methods.vrl.task import LogTask, require_every_action
 from torchrl_fe.models.base import Model
 from torchrl_fe.models.jumping import WithRareJumps
 from torchrl_fe.models.predictors import Displacement
@@ -23,7 +23,7 @@ from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.settings import given
 
 
-def plan(task: Task, settings: VoronoiSettings) -> VoronoiPolicy:
+def plan(task: LogTask, settings: VoronoiSettings) -> VoronoiPolicy:
     """Build the model that the settings describe, and solve it."""
     require_every_action(task.actions, task.columns, "narrow the Interval, or log more")
     if task.jumps is not None:  # which move a state, and not a node
@@ -47,7 +47,7 @@ def plan(task: Task, settings: VoronoiSettings) -> VoronoiPolicy:
     return _as_policy(task, settings, solve(task, log_model, model, settings))
 
 
-def _require_room(task: Task, neighbours: int) -> None:
+def _require_room(task: LogTask, neighbours: int) -> None:
     data = task.data
     steps = task.timing.steps
     table = bytes_held_here(len(task.actions) * (12 + 12 * neighbours))
@@ -61,7 +61,7 @@ def _require_room(task: Task, neighbours: int) -> None:
     )
 
 
-def _as_policy(task: Task, settings: VoronoiSettings, solved: Solved) -> VoronoiPolicy:
+def _as_policy(task: LogTask, settings: VoronoiSettings, solved: SolvedLog) -> VoronoiPolicy:
     data = task.data
     sites = solved.law.predictor.sites
     report = {

@@ -14,7 +14,7 @@ from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.methods.vrl.displacement import FEWEST_ROWS_PER_AXIS, spread_rows
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.methods.vrl.stages import build_model
-from torchrl_fe.methods.vrl.task import Task, Timing
+from torchrl_fe.methods.vrl.task import LogTask, Timing
 from torchrl_fe.support.discounting import Discount
 
 _PILOT_ROWS = 20_000
@@ -24,7 +24,7 @@ _FULLY_RELEVANT = 0.7  # of the steepest slope
 _NEIGHBOURS_PER_AXIS = 10  # that a slope is fitted to
 
 
-def learn_metric(task: Task, metric: Metric, averaging: Averaging, settings: VoronoiSettings) -> Metric:
+def learn_metric(task: LogTask, metric: Metric, averaging: Averaging, settings: VoronoiSettings) -> Metric:
     """Solve part of the log roughly, to see which axes the value depends on."""
     data = task.data
     if data.dimension < 3 or len(data) < FEWEST_ROWS_PER_AXIS * data.dimension:
@@ -36,7 +36,7 @@ def learn_metric(task: Task, metric: Metric, averaging: Averaging, settings: Vor
     return _weigh_by_relevance(metric, node_states, values, task.backend)
 
 
-def _pilot(task: Task) -> Task:
+def _pilot(task: LogTask) -> LogTask:
     """Some of the rows, with every action among them, and a short outlook."""
     data = task.data
     shuffled = torch.randperm(len(data), generator=torch.Generator().manual_seed(0)).to(data.device)

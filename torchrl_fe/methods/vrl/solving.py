@@ -10,12 +10,12 @@ from torchrl_fe.bellman.table import Table
 from torchrl_fe.laws.voronoi import VoronoiLaw
 from torchrl_fe.methods.vrl.nodes import LogModel
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import LogTask
 from torchrl_fe.models.base import Model
 from torchrl_fe.models.constraints import Constrained
 
 
-class Solved(NamedTuple):
+class SolvedLog(NamedTuple):
     """A law, the table that it came from, and what the report says of both."""
 
     law: VoronoiLaw
@@ -24,7 +24,7 @@ class Solved(NamedTuple):
     cells: Tensor | None = None  # the matrix V of Algorithm 1
 
 
-def solve(task: Task, log_model: LogModel, model: Model, settings: VoronoiSettings) -> Solved:
+def solve(task: LogTask, log_model: LogModel, model: Model, settings: VoronoiSettings) -> SolvedLog:
     """Give each node its rows in `model`, and find the values over the task's horizon, or for ever."""
     predictor, node_states, mixtures = log_model
     steps = task.timing.steps
@@ -42,4 +42,4 @@ def solve(task: Task, log_model: LogModel, model: Model, settings: VoronoiSettin
     else:
         solution = solve_fixed_point(table.operator(), settings.tol, settings.max_sweeps)
     report |= {**table.footprint(), "sweeps": solution.sweeps, "error_bound": solution.error_bound}
-    return Solved(VoronoiLaw(predictor, solution.values, task.timing.horizon), table, report)
+    return SolvedLog(VoronoiLaw(predictor, solution.values, task.timing.horizon), table, report)

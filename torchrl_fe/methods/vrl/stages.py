@@ -10,19 +10,19 @@ from torchrl_fe.methods.vrl.displacement import FEWEST_ROWS_PER_AXIS, beats_a_ju
 from torchrl_fe.methods.vrl.merging import Repeats
 from torchrl_fe.methods.vrl.nodes import LogModel, first_equal, one_site_for_each_row
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import LogTask
 from torchrl_fe.models.predictors import Displacement
 from torchrl_fe.problems.transitions import Transitions
 
 
-def choose_averaging(task: Task, settings: VoronoiSettings) -> Averaging:
+def choose_averaging(task: LogTask, settings: VoronoiSettings) -> Averaging:
     """How neighbours are weighed, with the penalty in the log's own rewards."""
     neighbours = min(settings.neighbours, int(task.columns.bincount().max()))
     penalty = settings.penalty * _reward_size(task.data)
     return Averaging(neighbours, settings.weighting == "uniform", penalty, settings.support)
 
 
-def build_model(task: Task, metric: Metric, averaging: Averaging, settings: VoronoiSettings) -> LogModel:
+def build_model(task: LogTask, metric: Metric, averaging: Averaging, settings: VoronoiSettings) -> LogModel:
     """Merge repeats, choose between jumps and displacement, and measure the spacing of the data."""
     model, repeats = _merge_repeats(task, metric, averaging, settings)
     model = _choose_predictor(task, model, repeats, settings)
@@ -30,7 +30,7 @@ def build_model(task: Task, metric: Metric, averaging: Averaging, settings: Voro
 
 
 def _merge_repeats(
-    task: Task, metric: Metric, averaging: Averaging, settings: VoronoiSettings
+    task: LogTask, metric: Metric, averaging: Averaging, settings: VoronoiSettings
 ) -> tuple[LogModel, Repeats | None]:
     if settings.merge_repeats:
         first_rows = first_equal(task.data.states, task.columns, metric, task.backend)
@@ -41,7 +41,7 @@ def _merge_repeats(
 
 
 def _choose_predictor(
-    task: Task, jumping: LogModel, repeats: Repeats | None, settings: VoronoiSettings
+    task: LogTask, jumping: LogModel, repeats: Repeats | None, settings: VoronoiSettings
 ) -> LogModel:
     is_large = len(jumping.predictor.sites.points) >= FEWEST_ROWS_PER_AXIS * task.data.dimension
     if settings.displacement or (settings.displacement is None and is_large):

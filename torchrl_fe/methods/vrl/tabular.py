@@ -6,13 +6,13 @@ from torch import Tensor
 from torchrl_fe.identification.tables import state_ids
 from torchrl_fe.methods.vrl.planner import plan
 from torchrl_fe.methods.vrl.settings import VoronoiSettings
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import LogTask
 from torchrl_fe.methods.vrl.unseen_ids import with_unseen_ids
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.discounting import usual_duration
 
 
-def from_counts(task: Task, settings: VoronoiSettings, least: float = 1) -> VoronoiPolicy:
+def from_counts(task: LogTask, settings: VoronoiSettings, least: float = 1) -> VoronoiPolicy:
     """Besides each state's commonest action, it takes only those that were logged there `least` times."""
     ids, next_ids = state_ids(task.data)
     counts = _table(task, ids, torch.ones_like(ids))
@@ -32,14 +32,14 @@ def from_counts(task: Task, settings: VoronoiSettings, least: float = 1) -> Voro
     return policy
 
 
-def _table(task: Task, ids: Tensor, amounts: Tensor) -> Tensor:
+def _table(task: LogTask, ids: Tensor, amounts: Tensor) -> Tensor:
     """`[states, m]`: the sum over each pair's rows."""
     size = int(ids.max()) + 1
     sums = amounts.new_zeros(size, len(task.actions))
     return sums.index_put_((ids, task.columns), amounts, accumulate=True)
 
 
-def _closed(task: Task, ids: Tensor, next_ids: Tensor, counts: Tensor) -> Task:
+def _closed(task: LogTask, ids: Tensor, next_ids: Tensor, counts: Tensor) -> LogTask:
     """A step to a state where nothing was logged ends there, and gets what the worst known state can keep up."""
     data = task.data
     unknown = ~torch.isin(next_ids, ids)

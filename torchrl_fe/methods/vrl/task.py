@@ -39,7 +39,7 @@ class Timing(NamedTuple):
     steps: int
 
 
-class Task(NamedTuple):
+class LogTask(NamedTuple):
     """Everything about a fit that is not a setting of the method."""
 
     data: Transitions
@@ -65,7 +65,7 @@ class Task(NamedTuple):
             return of_observations
         return (*self.memory.periods, *[None] * len(self.memory.kept))
 
-    def remembering(self, memory: Memory | None) -> "Task":
+    def remembering(self, memory: Memory | None) -> "LogTask":
         """In the states of a memory."""
         if memory is None:
             return self
@@ -82,7 +82,7 @@ class Task(NamedTuple):
         """In the user's log."""
         return rows if self.log_rows is None else self.log_rows[rows]
 
-    def part(self, rows: Tensor) -> "Task":
+    def part(self, rows: Tensor) -> "LogTask":
         """These rows, and one of each action that they lack."""
         lacking = self.columns[rows].bincount(minlength=len(self.actions)) == 0
         if lacking.any():

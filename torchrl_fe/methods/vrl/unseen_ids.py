@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.kernels.metric import Metric
-from torchrl_fe.methods.vrl.task import Task
+from torchrl_fe.methods.vrl.task import LogTask
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.statement.actions import distinct_actions
@@ -18,7 +18,7 @@ _VOTERS = 7
 _SPARSEST = 4  # whole-number points in the log's range for each known one; beyond that the ids are just names
 
 
-def with_unseen_ids(task: Task, policy: VoronoiPolicy, lowest_value: float) -> Task | None:
+def with_unseen_ids(task: LogTask, policy: VoronoiPolicy, lowest_value: float) -> LogTask | None:
     """The task with one more row for each gap among its ids, or None if there is none."""
     data = task.data
     known, ids = distinct_actions(data.states)
