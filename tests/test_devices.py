@@ -139,6 +139,18 @@ def test_an_estimate_is_small_work_for_the_cpu(pretended):
     assert estimate.mean == fe.estimate_return(cart_pole_log(), neighbours=16, steps=9).mean
 
 
+def test_the_choice_for_a_small_log_is_work_for_the_cpu(pretended):
+    data = cart_pole_log().to(pretended)
+    with counting() as tally:
+        policy = fe.fit_vrl(data)
+        fe.diagnose(data)
+    assert tally.launches.total() < 200
+    assert policy.device == GPU
+    assert (
+        policy.act(data.states).tolist() == fe.fit_vrl(cart_pole_log()).act(cart_pole_log().states).tolist()
+    )
+
+
 STEERED = fe.systems.double_integrator().replace(actions=fe.Interval(-1, 1))
 METHODS = {
     "paper": partial(fe.solve_hjb, fe.systems.double_integrator(), 12, method="paper"),
@@ -160,7 +172,7 @@ def test_each_method_gives_the_values_of_the_cpu(name, device):
 
 def test_what_a_log_shows_and_the_choice_of_a_policy(device):
     data = fe.systems.car_on_the_hill().sample(1500).to(device)
-    policy = fe.fit_vrl(data, gamma=0.9)
+    policy = fe.fit_vrl(data, gamma=0.9, device=device)
     assert policy.device == fe.identify(data).sample(3, device=device).device == data.device
     assert policy.report["chosen"] == fe.fit_vrl(data.to("cpu"), gamma=0.9).report["chosen"]
     assert not fe.diagnose(data).closed_loop

@@ -11,6 +11,7 @@ import pytest
 import torchrl_fe as fe
 from torchrl_fe.cli import main, sweeping
 from torchrl_fe.cli.config import read_study
+from torchrl_fe.cli.run_sources import text_key
 from torchrl_fe.plots.sweep import plot_sweep
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -121,3 +122,38 @@ def test_a_band_spans_the_seeds():
     (panel,) = plot_sweep(rows, {"seed": [0, 1], "n": [1, 2]}, None, "loss").axes
     assert panel.lines[0].get_xydata().tolist() == [[1, 2.5], [2, 3.5]]
     assert set(map(tuple, panel.collections[0].get_paths()[0].vertices)) == {(1, 1), (1, 4), (2, 2), (2, 5)}
+
+
+def test_runs_with_no_finite_result_are_counted_in_the_figure():
+    rows = [{"n": 1, "loss": 1.0}, {"n": 2, "loss": float("inf")}, {"n": 3, "error": "no"}]
+    (panel,) = plot_sweep(rows, {"n": [1, 2, 3]}, None, "loss").axes
+    assert panel.get_title().startswith("2 of 3 runs")
+
+
+def test_an_infinite_result_reaches_the_table(run):
+    Path("best.py").write_text("def best(x):\n    return 1e308 + 0 * x[:, 0]\n")
+    run(LINE + 'evaluation.optimum = "best.py:best"\nsweep.options.cells = [4, 8]')
+    assert pd.read_csv("out/results.csv")["loss"].tolist() == [float("inf")] * 2
+
+
+def test_a_stated_default_that_changes_the_starts_runs_the_points_again(run):
+    config = LINE + "sweep.options.cells = [4, 8]"
+    run(config)
+    assert run(config, "evaluation.episodes=100")["resumed"] == 0
+
+
+def test_a_change_inside_a_folder_changes_the_key(tmp_path):
+    (tmp_path / "job.toml").write_text('algorithm = "vrl"\nsource.log = "dataset"')
+    config = read_study(tmp_path / "job.toml").points[0].config
+    (tmp_path / "dataset/data").mkdir(parents=True)
+    keys = set()
+    for contents in ("one", "other"):
+        (tmp_path / "dataset/data/main_data.hdf5").write_text(contents)
+        keys.add(text_key(config, tmp_path))
+    assert len(keys) == 2
+
+
+def test_a_missing_log_loses_no_other_point(run):
+    Path("here.csv").write_text("obs,action,reward,next_obs\n0,0,1,1\n1,0,0,0\n")
+    run('algorithm = "vrl"\nsweep.source.log = ["here.csv", "gone.csv"]', status=1)
+    assert pd.read_csv("out/results.csv")["error"].isna().tolist() == [True, False]

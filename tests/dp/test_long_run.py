@@ -288,3 +288,51 @@ def test_a_poor_start_changes_no_answer():
     torch.testing.assert_close(warm.values, cold.values, atol=1e-7, rtol=0)
     with pytest.raises(ValueError, match="start must be a policy on a mesh with 1 axes"):
         fe.solve_dp(queue(5), start=hanging)
+
+
+def walk(chance_to_go_up):
+    def step(x, u, w):
+        return (x + w[:, None]).clamp(0, 100), 0.0, False
+
+    def chances(x, u):
+        up = chance_to_go_up(x[:, 0])
+        return torch.stack([1 - up, up], 1)
+
+    return fe.System(
+        step, [0], fe.Box([0], [100], "wall", integer=[0]), 1, shocks=fe.Shocks([-1, 1], chances)
+    )
+
+
+@pytest.mark.parametrize("starts", [None, [[3]]])
+def test_a_class_whose_parts_hardly_ever_meet_is_refused(starts):
+    two_wells = walk(lambda x: 0.2 + 0.6 * (x > 40).double())
+    with pytest.raises(ValueError, match="billion steps"):
+        fe.long_run(lambda x: 0, two_wells, starts=starts)
+
+
+def test_states_that_are_hardly_ever_reached_are_no_reason_to_refuse():
+    shares = fe.long_run(lambda x: 0, walk(lambda x: 0.2 + 0 * x)).shares
+    np.testing.assert_allclose(shares[:10], 0.75 * 0.25 ** np.arange(10), rtol=1e-6)
+
+
+def test_the_long_run_under_a_network_and_under_a_function_that_writes_to_its_states():
+    system = fe.System(lambda x, u: (u[:, None], 0.0, False), fe.Interval(0, 4), fe.Box([0], [4], "wall"), 1)
+    network = torch.nn.Linear(1, 1)
+    torch.nn.init.zeros_(network.weight)
+    torch.nn.init.constant_(network.bias, 3)
+    for controller in (network, lambda x: x.fill_(3)[:, 0]):
+        spent = fe.long_run(controller, system, cells=4)
+        assert spent.states[:, 0].tolist() == [0, 1, 2, 3, 4]
+        assert spent.shares.tolist() == [0, 0, 0, 1, 0]
+
+
+def test_tol_is_in_the_gains_own_unit():
+    problem = fe.systems.pendulum(gusts=0.3)
+    for tol in (1e-2, 1e-3, 1e-4):
+        assert fe.solve_hjb(problem, 24, average=True, dt=0.02, tol=tol).report["error_bound"] <= tol
+
+
+def test_a_start_may_be_on_another_device(pretended):
+    start = fe.solve_hjb(fe.systems.pendulum(), 8)
+    found = fe.solve_hjb(fe.systems.pendulum(), start=start, device=pretended)
+    torch.testing.assert_close(found.values.cpu(), start.values, rtol=0, atol=1e-4)

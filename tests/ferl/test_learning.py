@@ -143,6 +143,17 @@ def test_a_saved_learner_resumes_to_the_bit_and_a_refined_one_keeps_its_values(d
     assert after < before + 0.002 < 0.03
 
 
+def test_what_rule_5_has_set_stays_set_on_a_finer_mesh():
+    problem = slanted_square()[0]
+    learner = fe.FERL(problem.domain, problem.actions, 0.3, 6, method="paper")
+    fe.learn_ferl(problem, total_steps=8000, learner=learner)
+    coarse = learner.direct
+    fine = learner.refine().direct
+    same_places = torch.cdist(coarse.mesh.states(), fine.mesh.states()).argmin(1)
+    assert coarse.fixed.any()
+    assert torch.equal(fine.fixed[same_places], coarse.fixed)
+
+
 @every_method
 def test_the_learner_uses_a_problem_only_through_its_simulator(method):
     """The problem's own functions say nothing true. They are read only for a default dt, which is given."""

@@ -18,14 +18,12 @@ from torchrl_fe.bellman.operators import Relative
 from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
 from torchrl_fe.bellman.stationary import MarkovChain
 from torchrl_fe.bellman.table import Table
-from torchrl_fe.bellman.tolerance import Error, Tolerance
+from torchrl_fe.bellman.tolerance import Error, Tolerance, typical_size
 from torchrl_fe.support.errors import NotConverged
 
 _IMPATIENCES = (1e-3, 1e-5, 1e-8, 1e-12)  # 1 less each discount
-_RELATIVE_TOLERANCE = (
-    1e-9  # of the ordinary rewards. The bias is less exact, by the steps that the chain takes to mix.
-)
-_SAMPLED_NODES = 509
+# Of the ordinary rewards. The bias is less exact, by the steps that the chain takes to mix.
+_RELATIVE_TOLERANCE = 1e-9
 _UNSETTLED = 1e-3  # likewise, for bounds that are too far apart to name one gain
 
 
@@ -38,7 +36,7 @@ class _GainTolerance(Tolerance):
 
     def measure(self, values: Tensor, residuals: Tensor) -> Error:
         error = super().measure(values, residuals)
-        goal = max(self.goal, self.impatience * _typical_size(values))
+        goal = max(self.goal, self.impatience * typical_size(values))
         return error._replace(goal=goal / 4)
 
 
@@ -50,6 +48,9 @@ class _RelativeIteration(PolicyIteration):
         assert table.relative is not None
         self._steps = 1.0
         self._tolerance = _GainTolerance(None, 1.0, goal=goal, impatience=1 - table.relative.discount)
+        of_every_stage = self.signature
+        stage = math.log(self._tolerance.impatience)
+        self.signature = lambda: torch.nn.functional.pad(of_every_stage(), (0, 1), value=stage)  # type: ignore[method-assign]
 
 
 class AverageIteration:
@@ -83,9 +84,9 @@ class AverageIteration:
         self._options = options
 
     def run(self) -> None:
-        rewards = self.table.per_node(lambda rows: rows.worst(rows.rewards).flatten(1).amax(1))
+        rewards = self.table.best_rewards()
         reference = int(rewards.where(self._counts, -math.inf).argmax())
-        size = _typical_size(rewards[self._counts])
+        size = typical_size(rewards[self._counts])
         goal = self._stopping.tol or _RELATIVE_TOLERANCE * size
         values = torch.zeros_like(rewards) if self._start is None else self._start - self._start[reference]
         for impatience in _IMPATIENCES:
@@ -146,12 +147,5 @@ class AverageIteration:
         rewards = rows.rewards.flatten()
         self.gain = min(max(float(shares @ rewards), low), high)
         self.error_bound = max(high - self.gain, self.gain - low)
-        self.reward_spread = _typical_size(rewards[self._counts] - self.gain)
+        self.reward_spread = typical_size(rewards[self._counts] - self.gain)
         self.values = values - shares @ rows.q_values(values).flatten()
-
-
-def _typical_size(numbers: Tensor) -> float:
-    """The median of those that are not 0."""
-    sizes = numbers[:: len(numbers) // _SAMPLED_NODES + 1].abs().cpu()
-    sizes = sizes[sizes > 0] if sizes.any() else numbers.abs().max()[None]
-    return float(sizes.median())

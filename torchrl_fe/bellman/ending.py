@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrl_fe.bellman.backups import q_values_of
 from torchrl_fe.bellman.rows import RowAxis, Rows
 from torchrl_fe.bellman.table import Table
+from torchrl_fe.bellman.tolerance import typical_size
 
 NO_TOTAL = "the total reward has no finite value, because {}; use a gamma below 1, or give a horizon"
 WHOLE = 1 - 1e-12  # weights that add up to this much lose nothing to an end
@@ -28,8 +29,7 @@ class Ending(NamedTuple):
 
 def find_ending(table: Table) -> Ending:
     """The largest set whose nodes can all reach an end or a rest by choices that cannot leave it."""
-    sizes = table.per_node(lambda rows: rows.rewards.flatten(1).amax(1)).abs()
-    usual = float(sizes.where((sizes > 0) & (sizes < math.inf), math.nan).cpu().nanmedian().nan_to_num())
+    usual = typical_size(table.per_node(lambda rows: rows.rewards.flatten(1).amax(1)))
     free = _links(table.changed(lambda rows, _: rows.only(rows.worst(rows.rewards) >= -_FREE * usual)))
     everywhere = torch.ones(table.node_count, dtype=torch.bool, device=table.rows.rewards.device)
     can_rest, stays = _closed_within(free, everywhere)

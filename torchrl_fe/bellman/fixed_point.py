@@ -28,11 +28,11 @@ ExactSolver = Callable[[Tensor], Tensor | None]  # the fixed point from a guess,
 
 
 def solve_fixed_point(
-    operator: Operator, tol: float | None = None, max_sweeps: int | None = None, start: Tensor | None = None
+    operator: Operator, tol: float | None = None, max_sweeps: int | None = None
 ) -> Solution:
     """Values within `tol` of the fixed point of a discounted operator."""
     tolerance = Tolerance(tol, discounted_steps(operator.contraction()), reward_size(operator))
-    iteration = FixedPoint(operator, zeros_for(operator) if start is None else start, tolerance, max_sweeps)
+    iteration = FixedPoint(operator, zeros_for(operator), tolerance, max_sweeps)
     iteration.run()
     return Solution(iteration.values[None], iteration.sweeps, iteration.error.bound)
 

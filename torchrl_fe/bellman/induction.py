@@ -82,21 +82,16 @@ def _stacked(layer: Layer) -> Layer:
     return {name: field[None] for name, field in layer.items()}
 
 
-def solve_backwards(
-    operator: Operator, layers: int, final: Tensor | None = None, max_sweeps: int | None = None
-) -> Solution:
-    """The values with 0, 1, ... `layers - 1` steps to go. Those at the end are `final`, or zero."""
-    last = torch.zeros(operator.size, dtype=torch.float64, device=operator.device) if final is None else final
+def solve_backwards(operator: Operator, layers: int, max_sweeps: int | None = None) -> Solution:
+    """The values with 0, 1, ... `layers - 1` steps to go."""
+    last = torch.zeros(operator.size, dtype=torch.float64, device=operator.device)
 
     def earlier(number: int, later: Layer) -> Layer:
         values = induction.fields["values"][number]
         operator.apply(later["values"], values)
         return {"values": values}
 
-    def signature() -> Tensor:
-        return torch.column_stack([operator.signature(), last])
-
-    induction = BackwardInduction(layers - 1, {"values": last}, earlier, signature, max_sweeps)
+    induction = BackwardInduction(layers - 1, {"values": last}, earlier, operator.signature, max_sweeps)
     induction.run()
     return Solution(induction.fields["values"], induction.sweeps, 0.0)
 

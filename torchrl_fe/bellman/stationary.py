@@ -16,11 +16,11 @@ from torchrl_fe.bellman.tolerance import Tolerance
 from torchrl_fe.support.errors import NotConverged
 
 LOST = 1e-9  # of a row's chances; less is their rounding
-_SHIFT = (
-    1e-9  # of inverse iteration. A solve then divides the error by 1 / (the shift times the steps to mix).
-)
+# Of inverse iteration. A solve then divides the error by 1 / (the shift times the steps to mix).
+_SHIFT = 1e-9
 _MOST_SOLVES = 100
 _SETTLED = 1e-6  # the change in one of those, summed over the nodes
+_ALIKE = 1e-3  # likewise, between the long runs from two starts
 _ALWAYS_FACTORISED_NODES = 5000  # of the part that is reached
 _STEPS_TO_MIX = 1e6  # that sweeps allow for
 
@@ -71,13 +71,34 @@ class MarkovChain:
         is_recurrent = reached & (classes >= 0)
         if len(np.unique(classes[is_recurrent])) == 1:  # the way there is then of no account
             reached, initial = is_recurrent, torch.ones_like(initial)
-        nodes = torch.from_numpy(np.flatnonzero(reached)).to(initial.device)
-        part = dataclasses.replace(self, matrix=self.matrix[reached][:, reached])
-        shares = torch.zeros_like(initial).index_copy_(
-            0, nodes, part._limit(initial[nodes] / initial[nodes].sum())
-        )
+        shares = self._limit_within(reached, initial)
         shares = shares.clamp_(min=0) * torch.from_numpy(is_recurrent).to(initial.device)
         return shares / shares.sum()
+
+    def start_that_is_not_forgotten(self, shares: Tensor) -> int | None:
+        """A node from which the long run is not `shares`, although its class is theirs.
+
+        A class may have parts that the chain leaves too seldom for an iteration to see. Each class therefore starts
+        again with all its share on one node, the least likely.
+        """
+        import scipy.ndimage
+
+        classes = self.closed_classes()
+        found = shares.cpu().numpy()
+        visited = np.unique(classes[found > 0])
+        rarest = np.ravel(scipy.ndimage.minimum_position(found, classes, visited))
+        initial = np.zeros_like(found)
+        initial[rarest] = scipy.ndimage.sum_labels(found, classes, visited)
+        again = self._limit_within(np.isin(classes, visited), torch.from_numpy(initial).to(shares.device))
+        changes = scipy.ndimage.sum_labels((again - shares).abs().cpu().numpy(), classes, visited)
+        return int(rarest[changes.argmax()]) if changes.sum() > _ALIKE else None
+
+    def _limit_within(self, is_closed: np.ndarray, initial: Tensor) -> Tensor:
+        nodes = torch.from_numpy(np.flatnonzero(is_closed)).to(initial.device)
+        part = dataclasses.replace(self, matrix=self.matrix[is_closed][:, is_closed])
+        return torch.zeros_like(initial).index_copy_(
+            0, nodes, part._limit(initial[nodes] / initial[nodes].sum())
+        )
 
     def _limit(self, initial: Tensor) -> Tensor:
         if self.is_cheap_to_factorise or len(initial) <= _ALWAYS_FACTORISED_NODES:

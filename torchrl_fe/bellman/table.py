@@ -176,6 +176,10 @@ class Table:
         """For a report."""
         return {"ranks": self.ranks.size, "table_bytes_per_rank": self.rows.nbytes}
 
+    def best_rewards(self) -> Tensor:
+        """`[node]`: of one step, under the worst disturbance."""
+        return self.per_node(lambda rows: rows.worst(rows.rewards).flatten(1).amax(1))
+
     def dead_ends(self) -> Tensor:
         """`[node]`: where every choice is ruled out."""
         return self.per_node(lambda rows: rows.possible().flatten(1).any(1).logical_not_())

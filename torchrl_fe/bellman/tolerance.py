@@ -79,3 +79,9 @@ def ordinary_size(numbers: Tensor) -> Tensor:
     ranks = torch.arange(1, len(sizes) + 1, device=sizes.device)
     least = (sizes.where(counts, math.inf).sort().values / ranks).min()
     return (least * counts.sum()).nan_to_num(nan=0.0)
+
+
+def typical_size(numbers: Tensor) -> float:
+    """The median size of those that are finite and not 0; or 0 if there are none."""
+    sizes = numbers.abs()
+    return float(sizes.where((sizes > 0) & (sizes < math.inf), math.nan).cpu().nanmedian().nan_to_num())

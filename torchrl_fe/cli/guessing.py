@@ -4,11 +4,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from torchrl_fe.logs.columns import cells
 from torchrl_fe.logs.columns.names import bare_words
 from torchrl_fe.logs.columns.times import holds_moments, read_times
 from torchrl_fe.logs.table import LogTable
+from torchrl_fe.support.least_squares import left_by
 
 _HINTS = {
     "target": "setpoint sp ref reference target desired goal soll set",
@@ -135,13 +137,12 @@ def _share_moved(signal: np.ndarray, states: list[np.ndarray], actions: list[np.
         return 0.0
     rows = np.unique(np.linspace(2 * spans[-1], count - 1 - spans[-1], _ROWS).astype(int))
     own = _cleaned(signal)
-    known = [np.ones(len(rows)), *(_cleaned(each)[rows] for each in states)]
+    known = [_cleaned(each)[rows] for each in states]
     known += [own[rows - back] for span in spans for back in (span, 2 * span)]
     pushes = [_cleaned(each)[rows - back] for each in actions for back in (0, *spans)]
     changes = np.column_stack([own[rows + span] - own[rows] for span in spans])
     without, with_pushes = (
-        ((changes - design @ np.linalg.lstsq(design, changes, rcond=None)[0]) ** 2).sum(0)
-        for design in (np.column_stack(known), np.column_stack(known + pushes))
+        (_left_by(np.column_stack(inputs), changes) ** 2).sum(0) for inputs in (known, known + pushes)
     )
     by_chance = 3 * len(pushes) * np.array(spans) / len(rows)
     return float(((without - with_pushes) / (without + 1e-6 * len(rows)) - by_chance).max())
@@ -191,6 +192,9 @@ def _driver(signals: dict[str, np.ndarray]) -> str:
     columns = np.stack([_cleaned(values[:count]) for values in signals.values()], 1)
     rows = np.linspace(1, count - 2, min(_ROWS, count - 2)).astype(int)
     moves = columns[rows + 1] - columns[rows]
-    known = np.column_stack([columns[rows], np.ones(len(rows))])
-    left_over = moves - known @ np.linalg.lstsq(known, moves, rcond=None)[0]
+    left_over = _left_by(columns[rows], moves)
     return list(signals)[int((left_over.std(0) + (moves == 0).mean(0)).argmax())]
+
+
+def _left_by(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    return left_by(torch.from_numpy(inputs).double(), torch.from_numpy(targets).double()).numpy()

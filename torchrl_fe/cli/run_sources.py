@@ -1,6 +1,7 @@
 """From the source and the options of a config to a policy."""
 
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,7 +75,12 @@ def open_subject(config: Config, folder: Path, device: torch.device) -> Subject:
     return Subject(stated, stated, options, folder, device)
 
 
-def text_key(config: Config, folder: Path) -> str:
+def crc_of_file(file: Path) -> int:
+    """Of its contents."""
+    return zlib.crc32(file.read_bytes())
+
+
+def text_key(config: Config, folder: Path, crc_of: Callable[[Path], int] = crc_of_file) -> str:
     """Changes with the settings of the learning, and with any file of code or any log that the config names."""
     source = config.source
     references = (
@@ -85,7 +91,10 @@ def text_key(config: Config, folder: Path) -> str:
     )
     names = [name.rpartition(":")[0] for name in references if names_code(name)] + [source.log or ""]
     files = [folder / as_path(name) for name in names]
-    contents = [str(zlib.crc32(file.read_bytes())) for file in files if file.is_file()]
+    within = sorted(
+        each for name, file in zip(names, files, strict=True) if name for each in file.glob("**/*")
+    )
+    contents = [str(crc_of(file)) for file in files + within if file.is_file()]
     return checksum(
         {}, config.model_dump_json(include={"algorithm", "seed", "source", "options"}) + " ".join(contents)
     )

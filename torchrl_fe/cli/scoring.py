@@ -13,6 +13,7 @@ from torchrl_fe.evaluation.episodes import evaluate
 from torchrl_fe.evaluation.lookahead import lookahead
 from torchrl_fe.evaluation.rollout import rollout
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.problems.control import ControlProblem
@@ -38,9 +39,9 @@ def score(
     if starts is None or "episodes" in evaluation.model_fields_set:
         starts = system.domain.sample(evaluation.episodes, torch.Generator().manual_seed(seed))
     step = system.simulator(seed) if config.algorithm == "dp" else system.step
-    if "control_period" in policy.settings and config.source.dt is None:
+    if isinstance(policy, MeshPolicy) and policy.mesh_law.control_period and config.source.dt is None:
         assert isinstance(subject.stated, ControlProblem)
-        step = subject.stated.simulator(policy.settings["control_period"], seed=seed)
+        step = subject.stated.simulator(policy.mesh_law.control_period, seed=seed)
     dt = step.dt if isinstance(step, Simulator) else 1
     steps = evaluation.steps
     if policy.horizon is not None:

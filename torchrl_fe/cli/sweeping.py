@@ -1,5 +1,6 @@
 """Carries out a config with a `[sweep]`: each of its points, then their table and their figure."""
 
+import functools
 import json
 import random
 import time
@@ -10,9 +11,8 @@ import torch
 
 from torchrl_fe.cli.config import Config, ConfigFile, Point
 from torchrl_fe.cli.experiment import describe_machine
-from torchrl_fe.cli.output import as_json
 from torchrl_fe.cli.run_outputs import RECORD_FILE, checkpoint_path
-from torchrl_fe.cli.run_sources import Subject, data_of, learn, open_subject, text_key
+from torchrl_fe.cli.run_sources import Subject, crc_of_file, data_of, learn, open_subject, text_key
 from torchrl_fe.cli.scoring import score
 from torchrl_fe.cli.sweep_outputs import SweepFiles
 from torchrl_fe.methods.held_out import estimate_return
@@ -36,7 +36,9 @@ def run_sweep(study: ConfigFile, folder: Path, out: Path, device: torch.device, 
     files = SweepFiles(out)
     if ranks.rank == 0:
         files.require_room()
-    places = [out / "points" / f"{_key_of(point.config, folder)}.json" for point in study.points]
+    crc_of = functools.cache(crc_of_file)
+    keys = [text_key(point.config, folder, crc_of) + _key_of(point.config, device) for point in study.points]
+    places = [out / "points" / f"{key}.json" for key in keys]
     rows = _joined(
         ranks.from_each({number: _saved(place) for number, place in enumerate(places) if place.is_file()})
     )
@@ -60,10 +62,10 @@ def _joined(parts: list[dict[int, Row]]) -> dict[int, Row]:
     return {number: row for part in parts for number, row in part.items()}
 
 
-def _key_of(config: Config, folder: Path) -> str:
-    """Changes with anything that a point's result depends on, and that the config names."""
-    text = __version__ + config.model_dump_json(exclude={"plot", "checkpoint_seconds"})
-    return text_key(config, folder) + checksum({}, text)
+def _key_of(config: Config, device: torch.device) -> str:
+    """Changes with what a point's result depends on besides its learning. A default that is stated may count."""
+    stated = config.evaluation.model_dump_json(exclude_unset=True)
+    return checksum({}, __version__ + device.type + stated)
 
 
 def _saved(place: Path) -> Row:
@@ -82,10 +84,12 @@ def _run(point: Point, folder: Path, place: Path, device: torch.device) -> Row:
         policy = learn(config, subject, checkpoint=checkpoint)
         seconds = time.perf_counter() - started
         row = _results(config, subject, policy.obeying(subject.allowed)) | {"seconds": seconds}
-    except (ValueError, NotConverged) as error:
+    except (ValueError, OSError, NotConverged) as error:
         return {"error": " ".join(str(error).split())}
     with replacing(place, RECORD_FILE) as draft:
-        draft.write_text(as_json({"point": point.values, "results": row}) + "\n", encoding="utf-8")
+        draft.write_text(
+            json.dumps({"point": point.values, "results": row}, indent=2) + "\n", encoding="utf-8"
+        )
     Path(checkpoint.path).unlink(missing_ok=True)
     return _saved(place)
 

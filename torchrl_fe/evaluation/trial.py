@@ -15,6 +15,7 @@ from torchrl_fe.evaluation.rollout import closed_loop, final_rewards, plant_of
 from torchrl_fe.laws.base import Law
 from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.mesh import MeshPolicy
 from torchrl_fe.problems.control import ControlProblem
 from torchrl_fe.problems.system import System
 from torchrl_fe.simulation.survey import Survey
@@ -188,7 +189,9 @@ def _own_step(controller: Any, system: System, starts: Tensor, seed: int) -> tup
     """A system's step function, and how long its steps last."""
     is_a_policy = isinstance(controller, Policy)
     # A policy from samples knows the step alone, and not what the faces of the box do.
-    is_from_samples = is_a_policy and "stepwise" not in controller.settings
+    is_from_samples = is_a_policy and not (
+        isinstance(controller, MeshPolicy) and controller.mesh_law.is_sampled
+    )
     is_plain = system.shocks is None and system.disturbances is None
     step = system.step if is_from_samples and is_plain else system.simulator(seed)
     actions = controller.act(starts) if is_a_policy else cycled(system.as_problem().actions, starts)

@@ -46,6 +46,12 @@ def as_periods(periods: Any, dimension: int) -> tuple[float, ...]:
     return tuple(math.inf if p is None else as_number("each period", p, ends="(]") for p in periods)
 
 
+def circular_mean(values: Tensor, period: float) -> Tensor:
+    """Of `[n]` values on a circle. It lies within half a period of 0."""
+    angles = values * (math.tau / period)
+    return torch.atan2(angles.sin().sum(), angles.cos().sum()) * (period / math.tau)
+
+
 def _spreads(states: Tensor, metric: Metric) -> Tensor:
     """Standard deviations. A constant axis tells no states apart, so it gets an infinite one."""
     rounding = 4 * torch.finfo(states.dtype).eps
@@ -53,8 +59,7 @@ def _spreads(states: Tensor, metric: Metric) -> Tensor:
     offsets = states - states[0]
     for axis, period in enumerate(metric.periods):
         if math.isfinite(period):  # measure from the circular mean, or the seam would inflate the spread
-            angles = offsets[:, axis] * (math.tau / period)
-            offsets[:, axis] -= torch.atan2(angles.sin().sum(), angles.cos().sum()) * (period / math.tau)
+            offsets[:, axis] -= circular_mean(offsets[:, axis], period)
     spreads = metric.wrap(offsets).std(0, correction=0)
     # Differences that are only rounding must not be blown up to the size of the real axes.
     return spreads.where(spreads > rounding * states[0].abs(), math.inf).cpu()

@@ -11,13 +11,14 @@ from torch import Tensor
 from torchrl_fe.identification.coding import AT_A_STOP
 from torchrl_fe.identification.features import Features
 from torchrl_fe.identification.optimisers import descend, minimise
-from torchrl_fe.identification.regression import ridge, share_explained
+from torchrl_fe.identification.regression import share_explained
 from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.identification.study import Study
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.laws.clone import Imitation
 from torchrl_fe.laws.network import Network, through_layers
 from torchrl_fe.models.trend import raw_features
+from torchrl_fe.support.least_squares import ridge
 
 _MOST_ROWS = 30_000
 _ROWS_FOR_A_POLYNOMIAL = 10_000

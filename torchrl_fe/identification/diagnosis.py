@@ -27,6 +27,7 @@ from torchrl_fe.identification.glitches import Outliers
 from torchrl_fe.identification.jumps import Jumps
 from torchrl_fe.identification.sifting import Sifted, sift
 from torchrl_fe.identification.simulators import LogSimulator
+from torchrl_fe.identification.small_logs import on_the_cpu_if_small
 from torchrl_fe.identification.study import Study
 from torchrl_fe.models.step_rewards import StepReward
 from torchrl_fe.problems.transitions import Transitions, require_transitions
@@ -138,6 +139,7 @@ def diagnose(data: Transitions, *, periods: Any = None) -> Diagnosis:
         periods: the axes that wrap, as in `fit_vrl`. An angle in radians or degrees is found unasked.
     """
     require_transitions(data)
+    data = on_the_cpu_if_small(data)
     disorder = find_disorder(data)
     if disorder is not None:  # no other finding would mean anything
         return Diagnosis(disorder=disorder)

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.identification.grouping import NEAREST
-from torchrl_fe.identification.regression import left_by, ranks
+from torchrl_fe.identification.regression import ranks
 from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.identification.study import FEWEST_ROWS, Study
 from torchrl_fe.logs.episodes.ordering import is_steady
 from torchrl_fe.logs.recording import is_order_unconfirmed
 from torchrl_fe.logs.table import option
 from torchrl_fe.problems.transitions import Transitions
+from torchrl_fe.support.least_squares import left_by
 
 _ROWS = 1500
 _SOME_SIGN = 3.5  # standard errors. Doubt lets a log pass.

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from torchrl_fe.identification.features import Features
 from torchrl_fe.identification.grouping import are_like_their_neighbours, around_the_held_out
-from torchrl_fe.identification.regression import share_explained, size_of
+from torchrl_fe.identification.regression import share_explained
 from torchrl_fe.identification.sequences import Sequences
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.statement.actions import distinct_actions
+from torchrl_fe.support.least_squares import size_of
 
 SELDOM = 0.25  # of the rows, in which the action changes
 

@@ -10,10 +10,11 @@ from torchrl_fe.identification.coding import AT_A_STOP
 from torchrl_fe.identification.dynamics import STEPS_AHEAD, FittedDynamics
 from torchrl_fe.identification.feedback import means_of_the_others
 from torchrl_fe.identification.history import states_at, whole_memory
-from torchrl_fe.identification.regression import left_by, ordinary_size, share_explained, size_of
+from torchrl_fe.identification.regression import ordinary_size, share_explained
 from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.identification.study import FEWEST_ROWS, Study
 from torchrl_fe.statement.actions import distinct_actions
+from torchrl_fe.support.least_squares import left_by, size_of
 
 TOO_NARROW = (
     "a signal that drifts may go further than it did in the log, and then the logged range of the action is too "

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.identification.features import Features
-from torchrl_fe.identification.regression import fit_ensemble, fit_nested, size_of
+from torchrl_fe.identification.regression import fit_ensemble, fit_nested
 from torchrl_fe.identification.structure import WAVES
 from torchrl_fe.identification.study import Study
+from torchrl_fe.support.least_squares import size_of
 
 _KNOTS = 16  # on each variable, at its quantiles, where a controller keeps it
 _MOST_VARIABLES = 12

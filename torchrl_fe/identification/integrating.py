@@ -7,12 +7,13 @@ from torch import Tensor
 
 from torchrl_fe.identification.cloning import Objective, fit_clone, linear_shape, objective_for
 from torchrl_fe.identification.history import states_at, whole_memory
-from torchrl_fe.identification.regression import fit_series, size_of
+from torchrl_fe.identification.regression import fit_series
 from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.identification.study import FEWEST_ROWS, Study
 from torchrl_fe.laws.clone import Imitation
 from torchrl_fe.laws.memory import IntegralAction, Matrix, Memory
 from torchrl_fe.laws.network import Network
+from torchrl_fe.support.least_squares import size_of
 
 _MOST_STEPS_BACK = 4  # for a filtered derivative, and a reading that comes late
 _ROWS = 10_000

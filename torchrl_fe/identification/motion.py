@@ -13,14 +13,13 @@ from torchrl_fe.identification.regression import (
     fit_ensemble,
     fit_nested,
     fit_series,
-    ridge,
     robust_shares,
     shares_in_a_series,
-    size_of,
 )
 from torchrl_fe.identification.sequences import Series
 from torchrl_fe.identification.structure import WAVES, Structure
 from torchrl_fe.identification.study import Study
+from torchrl_fe.support.least_squares import ridge, size_of
 
 _ROWS_FOR_THE_NOISE = 10_000
 _SLIGHT = 0.1  # of the spread of the moves

@@ -10,9 +10,10 @@ from torch import Tensor
 from torchrl_fe.geometry.metrics import choose_metric
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.identification.grouping import are_like_their_neighbours, around_the_held_out
-from torchrl_fe.identification.regression import ordinary_size, size_of
+from torchrl_fe.identification.regression import ordinary_size
 from torchrl_fe.identification.study import Study
 from torchrl_fe.kernels.metric import Metric
+from torchrl_fe.support.least_squares import size_of
 
 _APART = 10.0  # standard deviations, between two listed actions
 _SHARED = 0.4  # a correlation; the traces that an unlogged load leaves in the state give less

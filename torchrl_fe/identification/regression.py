@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.identification.sequences import MOST_LAGS, Series
+from torchrl_fe.support.least_squares import RIDGE, ridge, size_of, solve_with_a_ridge
 
 MEMBERS = (
     12  # of an ensemble. The first is the best fit, and the next two lean on opposite halves of the log.
 )
 
-_RIDGE = 1e-8  # for each row; the features are of order 1
 _ORDINARY = 4.0  # mean absolute errors, beyond which a row counts less
 _ROUNDS = 4
 _ABOUT_AS_WELL = 1.02  # in the squared error of held-out rows
@@ -21,23 +21,6 @@ _LEAST_GAIN = 0.005  # nats for each row, that a term must add
 _BLOCKS = 20
 _PRIOR_RIDGE = 1e-7
 _PRIOR_SIZE = 2.0  # spreads of the target, for a coefficient on which the log is silent
-
-
-def ridge(design: Tensor, targets: Tensor, strength: float = _RIDGE) -> Tensor:
-    """The weights that best give `targets` `[n, outputs]` from `design` `[n, features]`."""
-    return _solve(design.T @ design, design.T @ targets, strength * len(design))
-
-
-def left_by(inputs: Tensor, targets: Tensor) -> Tensor:
-    """What an affine function of the inputs does not explain."""
-    inputs, targets = (each - each.mean(0) for each in (inputs, targets))
-    inputs = inputs / size_of(inputs)
-    return targets - inputs @ ridge(inputs, targets)
-
-
-def _solve(gram: Tensor, moments: Tensor, strength: float) -> Tensor:
-    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    return torch.linalg.solve_ex(gram + strength * identity, moments).result
 
 
 def ranks(columns: Tensor) -> Tensor:
@@ -92,7 +75,7 @@ def fit_nested(
     moments = x.T @ (targets * shares)[~held_out]
     options = design.new_zeros(len(sizes), design.shape[1], targets.shape[1])
     for option, size in zip(options, sizes, strict=True):
-        option[:size] = _solve(gram[:size, :size], moments[:size], _RIDGE * len(x))
+        option[:size] = solve_with_a_ridge(gram[:size, :size], moments[:size], RIDGE * len(x))
     errors = ((design[held_out] @ options - targets[held_out]) * shares[held_out]).square().mean(1)
     rounding = 1e-10 * targets.square().mean(0)
     chosen = (errors <= _ABOUT_AS_WELL * errors.amin(0) + rounding).int().argmax(0)
@@ -148,11 +131,6 @@ def shares_in_a_series(
     return trust * (shares * (1 - series.lagged(1 - shares, order).amax(1)) if order else shares)
 
 
-def size_of(values: Tensor) -> Tensor:
-    """The root mean square, which is never quite 0."""
-    return values.square().mean(0).sqrt() + 1e-150
-
-
 def surprise(misses: Tensor, scale: Tensor) -> float:
     """In nats for each row, less a constant. The heavy tails keep a few jumps from deciding."""
     return (
@@ -186,10 +164,10 @@ def fit_ensemble(design: Tensor, target: Tensor, seed: int) -> Tensor:
     signs[:, 0] = priors[:, 0] = 0
     gram = design.T @ design
     strength = _PRIOR_RIDGE * count
-    best = _solve(gram, design.T @ target[:, None], strength)
+    best = solve_with_a_ridge(gram, design.T @ target[:, None], strength)
     misses = target[:, None] - design @ best
     pulls = design.T @ (misses * signs.to(misses)) + strength * target.std() * priors.to(misses)
-    return (best + _solve(gram, pulls, strength)).T
+    return (best + solve_with_a_ridge(gram, pulls, strength)).T
 
 
 def share_explained(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.identification.features import Features
-from torchrl_fe.identification.regression import ridge
 from torchrl_fe.identification.sequences import some_of
+from torchrl_fe.support.least_squares import ridge
 
 _PROBES = 512
 _IRRELEVANT = 0.02  # of an output's spread, that an axis must be able to cause

@@ -9,20 +9,12 @@ from torch import Tensor
 from torchrl_fe.identification.features import Features
 from torchrl_fe.identification.history import memory_of, states_at, whole_memory
 from torchrl_fe.identification.places import Places
-from torchrl_fe.identification.regression import (
-    SeriesFit,
-    fit_nested,
-    fit_series,
-    left_by,
-    price_of_terms,
-    ridge,
-    size_of,
-    surprise,
-)
+from torchrl_fe.identification.regression import SeriesFit, fit_nested, fit_series, price_of_terms, surprise
 from torchrl_fe.identification.sequences import MOST_LAGS
 from torchrl_fe.identification.study import Study
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.laws.memory import Memory
+from torchrl_fe.support.least_squares import left_by, ridge, size_of
 
 LONGEST_DELAY = 24  # steps, unless the user says how far back to look
 WAVES = 120

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchrl_fe.identification.regression import left_by, size_of
 from torchrl_fe.identification.sequences import some_of
 from torchrl_fe.problems.transitions import Transitions
 from torchrl_fe.statement.actions import distinct_actions, looks_continuous
+from torchrl_fe.support.least_squares import left_by, size_of
 
 # Of the rows, those whose state was seen only once. It is the chance that the next state will be a new one.
 _NOVEL = 0.1

@@ -109,6 +109,7 @@ class MeshLaw(Law):
         dt: the solver's step, of an equation.
         control_period: at which it must be acted on, if there is one.
         handover: to a linear law, round a set point.
+        work: that finding it took, as `on_mesh/work.py` counts it. A file does not keep it.
     """
 
     mesh: Mesh
@@ -125,6 +126,7 @@ class MeshLaw(Law):
     control_period: float | None = None
     handover: Handover | None = None
     gain: Gain | None = None
+    work: float = 0.0
     is_strict: bool = True
     impossible: float = IMPOSSIBLE
     clearance_rounding: float = 1e-13  # cells; nearer ones are equal

@@ -17,6 +17,7 @@ from torchrl_fe.identification.regression import MEMBERS
 from torchrl_fe.identification.rewards import with_reward_function
 from torchrl_fe.identification.sifting import sift
 from torchrl_fe.identification.simulators import LogSimulator
+from torchrl_fe.identification.small_logs import may_leave_the_device, on_the_cpu_if_small
 from torchrl_fe.identification.study import Study
 from torchrl_fe.identification.trials import (
     Contender,
@@ -27,7 +28,6 @@ from torchrl_fe.identification.trials import (
     simulate,
     with_early_stops_as_ends,
 )
-from torchrl_fe.logs.recording import UserCode
 from torchrl_fe.methods.vrl.fit import fit_vrl
 from torchrl_fe.policies.base import Policy
 from torchrl_fe.policies.trajectories import Returns
@@ -43,7 +43,6 @@ _FEWEST_STARTS = 64
 _QUANTILE = 0.975
 _TOO_UNSURE = 0.15  # of the cost, as a standard deviation over the members
 _MOST_STEPS = 1000
-_SMALL_LOG = 60_000
 _FOR_THE_MODEL = ("periods", "reward", "allowed")  # the options that also apply to a policy that is given
 
 
@@ -94,14 +93,14 @@ def estimate_return(
         require_function("policy", policy)
     # A few hundred episodes are small work, which a GPU would only wait through. The user's own code stays there.
     device = data.device
-    codes = data.reward_function, *options.values(), None if isinstance(policy, Policy) else policy
+    codes = *options.values(), None if isinstance(policy, Policy) else policy
     moves = (
         learn is fit_vrl
         and not options.get("device")
-        and not any(map(_is_users_code, codes))
+        and may_leave_the_device(data, *codes)
         and not getattr(policy, "mask", None)
     )
-    data = data.to("cpu") if moves and len(data) <= _SMALL_LOG else data
+    data = on_the_cpu_if_small(data) if moves else data
     policy = learn(data, **options) if is_learned else policy
     data = data.to("cpu") if moves else data
     data, reward = with_reward_function(data, options.get("reward"), options.get("periods"))
@@ -182,10 +181,6 @@ def _interval(runs: Runs, independent: float) -> tuple[float, float]:
     )
     width = math.hypot(by_luck, float(scipy.special.stdtrit(MEMBERS - 1, _QUANTILE)) * runs.deviation)
     return runs.mean - width, runs.mean + width
-
-
-def _is_users_code(value: Any) -> bool:
-    return callable(value) or isinstance(value, UserCode)
 
 
 def _require_a_match(policy: Any, data: Transitions) -> None:

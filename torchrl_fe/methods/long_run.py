@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl_fe.bellman.assembly import assemble
 from torchrl_fe.bellman.stationary import MarkovChain
 from torchrl_fe.bellman.table import Table
+from torchrl_fe.evaluation.controllers import actions_from, type_of_the_states
 from torchrl_fe.evaluation.starts import starts_within
 from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
@@ -104,15 +105,15 @@ def long_run(
     )
     counts = is_feasible & rewards.isfinite()
     # A feasible state may lean on a vertex that is not.
-    proxies = (
-        nearest_outside(mesh, ~is_feasible) if mesh.domain.continuous and not is_feasible.all() else None
-    )
+    has_an_edge = mesh.domain.continuous and is_feasible.any() and not is_feasible.all()
+    proxies = nearest_outside(mesh, ~is_feasible) if has_an_edge else None
     chain = MarkovChain.of(Table(rows, mesh.size, proxies=proxies)).ending_at(~counts.cpu().numpy())
     initial = counts.double() if starts is None else _first_shares(mesh, starts)
     _require_no_end(chain, states, initial)
     if starts is None:
         _require_one_class(chain, states)
     shares = chain.shares_from(initial)
+    _require_mixing(chain, states, shares)
     reward = float(shares @ rewards.where(counts, 0)) / duration
     return LongRun(states, shares, actions, reward, system.domain, system.state_names)
 
@@ -135,7 +136,8 @@ def _actions_at(states: Tensor, policy: Any, system: System | ControlProblem, pr
         actions = policy.act(states, allowed=None if policy.mask else getattr(system, "allowed", None))
     else:
         require_function("policy", policy)
-        actions = as_floats("the policy's actions", policy(states), states.device)
+        own = states.to(type_of_the_states(policy, states), copy=True)
+        actions = as_floats("the policy's actions", actions_from(policy, own), states.device)
     shape = (len(states), *problem.actions.shape[1:])
     if actions.numel() != np.prod(shape):
         raise ValueError(
@@ -178,4 +180,13 @@ def _require_one_class(chain: MarkovChain, states: Tensor) -> None:
         raise ValueError(
             f"the long run depends on the start: there are {len(firsts)} closed classes, such as those of "
             f"{states[firsts[0]].tolist()} and {states[firsts[1]].tolist()}; give starts="
+        )
+
+
+def _require_mixing(chain: MarkovChain, states: Tensor, shares: Tensor) -> None:
+    node = chain.start_that_is_not_forgotten(shares)
+    if node is not None:
+        raise ValueError(
+            f"the long run depends on the start: a trajectory from {states[node].tolist()} takes over a billion steps "
+            "to mix with the others; keep the box to one of the parts that it stays in"
         )

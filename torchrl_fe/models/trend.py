@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl_fe.kernels.averaging import Trend
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.support.devices import constant
+from torchrl_fe.support.least_squares import ridge
 
 _RIDGE = 1e-6
 _MOST_FITTED_ROWS = 1 << 16
@@ -53,9 +54,7 @@ def fit_trend(states: Tensor, columns: Tensor, actions: Tensor, moves: Tensor, m
     first, second = torch.triu_indices(size, size, device=raw.device)
     pushes = (levels[columns[rows], :, None] * features[:, None]).flatten(1)
     design = torch.cat([features[:, first] * features[:, second], pushes], 1)
-    gram = design.T @ design
-    gram.diagonal().add_(_RIDGE * len(design))
-    solution = torch.linalg.solve(gram, design.T @ moves[rows].double())
+    solution = ridge(design, moves[rows].double(), _RIDGE)
     coefficients = raw.new_zeros(size, size, len(levels), states.shape[1])
     coefficients[first, second] = solution[: len(first), None]
     coefficients[:, -1] += torch.einsum(

@@ -1,5 +1,6 @@
 """A picture of a sweep: a curve for each setting, with a band over the seeds."""
 
+import math
 from collections import defaultdict
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -16,15 +17,15 @@ _WIDE = 10  # the ratio of the ends of an axis, beyond which it is logarithmic
 
 
 def plot_sweep(rows: list[dict[str, Any]], swept: dict[str, list[Any]], x: str | None, y: str) -> "Figure":
-    """By default `x` is the swept number with the most values. Rows that lack `y` are left out."""
+    """By default `x` is the swept number with the most values. Rows that lack `y` are left out, and counted."""
     x = x or max(swept, key=lambda key: (key != "seed", _are_numbers(swept[key]), len(swept[key])))
     others = [key for key in swept if key not in (x, "seed")]
     is_numeric = _are_numbers(swept[x])
     curves: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for row in rows:
-        if isinstance(row.get(y), Real):
-            label = ", ".join(f"{key.rpartition('.')[2]} = {row[key]}" for key in others)
-            curves[label][row[x] if is_numeric else swept[x].index(row[x])].append(float(row[y]))
+    drawn = [row for row in rows if isinstance(row.get(y), Real) and math.isfinite(row[y])]
+    for row in drawn:
+        label = ", ".join(f"{key.rpartition('.')[2]} = {row[key]}" for key in others)
+        curves[label][row[x] if is_numeric else swept[x].index(row[x])].append(float(row[y]))
     figure, (panel,) = new_figure(1)
     for label, points in curves.items():
         places = sorted(points)
@@ -44,8 +45,12 @@ def plot_sweep(rows: list[dict[str, Any]], swept: dict[str, list[Any]], x: str |
         panel.set_xticks([], minor=True)
     if others and curves:
         panel.legend(fontsize="small")
+    notes = []
     if x != "seed" and len(swept.get("seed", ())) > 1:
-        panel.set_title(f"The mean and the range of {len(swept['seed'])} seeds", fontsize="medium")
+        notes.append(f"The mean and the range of {len(swept['seed'])} seeds")
+    if len(drawn) < len(rows):
+        notes.append(f"{len(rows) - len(drawn)} of {len(rows)} runs have no finite result, and are left out")
+    panel.set_title("\n".join(notes), fontsize="medium")
     return figure
 
 

@@ -1,5 +1,6 @@
 """The policy that the finite-element methods give: Q-values on the vertices of a mesh."""
 
+import dataclasses
 from typing import Any, Self
 
 import torch
@@ -134,6 +135,13 @@ class MeshPolicy(Policy):
     def with_law(self, law: MeshLaw) -> Self:
         """Another policy for the same problem and mesh."""
         return self.from_law(law, self.actions, self.settings, self.report)
+
+    @property
+    def mesh_law(self) -> MeshLaw:
+        return self._derived()
+
+    def after_work(self, work: float) -> Self:
+        return self.with_law(dataclasses.replace(self.mesh_law, work=work))
 
     @property
     def is_traceable(self) -> bool:

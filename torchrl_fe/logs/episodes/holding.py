@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrl_fe.geometry.metrics import circular_mean
 from torchrl_fe.logs.episodes.functions import Log, with_rewards
 from torchrl_fe.logs.recording import Recording
 from torchrl_fe.logs.table import option
@@ -69,9 +70,7 @@ def holding(data: Recording, goals: Mapping[int, float | int], stated: Sequence[
         column = data.states[:, axis].double()
         period = stated[axis] if stated and stated[axis] < math.inf else _period_shown(data, axis)
         if period < math.inf:
-            angles = column * (math.tau / period)
-            middle = angles.sin().mean().atan2(angles.cos().mean()) * (period / math.tau)
-            column = (column - middle + period / 2) % period
+            column = (column - circular_mean(column, period) + period / 2) % period
         column = column.sort().values
         spread = float(column[9 * len(column) // 10] - column[len(column) // 10])
         scales.append((spread or 1.0) if len(goals) > 1 else 1.0)

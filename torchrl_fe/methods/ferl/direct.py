@@ -48,6 +48,7 @@ class DirectValues:
         known = self.mesh.interpolate(self.updated.double(), states)
         finer.updated = known > LEAST_WEIGHT
         finer.q = (self.mesh.interpolate(self.q, states) / known).where(finer.updated, 0)
+        finer.fixed = self.mesh.interpolate(self.fixed.double(), states) > 1 - LEAST_WEIGHT
         return finer
 
 

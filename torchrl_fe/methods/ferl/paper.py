@@ -12,6 +12,7 @@ into one that starts from xi, of length tau = tau_x / lambda:
 Hypothesis 5 asks that lambda is not small. Hypothesis 6 asks that the other coordinates all grow on the way, which
 makes (6) a convex combination. Crossings that break either are skipped. It departs from the paper in these ways:
 - The discount is integrated exactly over tau, in place of tau r, as in the scheme.
+- r is the mean reward rate of the crossing, and not that at x, which a segment does not show.
 - Rule (5) sets Q for the action taken, not V. Another action may do better than leaving.
 - At an end inside the box, "outside" means ahead of the trajectory. The learner does not know the terminal set.
 - A batch of crossings all read the values from before it.

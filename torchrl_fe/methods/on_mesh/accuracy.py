@@ -201,7 +201,7 @@ class _Comparison(NamedTuple):
         """Values and actions are compared at the `probes`, or else at the starts."""
         check = self.check
         by_count, on_the_paths = _refinements(policy.mesh, coarser.mesh, check)
-        order = _ORDER_OF_STEPS if policy.settings.get("dt") is None else 1
+        order = _ORDER_OF_STEPS if policy.mesh_law.dt is None else 1
         # Of a change, these shares are the error that remains.
         left, anywhere = (1 / (finer**order - 1) for finer in (max(on_the_paths, by_count), by_count))
         at_the_probes = left if probes is None else anywhere

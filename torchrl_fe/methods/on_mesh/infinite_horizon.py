@@ -100,7 +100,8 @@ class InfiniteHorizon:
         if scheme.is_average:
             table = self._without_what_is_lost(table)
             commands = self._commands(table, levels)
-            return AverageIteration(table, scheme.states, stopping, start, commands=commands, **options)
+            for_a_step = stopping._replace(tol=stopping.tol and stopping.tol * scheme.dt)
+            return AverageIteration(table, scheme.states, for_a_step, start, commands=commands, **options)
         if scheme.discount.rate:
             return PolicyIteration(table, stopping, start, self._commands(table, levels), **options)
         self._ending = find_ending(table)
@@ -139,7 +140,7 @@ class InfiniteHorizon:
         usable = self._scheme.with_rests(table.changed(keeping_clear), levels)
         if not viability.is_dead.any() or self._scheme.is_average:
             return usable
-        best = table.per_node(lambda rows: rows.worst(rows.rewards).flatten(1).amax(1))
+        best = table.best_rewards()
         worst = float(best.where(best > -math.inf, math.inf).min().nan_to_num(posinf=0))
         return usable.ending_at(viability.is_dead, worst / max(1 - table.contraction(), 1 / _LONGEST_STAY))
 

@@ -99,7 +99,7 @@ def choose_cells(
         last = _first_that_sees(attempt, problem.domain, anchor)
         accuracy = accuracy_of(last, None)
         while True:
-            reached(budget.charge(last.policy.report["work"]))
+            reached(budget.charge(last.policy.mesh_law.work))
             if accuracy.shortfall(goal) <= 1:
                 return _reported(last, accuracy, goal, None)
             finer = _how_much_finer(last.policy, accuracy, goal, budget)
@@ -134,7 +134,7 @@ def _how_much_finer(policy: MeshPolicy, accuracy: Accuracy, goal: float, budget:
     mesh = policy.mesh
     dimension = len(mesh.domain.continuous)
     # Vertices grow with the power d; substeps with about the root, and the sweeps of a feasible set with the cells.
-    power = dimension + (1 if "margin" in policy.report else 0.5)
+    power = dimension + (0.5 if policy.mesh_law.guard is None else 1)
     affordable = budget.room(not accuracy.has_a_sound_controller(goal)) ** (1 / power)
     least = _LEAST_FINER ** min(1, 3 / dimension)
     if affordable < least or max(mesh.cells[axis] for axis in mesh.domain.continuous) >= MOST_CELLS:

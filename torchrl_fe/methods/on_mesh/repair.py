@@ -54,7 +54,7 @@ def surviving_policy(
     trials = _Trials(problem, final_clearance)
     for repairs in range(_MOST_REPAIRS + 1):
         policy, solved = solve(caution)
-        trials.work += policy.report["work"]
+        trials.work += policy.mesh_law.work
         has_a_linear_law = _has_linear_claims(policy)
         is_linear = solved.widest_margin < _NO_DOUBT and problem.clearance is None and not has_a_linear_law
         if is_linear or not problem.domain.continuous:
@@ -62,10 +62,9 @@ def surviving_policy(
         if survivor := trials.survivor(policy, solved):
             return survivor
         if has_a_linear_law and (repairs == _MOST_REPAIRS or not trials.give_hope):
-            fresh = _Trials(problem, final_clearance)
+            fresh = _Trials(problem, final_clearance, len(trials.lost))
             fresh.work = trials.work
             if survivor := fresh.survivor(_with_only_linear_claims(policy), solved):
-                survivor.report["trial"]["repairs"] += len(trials.lost)
                 return survivor
         # With a horizon, a path may go wrong far from its start, at the edge of a later set.
         warier = _WARIER if policy.horizon else _warier_around(policy.mesh, trials.lost[-1])  # type: ignore[arg-type]
@@ -84,7 +83,10 @@ class _Trials:
         lost: the starts of each that failed.
     """
 
-    def __init__(self, problem: ControlProblem | System, final_clearance: Any) -> None:
+    def __init__(
+        self, problem: ControlProblem | System, final_clearance: Any, earlier_repairs: int = 0
+    ) -> None:
+        self._earlier_repairs = earlier_repairs
         self.lost: list[Tensor] = []
         self.work = 0.0
         self.start_count = 0
@@ -99,42 +101,41 @@ class _Trials:
     def survivor(self, policy: MeshPolicy, solved: Solved) -> MeshPolicy | None:
         """None if it must be solved again. What only a linear law had claimed is mended without that."""
         steps = policy.steps or _long_enough(policy, solved)
-        own: Any = policy.free_law
         has_a_linear_law = _has_linear_claims(policy)
         for _ in range(_MOST_REPAIRS + 1):
             tried = _without_claims_at(policy, self.lost) if has_a_linear_law else policy
-            starts = _hardest_starts(tried.free_law)  # type: ignore[arg-type]
+            starts = _hardest_starts(tried.mesh_law)
             self.start_count = len(starts)
             self.work += _WORK_OF_A_STEP * len(starts) * steps
             lost = starts[
                 on_one_rank(partial(_are_lost, tried, self._problem, starts, steps, self._final_clearance))
             ]
             if not len(lost):
-                trial = {"starts": len(starts), "lost": 0, "repairs": len(self.lost)}
-                tried.report |= {"trial": trial, "violated_in_trials": 0.0, "work": self.work}
-                return tried
+                trial = {"starts": len(starts), "lost": 0, "repairs": self._earlier_repairs + len(self.lost)}
+                tried.report |= {"trial": trial, "violated_in_trials": 0.0}
+                return tried.after_work(self.work)
             self.lost.append(lost)
-            if not has_a_linear_law or own.keeps_clear(lost, 0.0).any():
+            if not has_a_linear_law or policy.mesh_law.keeps_clear(lost, 0.0).any():
                 break
         return None
 
 
 def _has_linear_claims(policy: MeshPolicy) -> bool:
     """Whether a linear law has a part in keeping its constraints."""
-    law: Any = policy.free_law
+    law = policy.mesh_law
     return law.handover is not None and law.guard is not None
 
 
 def _with_only_linear_claims(policy: MeshPolicy) -> MeshPolicy:
     """Where the linear law cannot do the task, the mesh still acts, but promises nothing."""
-    law: Any = policy.free_law
+    law: Any = policy.mesh_law
     return policy.with_law(dataclasses.replace(law, clearance=law.clearance.clamp(max=-1)))
 
 
 def _long_enough(policy: MeshPolicy, solved: Solved) -> int:
     """The steps of a trial with no horizon."""
     steps = _LONGER * max(solved.settled.steps if solved.settled else 0, *policy.mesh.resolution)
-    law: Any = policy.free_law
+    law: Any = policy.mesh_law
     if law.handover is not None:
         steps = max(steps, math.ceil(law.handover.patience / (policy.period or law.handover.period)))
     return min(steps, MOST_STEPS)
@@ -142,7 +143,7 @@ def _long_enough(policy: MeshPolicy, solved: Solved) -> int:
 
 def _without_claims_at(policy: MeshPolicy, all_lost: list[Tensor]) -> MeshPolicy:
     """Its linear law gives up room round the starts of each failed trial, and more at each."""
-    law: Any = policy.free_law
+    law: Any = policy.mesh_law
     handover = law.handover
     level = handover.level
     found = HandoverFindings(*handover.findings[0].T)

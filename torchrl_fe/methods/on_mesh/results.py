@@ -93,8 +93,9 @@ def solved_from(
         guard=guard,
         levels=None if steering is None else scheme.levels,
         bounds=bounds,
+        work=work_of(scheme, settled),
     )
-    return Solved(law, report | {"work": work_of(scheme, settled)}, margin, settled)
+    return Solved(law, report, margin, settled)
 
 
 class Masked(NamedTuple):

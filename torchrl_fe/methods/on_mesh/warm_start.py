@@ -1,7 +1,6 @@
 """What a solve takes from the solution of a like problem. A poor one costs time, and changes no answer."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -25,9 +24,12 @@ class Start(NamedTuple):
 
     @classmethod
     def on(cls, mesh: Mesh, policy: MeshPolicy) -> Self:
-        law: Any = policy.free_law
-        values = values_on(mesh, partial(law.finite_values, t=0.0))
-        return cls(values, None if law.steering is None else values_on(mesh, partial(law.commands, t=0.0)))
+        law = policy.mesh_law
+
+        def read(field: Callable[[Tensor, float], Tensor]) -> Tensor:
+            return values_on(mesh, lambda states: field(states.to(policy.device), 0.0).to(mesh.device))
+
+        return cls(read(law.finite_values), None if law.steering is None else read(law.commands))
 
 
 def values_on(mesh: Mesh, read: Callable[[Tensor], Tensor]) -> Tensor:

@@ -34,17 +34,16 @@ _MOST_SHORTER = 8  # times the regulator's period
 
 def with_a_handover(policy: MeshPolicy, regulator: Regulator, starts: Tensor | None) -> MeshPolicy:
     """The policy, with the linear law wherever that earns more. It must be no worse from the user's `starts`."""
-    law = policy.free_law
-    assert isinstance(law, MeshLaw)
+    law = policy.mesh_law
     level = _unbeaten_level(law, regulator)
-    policy.report["work"] += regulator.work_of_a_step * float(regulator.runs_from(law.mesh).steps.sum())  # type: ignore[arg-type]
+    work = law.work + regulator.work_of_a_step * float(regulator.runs_from(law.mesh).steps.sum())  # type: ignore[arg-type]
     if not level:
-        return policy
+        return policy.after_work(work)
     race = _Race(law, regulator, level)
     race.from_the_vertices()
     race.handicap_the_mesh(starts)
-    policy.report["work"] += regulator.work_of_a_step * race.steps
-    return policy.with_law(race.result())
+    work += regulator.work_of_a_step * race.steps
+    return policy.with_law(race.result()).after_work(work)
 
 
 def _unbeaten_level(law: MeshLaw, regulator: Regulator) -> float:

@@ -13,6 +13,7 @@ from torchrl_fe.identification.jumps import Jumps
 from torchrl_fe.identification.race import unknown
 from torchrl_fe.identification.rewards import with_reward_function
 from torchrl_fe.identification.sifting import Sifted, sift
+from torchrl_fe.identification.small_logs import on_the_cpu_if_small
 from torchrl_fe.identification.structure import find_structure
 from torchrl_fe.identification.study import Study
 from torchrl_fe.laws.memory import Memory
@@ -96,7 +97,8 @@ def fit_vrl(
         allowed: `x [B, d] -> bool [B, m]`, the actions that may be taken. Acting then needs it too.
         tol: a bound on the distance to the fixed point; by default 1e-6 of the largest |value|.
         max_sweeps: raise `NotConverged` rather than sweep more often.
-        device: where to compute; by default where the log lives.
+        device: where to compute; by default where the log lives, or the CPU for a small log, where that is faster.
+            The policy comes back on the log's device.
         group: a torch.distributed process group whose ranks all make this call, and share the work.
         checkpoint: a path or a `fe.Checkpoint`, to resume from after a kill.
         backend: "torch" selects the reference kernels.
@@ -123,6 +125,9 @@ def fit_vrl(
         max_sweeps=max_sweeps,
     )
     data = data if device is None else data.to(device)
+    home = data.device
+    if settings.chooses and (device, group, backend) == (None, None, "auto"):
+        data = on_the_cpu_if_small(data, reward, allowed)
     backend = kernels.resolve_backend(backend, data.device)
     require_order(data)
     data, step_reward = with_reward_function(data, reward, periods)
@@ -148,7 +153,7 @@ def fit_vrl(
         "diagnosis": found.with_findings_of(sifted).in_words(),
         "seconds": time.perf_counter() - started,
     }
-    return policy
+    return policy if policy.device == home else policy.to(home)
 
 
 def _fit(task: LogTask, settings: VoronoiSettings, jumps: Jumps | None) -> tuple[VoronoiPolicy, Diagnosis]:

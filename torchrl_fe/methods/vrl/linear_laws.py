@@ -11,12 +11,12 @@ from torch import Tensor
 
 from torchrl_fe.identification.dynamics import FittedDynamics
 from torchrl_fe.identification.history import memory_of, states_at, whole_memory
-from torchrl_fe.identification.regression import ridge, size_of
 from torchrl_fe.identification.trials import spread_over
 from torchrl_fe.kernels.metric import Metric
 from torchrl_fe.laws.memory import Memory
 from torchrl_fe.laws.network import Network
 from torchrl_fe.methods.regulation.riccati import LinearQuadratic, best_gain
+from torchrl_fe.support.least_squares import ridge, size_of
 
 _PROBES = 4000
 _JITTER = 0.3  # standard deviations, which parts the variables that a controller kept in step

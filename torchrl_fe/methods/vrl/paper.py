@@ -2,7 +2,8 @@
 
 The paper has a sample of transitions (x^l, u^l, r^l, y^l). The Voronoi cell of transition l holds the pairs
 (x, u^l) whose state is nearer to x^l than to that of any other transition with this action (equations 15-17).
-A tie goes to the lowest l, as equation 17 says. In the model, every pair in the cell earns r^l and moves to y^l (equations 18 and 19).
+A tie goes to the lowest l, as equation 17 says.
+In the model, every pair in the cell earns r^l and moves to y^l (equations 18 and 19).
 
 So only the states y^l are ever visited, and dynamic programming on them is exact (equations 20 and 21):
 

@@ -16,6 +16,7 @@ from torchrl_fe.methods.vrl.settings import VoronoiSettings
 from torchrl_fe.methods.vrl.stages import build_model
 from torchrl_fe.methods.vrl.task import LogTask, Timing
 from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.least_squares import solve_with_a_ridge
 
 _PILOT_ROWS = 20_000
 _PILOT_STEPS = 100  # ahead; that is enough to tell, and keeps this quick
@@ -55,10 +56,9 @@ def _weigh_by_relevance(metric: Metric, states: Tensor, values: Tensor, backend:
     offsets = metric.wrap(states[found] - centres[:, None]) * weights
     offsets -= offsets.mean(1, keepdim=True)
     gram = offsets.mT @ offsets
-    diagonal = gram.diagonal(dim1=1, dim2=2)
-    diagonal += 1e-2 * diagonal.mean(1, keepdim=True) + 1e-300
+    strength = 1e-2 * gram.diagonal(dim1=1, dim2=2).mean(1)[:, None, None] + 1e-300
     rises = values[found] - values[found[:, :1]]
-    slopes = torch.linalg.solve(gram, offsets.mT @ rises[..., None])[..., 0].abs().mean(0)
+    slopes = solve_with_a_ridge(gram, offsets.mT @ rises[..., None], strength)[..., 0].abs().mean(0)
     if not slopes.max() > 0:
         return metric
     # Squared, since noise in the values makes even an idle axis show some slope. More digits are noise too.
