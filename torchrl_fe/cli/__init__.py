@@ -1,5 +1,7 @@
 """The `torchrl-fe` command."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -8,6 +10,8 @@ import typer
 from torchrl_fe.cli import commands
 from torchrl_fe.support.errors import NotConverged
 from torchrl_fe.support.text import printable
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = typer.Typer(
     help="Near-optimal controllers from logs, simulators and differential equations.",
@@ -31,8 +35,16 @@ for command in (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. An error becomes one line on standard error."""
+    if arguments is None:
+        _collect_garbage_seldom()
     try:
         app(arguments, prog_name="torchrl-fe")
     except (ValueError, OSError, NotConverged) as error:
         print(f"error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         sys.exit(1)
+
+
+def _collect_garbage_seldom() -> None:
+    """In the command's own process. Torch and numba make a million lasting objects, and each collection visits all."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)

@@ -6,7 +6,7 @@ logged state with N steps to go changes it by at most L(N) times the jump's leng
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,10 @@ from torchrl_fe.support.checks import as_states
 from torchrl_fe.support.devices import ignoring_the_default_device
 from torchrl_fe.support.memory import require_memory
 from torchrl_fe.support.options import as_count, as_number
+from torchrl_fe.support.pages import on_huge_pages
 from torchrl_fe.support.threads import yielding_the_cores
 
+_COMPARED_AT_ONCE = 64  # rows, with all the others; their pairs then stay in the cache
 _ALL_PAIRS_UP_TO = 4096  # rows of one action
 _CHECKED_NEIGHBOURS = 16
 
@@ -87,44 +89,75 @@ def certify(
 
     index = Neighbours(data.states.double(), columns, metric)
     rewards = data.rewards.double()
-
-    def jumps(states: Tensor) -> tuple[Tensor, Tensor]:
-        found, separations = index.search(states.double(), k)
-        real = found >= 0  # a rare action repeats its nearest
-        return found.where(real, found[..., :1]), metric.distance(
-            separations.where(real, separations[..., :1])
-        )
-
-    def bounds(found: Tensor, lengths: Tensor, charge: float, values: Tensor) -> Tensor:
-        """`[B, m, k]`: what follows each jump, plus `charge` for each unit of its length."""
-        nodes = found.flatten(1)[..., None].contiguous()
-        rows = FlatRows(
-            (rewards[found] + charge * lengths).flatten(1), nodes, values.new_full(nodes.shape, gamma)
-        )
-        kernels.select("auto", data.device).backup(rows.one_choice_each(), values, rows.rewards.view(-1))
-        return rows.rewards.view(found.shape)
-
-    onward = jumps(data.next_states)
-    first = jumps(starts)
+    onward, jumps = (_Jumps.of(index, k, states, rewards, gamma) for states in (data.next_states, starts))
     lower = [torch.zeros_like(rewards)]
     upper = torch.zeros_like(rewards)
     for slope in slopes[:-1]:
-        lower.append(bounds(*onward, -slope, lower[-1]).amax((1, 2)))
-        upper = bounds(*onward, slope, upper).amin(2).amax(1)
-    most = bounds(*first, slopes[-1], upper).amin(2).amax(1)
-    (found, lengths) = first
+        lower.append(onward.best(-slope, lower[-1]))
+        upper = onward.most(slope, upper)
+    most = jumps.most(slopes[-1], upper)
     taken = []
     guarantees = []
     for slope, values in zip(reversed(slopes), reversed(lower), strict=True):
-        guarantee, choice = bounds(found, lengths, -slope, values).flatten(1).max(1)
-        site = found.flatten(1).gather(1, choice[:, None])[:, 0]
+        guarantee, choice = jumps.bounds(-slope, values).max(1)
+        site = jumps.sites.gather(1, choice[:, None])[:, 0]
         taken.append(data.actions[site])
         guarantees.append(guarantee)
-        found = onward[0][site]
-        lengths = onward[1][site]
+        jumps = onward.after(site)
     rounding = 8 * horizon * 2.0**-52 * (most - guarantees[0] + horizon * rewards.abs().max()).abs()
     fields = torch.stack(taken, 1), guarantees[0] - rounding, most + rounding
     return Certificate(*(field.reshape(batch + field.shape[1:]) for field in fields))
+
+
+class _Jumps(NamedTuple):
+    """From each of some states to the k nearest transitions of each action, `[B, m k]`."""
+
+    sites: Tensor
+    lengths: Tensor
+    rewards: Tensor
+    discounts: Tensor
+    k: int
+
+    @classmethod
+    def of(cls, index: Neighbours, k: int, states: Tensor, rewards: Tensor, gamma: float) -> "_Jumps":
+        found, separations = index.search(states.double(), k)
+        real = found >= 0  # a rare action repeats its nearest
+        sites = found.where(real, found[..., :1]).flatten(1)
+        lengths = index.metric.distance(separations.where(real, separations[..., :1])).flatten(1)
+        return cls(sites, lengths, rewards[sites], torch.full_like(lengths, gamma), k)
+
+    def after(self, sites: Tensor) -> "_Jumps":
+        """Of jumps from every logged next state, those from the next states of these sites."""
+        chosen = (field.index_select(0, sites) for field in (self.sites, self.lengths, self.rewards))
+        return _Jumps(*chosen, self.discounts[:1].repeat(len(sites), 1), self.k)  # type: ignore[call-arg, arg-type]
+
+    def bounds(self, charge: float, values: Tensor) -> Tensor:
+        """What follows each jump, plus `charge` for each unit of its length."""
+        return _backed_up(self._rows(charge).one_choice_each(), values).view_as(self.sites)
+
+    def best(self, charge: float, values: Tensor) -> Tensor:
+        """The greatest of those."""
+        return _backed_up(self._rows(charge), values)
+
+    def most(self, charge: float, values: Tensor) -> Tensor:
+        """For the best action, the least of its upper bounds."""
+        rows = self._rows(charge)
+        rows = FlatRows(
+            rows.rewards.neg_().view(-1, self.k), *(each.view(-1, self.k, 1) for each in rows[1:3])
+        )
+        return -_backed_up(rows, -values).view(len(self.sites), -1).amin(1)
+
+    def _rows(self, charge: float) -> FlatRows:
+        rewards = torch.add(
+            self.rewards, self.lengths, alpha=charge, out=on_huge_pages(torch.empty_like(self.rewards))
+        )
+        return FlatRows(rewards, self.sites[..., None], self.discounts[..., None])
+
+
+def _backed_up(rows: FlatRows, values: Tensor) -> Tensor:
+    out = on_huge_pages(values.new_empty(len(rows.rewards)))
+    kernels.select("auto", values.device).backup(rows, values, out)
+    return out
 
 
 def _refuse_contradictions(
@@ -174,7 +207,7 @@ def _refuse_contradictions(
     for column in range(int(columns.max()) + 1):
         rows = (columns == column).nonzero()[:, 0]
         sample = rows[:: (len(rows) - 1) // _ALL_PAIRS_UP_TO + 1]
-        for part in sample.split(256):
+        for part in sample.split(_COMPARED_AT_ONCE):
             compare(part[:, None], sample[None])
         if len(sample) < len(rows):
             index = Neighbours(x[rows], None, metric)
