@@ -281,3 +281,16 @@ def test_least_time_with_an_interval_takes_its_ends():
     )
     earned = fe.check(fe.solve_hjb(problem, 160), problem, starts=[[1.0, 0]]).earned.item()
     assert -earned == pytest.approx(2 * math.sqrt(0.905) - 0.1, rel=0.05)
+
+
+def test_the_value_has_no_seam_opposite_the_set_point():
+    problem = fe.ControlProblem(
+        lambda x, u: torch.stack([x[:, 1], x[:, 0].sin() - 0.1 * x[:, 1] + u], 1),
+        fe.Interval(-0.5, 0.5),
+        fe.Box([-torch.pi, -4], [torch.pi, 4], ["periodic", "wall"]),
+        discount_rate=0.1,
+        running_reward=lambda x, u: x[:, 0].cos() - 1 - 0.05 * x[:, 1] ** 2 - 0.1 * u**2,
+    )
+    starts = torch.cartesian_prod(torch.tensor([-3.13, 3.11, 3.13]), torch.tensor([-3.5, -2.5, 2.5, 3.5]))
+    result = fe.check(fe.solve_hjb(problem, 64), problem, starts=starts.double())
+    torch.testing.assert_close(result.promised, result.earned, rtol=0.1, atol=0)

@@ -1,6 +1,7 @@
 """A linear law round a set point, with its quadratic value; and where it takes over from a mesh."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.geometry.box import Box
+from torchrl_fe.support.devices import constant
 
 BORNE_OUT = 0.02  # of the quadratic term, by which a return may differ from the value within the level
 
@@ -36,6 +38,14 @@ class LinearLaw:
 
     def offsets(self, states: Tensor) -> Tensor:
         return self.domain.displacement(self.centre, states.double())
+
+    def is_smooth_within(self, widths: Tensor, states: Tensor) -> Tensor:
+        """Opposite the centre on a circle, the offset changes its sign and the quadratic jumps."""
+        half_turns = [
+            (axis.high - axis.low) / 2 if wraps else math.inf
+            for axis, wraps in zip(self.domain.axes, self.domain.periodic, strict=True)
+        ]
+        return (self.offsets(states).abs() + widths < constant(tuple(half_turns), states.device)).all(1)
 
     def commands(self, states: Tensor) -> Tensor:
         """`[B, c]`"""

@@ -292,8 +292,10 @@ class MeshLaw(Law):
         if self.handover is not None and among is None:
             inside = self.mesh.domain.confined(states.double())
             found = self.findings_at(states, corners)
+            is_quadratic = self.handover.arrives(inside, found)
+            is_quadratic &= self.handover.linear.is_smooth_within(self.mesh.widest, inside)
             return self.handover.values(inside, found).where(
-                self.handover.arrives(inside, found), corners.interpolate(self.vertex_values)
+                is_quadratic, corners.interpolate(self.vertex_values)
             )
         if self.is_sampled or (self.steering is not None and among is None):
             return corners.interpolate(self.vertex_values)
