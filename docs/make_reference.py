@@ -17,6 +17,9 @@ INTERNAL = {
     *("drawn", "some_states", "rounded", "corners_in_a_row", "over", "ends_at", "stored_bounds", "scanned"),
     *("locate", "read", "exact", "nearest_vertex", "credit", "simplex_along", "crossing_time"),
     *("greatest_nearby", "finest", "widest", "widths_at", "with_counts", "at_shares", "with_law", "through"),
+    *("around", "periodic", "open_axes", "continuous", "room_to_limits", "from_critic", "resolution"),
+    *("finer", "limits", "spacing", "places", "nearest_levels", "between_levels", "mask", "action_limits"),
+    *("acting_by", "is_timed", "period_for", "chances", "draw", "timed_functions", "require_plain"),
 }
 _SECTION = re.compile(r"^(Args|Attributes):\n((?:    .*\n?)+)", re.M)
 

@@ -13,7 +13,7 @@ from torchrl_fe.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r'^```(python|sh|toml)(?: title="(.+)")?\n(.*?)^```', re.M | re.S)
+BLOCK = re.compile(r'^```(python|sh|toml)(?: title="([^"]+)")?\n(.*?)^```', re.M | re.S)
 
 STATED = re.compile(r"^(\S.*?)  # -> (about )?(\[.*\]|-?\d+(?:\.\d+)?|True|False).*", re.M)
 

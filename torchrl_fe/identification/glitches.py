@@ -20,7 +20,7 @@ _CHANCE = 0.005  # a pattern that random rows show less often than this is real
 _TRIALS = 400
 _MOST_COMPARED = 32
 _ONE_OR_TWO = 2
-_ABSURD = 20.0  # times the largest ordinary reward
+_ABSURD = 20.0  # times the largest ordinary reward; below that, several alike are taken for a real prize
 _WITNESSES = 3  # ordinary rows that must lie around a reward to contradict it
 _EDGE = 5e-4  # of the rows lie beyond the edge of the log, on each axis
 

@@ -13,7 +13,7 @@ from torchrl_fe.support.discounting import Discount, usual_duration
 
 BEHAVIOUR = "the log's controller"
 MOST_LOST = 0.25  # of the episodes; if more leave the log, their mean is a guess
-WORTHWHILE = 0.05  # of a controller's cost
+WORTHWHILE = 0.05  # of a controller's cost; a smaller gain in a model does not repay the risk of a change
 
 _MORE_LOST = 0.1  # than the favourite's, which rules a challenger out
 _OUTLOOKS = 3  # times 1 / (1 - gamma), after which rewards hardly count
@@ -22,10 +22,10 @@ _EPISODES = 40
 _EPISODES_IN_NOISE = 120
 _LONE_EPISODES = 16
 _LONE_STEPS = 200
-_STANDARD_ERRORS = 2  # of the mean over episodes
+_STANDARD_ERRORS = 2  # of the mean over episodes, by which luck may have flattered a lead
 _CAPS = (0.5, 0.75, 1.0)  # quantiles of the leads
-_DEVIATIONS = 2.5  # over members
-_UNACCEPTABLE = 0.1  # of the log's cost
+_DEVIATIONS = 2.5  # over members, by which the model's error may have
+_UNACCEPTABLE = 0.1  # of the log's cost; a winner that may cost this much more is refused
 
 
 class Verdict(NamedTuple):

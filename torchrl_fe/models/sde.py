@@ -1,4 +1,9 @@
-"""Noise, dx = f dt + sigma dW: as 2q outcomes of a model."""
+"""Noise, dx = f dt + sigma dW: as 2q outcomes of a model.
+
+Interpolation adds variance of its own, so each jump is shortened until the total is sigma^2 dt. A jump stops where it
+meets an end. Its pair is then reweighted to keep a mean of zero, and lasts as long as a Brownian motion takes to leave
+that interval.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Goals: targets, and jumps in the running reward. A long step would pass over a small one, or never land in it."""
+"""Goals: targets, and jumps in the running reward. A long step would pass over a small one, or never land in it.
+
+Near one, the shorter step is therefore a single cell. A long step that hits from a vertex may miss from the state
+beside it, so actions are then ranked by what one cell of each is worth.
+"""
 
 import math
 from dataclasses import dataclass
