@@ -22,6 +22,7 @@ class BackwardInduction(Iteration):
     Args:
         final: the layer at the horizon.
         earlier: makes a layer from its number and the one after it in time.
+        signature: None in a call that takes no checkpoint.
         several: may do the same for a run of layers, which it stacks. Where it gives None, `earlier` makes one.
 
     Attributes:
@@ -36,12 +37,12 @@ class BackwardInduction(Iteration):
         steps: int,
         final: Layer,
         earlier: Callable[[int, Layer], Layer],
-        signature: Callable[[], Tensor],
+        signature: Callable[[], Tensor] | None,
         max_sweeps: int | None = None,
         several: Callable[[int, Layer], Layer | None] = lambda number, later: None,
     ) -> None:
         require_sweeps(steps, max_sweeps)
-        self.signature = signature  # type: ignore[method-assign]
+        self.signature = signature or self.signature  # type: ignore[method-assign]
         self.fields: Layer = {}
         self.sweeps = 0
         self._steps = steps

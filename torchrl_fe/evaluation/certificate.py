@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe import kernels
+from torchrl_fe.bellman.induction import BackwardInduction, Layer
 from torchrl_fe.geometry.metrics import choose_metric
 from torchrl_fe.geometry.neighbours import Neighbours
 from torchrl_fe.kernels.metric import Metric
@@ -83,19 +84,23 @@ def certify(
     metric = choose_metric(data.states, scale, periods, norm)
     (actions, columns) = infer_actions(data.actions)
     k = min(as_count("neighbours", neighbours), int(columns.bincount().max()))
-    needed = len(data) * (8 * horizon + 60 * len(actions) * k)
+    needed = len(data) * (16 * horizon + 60 * len(actions) * k)
     require_memory(needed, data.device, f"certifying {horizon:,} steps", "shorten the horizon or the log")
     _refuse_contradictions(data, columns, metric, growth, slopes[0])
 
     index = Neighbours(data.states.double(), columns, metric)
     rewards = data.rewards.double()
     onward, jumps = (_Jumps.of(index, k, states, rewards, gamma) for states in (data.next_states, starts))
-    lower = [torch.zeros_like(rewards)]
-    upper = torch.zeros_like(rewards)
-    for slope in slopes[:-1]:
-        lower.append(onward.best(-slope, lower[-1]))
-        upper = onward.most(slope, upper)
-    most = jumps.most(slopes[-1], upper)
+
+    def earlier(number: int, later: Layer) -> Layer:
+        slope = slopes[number - 1]
+        return {"lower": onward.best(-slope, later["lower"]), "upper": onward.most(slope, later["upper"])}
+
+    at_the_end = dict.fromkeys(("lower", "upper"), torch.zeros_like(rewards))
+    induction = BackwardInduction(horizon - 1, at_the_end, earlier, signature=None)
+    induction.run()
+    lower = induction.fields["lower"].unbind()
+    most = jumps.most(slopes[-1], induction.fields["upper"][-1])
     taken = []
     guarantees = []
     for slope, values in zip(reversed(slopes), reversed(lower), strict=True):

@@ -103,6 +103,28 @@ class Model:
         return None
 
 
+class ModelWrapper(Model):
+    """Changes the outcomes of another model, and keeps their shape."""
+
+    model: Model
+
+    @property
+    def actions(self) -> Tensor:  # type: ignore[override]
+        return self.model.actions
+
+    @property
+    def work_per_state(self) -> int:
+        return self.model.work_per_state
+
+    @property
+    def disturbance_count(self) -> int:
+        return self.model.disturbance_count
+
+    @property
+    def outcome_count(self) -> int:
+        return self.model.outcome_count
+
+
 def every_pair(states: Tensor, actions: Actions) -> tuple[Tensor, Tensor]:
     """Each state under each action, `[B * m, ...]`, with the action changing fastest."""
     repeated = states[:, None].expand(-1, len(actions), -1).flatten(0, 1)

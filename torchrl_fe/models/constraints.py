@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchrl_fe.models.base import Barrier, Model, Outcomes
+from torchrl_fe.models.base import Barrier, Model, ModelWrapper, Outcomes
 from torchrl_fe.statement.actions import places_in
 from torchrl_fe.statement.user_functions import call_on_batch, require_function, with_time
 from torchrl_fe.support.checks import as_tensor
@@ -21,7 +21,7 @@ UNCONSTRAINED_REWARDS = "unconstrained rewards"
 
 
 @dataclass(frozen=True, eq=False)
-class Constrained(Model):
+class Constrained(ModelWrapper):
     """A model in which actions that are not `allowed` are ruled out.
 
     With `on_the_way`, so is an action that passes through a state where it is not allowed.
@@ -30,22 +30,6 @@ class Constrained(Model):
     model: Model
     allowed: Allowed
     on_the_way: bool = False
-
-    @property
-    def actions(self) -> Tensor:  # type: ignore[override]
-        return self.model.actions
-
-    @property
-    def work_per_state(self) -> int:
-        return self.model.work_per_state
-
-    @property
-    def disturbance_count(self) -> int:
-        return self.model.disturbance_count
-
-    @property
-    def outcome_count(self) -> int:
-        return self.model.outcome_count
 
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None

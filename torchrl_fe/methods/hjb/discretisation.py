@@ -12,7 +12,7 @@ from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.methods.hjb.goals import Goals
 from torchrl_fe.methods.hjb.task import EquationTask
 from torchrl_fe.methods.hjb.visibility import (
-    Sighted,
+    LineOfSight,
     cells_near_ends,
     require_visible_rewards,
     require_visible_targets,
@@ -47,7 +47,7 @@ def scheme_of(task: EquationTask, mesh: Mesh, models: Sequence[EquationModel], *
     wrapped: list[Model] = list(models)
     if equation.has_terminal_set:
         near_ends = cells_near_ends(equation, mesh)
-        wrapped = [Sighted(model, mesh, near_ends) for model in models]
+        wrapped = [LineOfSight(model, mesh, near_ends) for model in models]
     if task.allowed is not None:
         # The shortest step is never stopped on the way, so that an allowed action always has a row.
         wrapped = [Constrained(model, task.allowed, on_the_way=model is not wrapped[-1]) for model in wrapped]

@@ -5,6 +5,7 @@ Munos and Moore (2002). It counts double where its corners disagree on the actio
 """
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchrl_fe.bellman.assembly import assemble
+from torchrl_fe.bellman.induction import BackwardInduction, Layer
 from torchrl_fe.bellman.policy_iteration import PolicyIteration, Stopping
 from torchrl_fe.bellman.rows import Rows
 from torchrl_fe.bellman.table import Table
@@ -82,14 +84,28 @@ def rough_backups(task: EquationTask, scheme: Scheme, guess: Tensor) -> list[Bac
         )
         iteration.run()
         return [Backup(iteration.table.rows, iteration.values, iteration.values)]
-    backups: list[Backup] = []
-    values = task.final_values(scheme.mesh, scheme.horizon)
-    for step in reversed(range(scheme.steps)):
-        if scheme.is_timed or not backups:
-            table = table_at(step * scheme.dt)
-        backups[1:] = [Backup(table.rows, values, table.q_values(values).amax(1), step * scheme.dt)]
-        values = backups[-1].values
-    return backups
+    final = task.final_values(scheme.mesh, scheme.horizon)
+    latest = functools.lru_cache(maxsize=1)(table_at)
+
+    def time_with(steps_to_go: int) -> float:
+        return (scheme.steps - steps_to_go) * scheme.dt
+
+    def table_with(steps_to_go: int) -> Table:
+        return latest(time_with(steps_to_go if scheme.is_timed else 1))
+
+    def earlier(number: int, later: Layer) -> Layer:
+        return {"rough values": table_with(number).q_values(later["rough values"]).amax(1)}
+
+    def signature() -> Tensor:
+        return torch.column_stack([scheme.signature(), final])
+
+    induction = BackwardInduction(scheme.steps, {"rough values": final}, earlier, signature)
+    induction.run()
+    layers = induction.fields["rough values"]
+    return [
+        Backup(table_with(number).rows, layers[number - 1], layers[number], time_with(number))
+        for number in sorted({1, scheme.steps})
+    ]
 
 
 def _split_up_to(mesh: TreeMesh, ranked: Tensor, vertices: int) -> TreeMesh:

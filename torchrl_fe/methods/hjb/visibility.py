@@ -17,7 +17,7 @@ from torchrl_fe.methods.hjb.goals import Goals, usual_action
 from torchrl_fe.methods.on_mesh.binding import touches
 from torchrl_fe.methods.on_mesh.mesh_choice import Unseen
 from torchrl_fe.methods.on_mesh.scheme import Scheme
-from torchrl_fe.models.base import Barrier, Model, Outcomes, every_pair
+from torchrl_fe.models.base import Barrier, ModelWrapper, Outcomes, every_pair
 from torchrl_fe.models.ode import EquationModel
 from torchrl_fe.simulation.survey import Survey
 from torchrl_fe.statement.inputs import Inputs
@@ -34,7 +34,7 @@ _MET = "terminal rewards met"  # a note [B, 2]: minus the lowest, and the highes
 
 
 @dataclass(frozen=True)
-class Sighted(Model):
+class LineOfSight(ModelWrapper):
     """A model that gives no weight to corners beyond an obstacle thinner than a cell, or values would leak.
 
     It also notes the terminal rewards that it meets.
@@ -43,22 +43,6 @@ class Sighted(Model):
     model: EquationModel
     mesh: Mesh
     near_ends: Tensor | None = None  # as `cells_near_ends` gives it; elsewhere nothing is hidden
-
-    @property
-    def actions(self) -> Tensor:  # type: ignore[override]
-        return self.model.actions
-
-    @property
-    def disturbance_count(self) -> int:
-        return self.model.disturbance_count
-
-    @property
-    def outcome_count(self) -> int:
-        return self.model.outcome_count
-
-    @property
-    def work_per_state(self) -> int:
-        return self.model.work_per_state
 
     def outcomes(
         self, states: Tensor, actions: Tensor, t: float = 0.0, barrier: Barrier | None = None
@@ -81,7 +65,7 @@ class Sighted(Model):
 
     def _without_hidden(self, points: Tensor, vertices: Tensor, weights: Tensor, t: float) -> Tensor:
         problem = self.model.problem
-        kernel = problem.compilation.kernel(Sighted, partial(_visible_weights, problem))
+        kernel = problem.compilation.kernel(LineOfSight, partial(_visible_weights, problem))
         return kernel(points, self.mesh.states(vertices), weights, float(t))
 
     def _rewards_met(self, outcomes: Outcomes, t: float) -> Tensor:
