@@ -158,6 +158,8 @@ ENTRY_POINTS = {
             "accuracy": Refused(0.1),
             "seconds": Refused(1),
             "max_vertices": 200,
+            "average": True,
+            "start": Refused("policy.safetensors"),
             "method": "paper",
             "dt": 0.1,
             "horizon": 1,
@@ -172,6 +174,8 @@ ENTRY_POINTS = {
         {
             **SOLVING,
             "tol": 1e3,
+            "average": True,
+            "start": Refused("policy.safetensors"),
             "cells": 9,
             "accuracy": Refused(0.1),
             "seconds": Refused(1),
@@ -179,6 +183,11 @@ ENTRY_POINTS = {
             "final_reward": Given(lambda x: x[:, 0], horizon=1),
             "final_clearance": Given(lambda x: x[:, 0], horizon=1),
         },
+    ),
+    "long_run": (
+        fe.long_run,
+        lambda _, **o: fe.long_run(lambda x: -x[:, 0].sign(), SYSTEM, **{"cells": 8} | o),
+        {"cells": 9, "starts": Refused([[0.5]])},
     ),
     "solve_safety": (
         fe.solve_safety,

@@ -157,3 +157,17 @@ def test_a_missing_log_loses_no_other_point(run):
     Path("here.csv").write_text("obs,action,reward,next_obs\n0,0,1,1\n1,0,0,0\n")
     run('algorithm = "vrl"\nsweep.source.log = ["here.csv", "gone.csv"]', status=1)
     assert pd.read_csv("out/results.csv")["error"].isna().tolist() == [True, False]
+
+
+def test_cutting_a_run_off_is_neither_a_gain_nor_a_loss(run):
+    Path("walk.py").write_text(
+        "import torchrl_fe as fe\n"
+        "box = fe.Box([0], [50], 'wall', integer=[0])\n"
+        "walk = fe.System(lambda x, u: (x - u[:, None], -1.0, x[:, 0] - u <= 0), [0, 1], box, 1, starts=[[40]])\n"
+        "def best(x):\n    return -x[:, 0]\n"
+    )
+    config = 'algorithm = "dp"\nsource.system = "walk.py:walk"\nevaluation.optimum = "walk.py:best"\n'
+    run(config + "sweep.evaluation.steps = [10, 100]")
+    table = pd.read_csv("out/results.csv")
+    assert table["mean_return"].tolist() == [-10, -40]
+    assert table["loss"].tolist() == [0, 0]

@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import scipy.linalg
-import scipy.optimize
 import torch
 
 import torchrl_fe as fe
@@ -42,6 +40,8 @@ def gains_by_a_linear_program(chances, rewards):
     own, onward = np.eye(STATES).repeat(2, 0), chances.reshape(-1, STATES)
     bounds = np.block([[onward - own, 0 * own], [-own, onward - own]])
     limits = np.append(0 * rewards, -rewards)
+    import scipy.optimize
+
     return scipy.optimize.linprog(np.repeat([1, 0], STATES), bounds, limits, bounds=(None, None)).x[:STATES]
 
 
@@ -178,6 +178,8 @@ def test_a_server_whose_speed_is_chosen():
     problem = fe.ControlProblem(
         lambda x, u: 0 * x, fe.Interval(0, 6), box, 1, lambda x, u: -x[:, 0] - u**2 / 2, jumps=jumps
     )
+    import scipy.optimize
+
     best = scipy.optimize.minimize(cost, np.full(25, 2.0), bounds=[(0.1, 6)] * 25, tol=1e-14).fun
     assert fe.solve_hjb(problem, average=True).report["gain"] == pytest.approx(-best, rel=1e-5)
 
@@ -268,6 +270,8 @@ def test_aiyagaris_equilibrium():
     system = fe.System(step, fe.Interval(0.01, 1), box, 0.96, shocks=fe.Shocks.markov(matrix, axis=1))
     assets = fe.long_run(fe.solve_dp(system, 1500), system).mean()[0]
     assert float(assets) == pytest.approx(assets_by_endogenous_grids(0.02, 1.3, labour, matrix), rel=5e-3)
+    import scipy.optimize
+
     assert scipy.optimize.brentq(excess, 0.0, 0.04, xtol=1e-7) == pytest.approx(0.0246, abs=5e-5)
 
 

@@ -125,7 +125,8 @@ class Cases:
         if excluded[:ORDINARY].any():
             return "excludes an ordinary row"
         rows = [column[~excluded] for column in self.columns.values()]
-        with _quietly():
+        # On some processors oneDNN's gelu of infinity is NaN, where torch's own is not.
+        with _quietly(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             expected = self.functions[expression](*[each.clone() for each in rows])
         for part, found, wanted in zip(
             self.traces[expression].recipe.results, results, expected, strict=True

@@ -151,3 +151,19 @@ def test_mertons_portfolio(cells, is_continuous):
     wealth = torch.tensor([[1.0], [2], [5], [12]], dtype=torch.float64)
     torch.testing.assert_close(policy.value(wealth), factor / wealth[:, 0], rtol=0.02, atol=0)
     assert policy.act(wealth)[:, 0].tolist() == pytest.approx([0.625] * 4, abs=0.04)
+
+
+def test_a_check_does_not_take_the_paths_that_have_survived_so_far_to_go_on_for_ever():
+    """A firm pays out 0.8 until it is ruined, and its reserves drift up by 0.2."""
+    firm = fe.ControlProblem(
+        lambda x, u: 0.2 + 0 * x,
+        [0],
+        fe.Box([0], [60], [("exit", "wall")]),
+        discount_rate=0.1,
+        running_reward=lambda x, u: 0.8,
+        noise=lambda x, u: 1.5 + 0 * x[..., None],
+    )
+    root = (0.2 + (0.2**2 + 2 * 0.1 * 1.5**2) ** 0.5) / 1.5**2
+    result = fe.check(fe.solve_hjb(firm, 2000), firm, starts=[[3.0]], dt=0.004)
+    exact = 8 * (1 - math.exp(-3 * root))
+    assert float(result.earned) == pytest.approx(exact, abs=3 * result.standard_error)

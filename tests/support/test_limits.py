@@ -1,6 +1,7 @@
 """Installs that cannot be written to, and processes that cannot have all the machine's memory."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -34,7 +35,9 @@ def python(code, **environment):
 
 @pytest.mark.parametrize(("kind", "used"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
 def test_work_past_a_ulimit_is_refused(kind, used):
-    assert "1.0 GB are free under this process's ulimit" in python(TOO_LARGE.format(kind=kind, used=used))
+    printed = python(TOO_LARGE.format(kind=kind, used=used))
+    # The call's own threads take some address space.
+    assert re.search(r"(0\.9|1\.0) GB are free under this process's ulimit", printed)
 
 
 @pytest.mark.parametrize(

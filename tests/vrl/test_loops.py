@@ -312,3 +312,36 @@ def test_whatever_is_chosen_saves_exports_and_explains(fitted, tmp_path):
 def test_an_interval_that_does_not_suit_the_log_is_refused(interval, message):
     with pytest.raises(ValueError, match=message):
         fe.fit_vrl(furnace_log(), actions=interval)
+
+
+def levitate(act, gaps_wanted, seed, dither=0.0):
+    """The reading, the set point and the current, until the ball is lost. The pull goes as (current / gap)^2."""
+    rng = np.random.default_rng(seed)
+    gap, speed, rows = 10.0, 0.0, []
+    for wanted in gaps_wanted:
+        reading = round(rng.normal(gap, 0.002), 3)
+        current = np.clip(rng.normal(act(reading, wanted), dither), 0, 2.5)
+        for _ in range(4):
+            speed += 0.0005 * 9810 * (1 - (10 * current / gap) ** 2)
+            gap += 0.0005 * speed
+        rows.append((reading, wanted, current))
+        if not 2 < gap < 25:
+            break
+    return np.array(rows)
+
+
+def test_a_plant_that_looks_linear_is_not_trusted_far_beyond_the_logged_actions():
+    readings = [10.0]
+
+    def pd(reading, wanted):
+        readings.append(reading)
+        return reading / 10 + 0.02 * (reading - wanted) + reading - readings[-2]
+
+    wanted = np.random.default_rng(0).uniform(8, 12, 40).round(1).repeat(200)
+    log = levitate(pd, wanted, 0, dither=0.02)
+    data = one_run(log[:, :2], log[:, 2], np.zeros(len(log)))
+    policy = fe.fit_vrl(data, actions=fe.Interval(0, 2.5), reward=lambda x, u, y: -((y[:, 0] - x[:, 1]) ** 2))
+    runner = policy.runner()
+    run = levitate(lambda *state: float(runner.act(state)), wanted, 1)
+    assert len(run) == len(wanted)
+    assert np.square(run[:, 0] - run[:, 1]).mean() < np.square(log[:, 0] - log[:, 1]).mean()

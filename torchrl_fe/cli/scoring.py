@@ -1,5 +1,7 @@
 """Scores a policy as a config asks."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,21 +56,32 @@ def score(
     if evaluation.open_loop:
         assert isinstance(policy, VoronoiPolicy)
         controller = policy.plan(starts, steps).actions
-    trajectories = rollout(controller, step, starts, steps, gamma=policy.discount, group=group)
+    run = partial(rollout, controller, step, starts, steps, gamma=policy.discount, group=group)
+    trajectories = run()
     results = describe_returns(trajectories.returns)
-    if evaluation.optimum is not None:
-        results |= _against(find_object(evaluation.optimum, subject.folder), policy, starts, trajectories)
-    return results, trajectories
+    if evaluation.optimum is None:
+        return results, trajectories
+    optimum = _as_optimum(find_object(evaluation.optimum, subject.folder))
+    if policy.horizon is None:  # or cutting a run off would count as a gain or a loss
+        returns = run(final_reward=optimum, record=False).returns
+    elif steps < int(policy.horizon / dt + 1e-9):
+        raise ValueError(f"evaluation.optimum needs runs to the horizon; raise evaluation.steps from {steps}")
+    else:
+        returns = trajectories.returns
+    best = optimum(starts)
+    errors = {"loss": best - returns, "value_error": (best - policy.value(starts)).abs()}
+    return results | {name: float(error.mean()) for name, error in errors.items()}, trajectories
 
 
-def _against(optimum: Any, policy: Policy, starts: Tensor, trajectories: Trajectories) -> dict[str, float]:
-    require_function("evaluation.optimum", optimum)
-    best = as_floats("the result of evaluation.optimum", optimum(starts), starts.device)
-    if best.shape != starts.shape[:1]:
-        raise ValueError(
-            f"evaluation.optimum gave the shape {list(best.shape)}; give one return for each start"
-        )
-    return {
-        "loss": float((best - trajectories.returns).mean()),
-        "value_error": float((best - policy.value(starts)).abs().mean()),
-    }
+def _as_optimum(function: Any) -> Callable[[Tensor], Tensor]:
+    require_function("evaluation.optimum", function)
+
+    def optimum(states: Tensor) -> Tensor:
+        best = as_floats("the result of evaluation.optimum", function(states), states.device)
+        if best.shape != states.shape[:1]:
+            raise ValueError(
+                f"evaluation.optimum gave the shape {list(best.shape)}; give one return for each start"
+            )
+        return best
+
+    return optimum

@@ -15,7 +15,7 @@ from torchrl_fe.support.outputs import FileKind, publish, require_writable, work
 from torchrl_fe.support.text import csv_line
 
 _TABLE, _FIGURE, _RECORD = "results.csv", "results.png", "sweep.json"
-_WORTH_DRAWING = ("loss", "mean_return", "estimated_return", "safe_share", "seconds")
+_WORTH_DRAWING = ("loss", "gain", "mean_return", "estimated_return", "safe_share", "seconds")
 
 
 @dataclasses.dataclass(frozen=True)

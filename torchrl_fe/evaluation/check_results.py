@@ -9,7 +9,10 @@ PATHS_KEPT = 12
 
 @dataclass(frozen=True)
 class Check:
-    """One entry for each start. With noise, each is the mean of many paths."""
+    """One entry for each start.
+
+    With noise, each number is the mean of many paths, and `ended` and `unfinished` hold of most.
+    """
 
     starts: Tensor
     promised: Tensor  # the policy's value; NaN for any other controller
@@ -56,11 +59,12 @@ class Check:
             credit = "" if self.promised.isnan().all() else ", and credited with their value there"
             cut_off = f" {means['unfinished']:.0%} were cut off unfinished{credit}."
         cut_off += f" {means['violated']:.0%} break a constraint." if means["violated"] else ""
+        ending = "mostly end" if self.standard_error else "end"
         claim = f"earns {means['earned']:.5g}{chance}"
         if not self.promised.isnan().all():
             claim = f"promises {means['promised']:.5g} and {claim}; the mean gap is {self.gap:.3g}"
         return (
-            f"From {means['starts']} start(s) it {claim}.{left_out} {means['ended']:.0%} end, and "
+            f"From {means['starts']} start(s) it {claim}.{left_out} {means['ended']:.0%} {ending}, and "
             f"{means['on_a_wall']:.0%} of the time is spent pushing on a wall.{cut_off}"
         )
 

@@ -158,7 +158,7 @@ class Trial:
         largest_size = math.inf if law is None or is_random else self._spread_of(law)
         calm_blocks = 0
         for _ in range(_MOST_BLOCKS):
-            foreseen_before, values_before = self.foreseen, values
+            foreseen_before, values_before, ended_before = self.foreseen, values, self.ended
             self.advance(_BLOCK)
             values = promised()
             running = feasible & ~self.ended
@@ -169,6 +169,8 @@ class Trial:
             earning, promising = (changes if is_random else changes.abs())[:, feasible].mean(1).abs().tolist()
             # Only a promise can say that nothing new will come.
             is_calm = law is not None and max(earning if self._rate else 0.0, promising) < tolerance * size
+            # While chance ends some paths, the others will not go on at their present rate.
+            is_calm = is_calm and not (is_random and (self.ended & ~ended_before).any())
             # Nothing earned so far says nothing of a reward that is still to come.
             calm_blocks = calm_blocks + 1 if is_calm and self._returns[running].all() else 0
             is_over = calm_blocks == 2 or self._decay < tolerance or not running.any()
@@ -177,7 +179,7 @@ class Trial:
         unsettled = changes.abs().amax(0) > tolerance * size
         if is_over:
             unsettled = (changes[0].abs() > _STILL_PAYING * size) & (not self._rate)
-        elif law is None and self._rate:
+        elif is_random or (law is None and self._rate):  # one noisy path may look settled by luck
             unsettled = running
         self.unfinished = running & unsettled
         if law is not None:

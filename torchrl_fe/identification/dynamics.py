@@ -19,6 +19,7 @@ from torchrl_fe.identification.simulators import Actor, LogSimulator, Luck, Pred
 from torchrl_fe.identification.structure import find_structure
 from torchrl_fe.identification.study import Study
 from torchrl_fe.models.step_rewards import StepReward
+from torchrl_fe.support.devices import constant
 
 STEPS_AHEAD = 10
 
@@ -26,6 +27,8 @@ _PROBES = 512
 _ROWS_AT_ONCE = 4096
 _EXACT = 0.05  # ten-step errors
 _RANDOM = 0.02  # of the variance of a move, that nothing explains
+# From a half to two, the usual gain margin of a loop. The first member is the best fit.
+_GAINS_BEYOND_THE_LOG = (1.0, *(2 ** (2 * number / (MEMBERS - 2) - 1) for number in range(MEMBERS - 1)))
 
 
 class FittedDynamics(LogSimulator):
@@ -37,6 +40,7 @@ class FittedDynamics(LogSimulator):
 
     Attributes:
         moved_weights: `[d]`, 1 over the spread of each variable that matters and that the action can move; else 0.
+        logged_actions: `[2, c]`, their range.
     """
 
     members = MEMBERS
@@ -57,6 +61,9 @@ class FittedDynamics(LogSimulator):
         self.motion = Motion(study, self.structure, backend, seed)
         self._given_reward = reward
         self._fitted_reward = FittedReward(study, seed) if reward is None else None
+        self.logged_actions = torch.stack(
+            study.data.actions.reshape(len(study.data), -1).double().aminmax(dim=0)
+        )
         self.misses = self._find_misses()
         self.sensor_noise = self.misses.sensor_noise
         self._mean_misses = self.misses.real.mean(0)
@@ -81,16 +88,27 @@ class FittedDynamics(LogSimulator):
     def step(self, states: Tensor, actions: Tensor, luck: Luck) -> Prediction:
         observations = states[:, : self._observed]
         misses = self.misses.of_a_step(states, actions, luck)
-        moves = self.motion.of_every_member(states, actions).take_along_dim(luck.members[:, None, None], 1)[
-            :, 0
-        ]
+        felt = self._as_felt(actions, luck.members)
+        moves = self.motion.of_every_member(states, felt).take_along_dim(luck.members[:, None, None], 1)[:, 0]
         arrivals = self.confine(observations + moves + misses[:, :-1])
         rewards = self.rewards(observations, actions, arrivals, luck.members) + misses[:, -1]
         if self._fitted_reward is not None:
             # One row's miss may overshoot at another place, and a planner would go there to collect it.
             rewards = rewards.clamp(max=self._fitted_reward.ceiling)
         judged = self._coverage.judge(observations, actions, arrivals, rewards)
-        return judged._replace(next_states=self.next_states(states, actions, arrivals))
+        return judged._replace(next_states=self.next_states(states, felt, arrivals))
+
+    def _as_felt(self, actions: Tensor, members: Tensor) -> Tensor:
+        """No refit can show what an action does beyond the log, so each member bends it in another way.
+
+        The part above the logged range is multiplied by the member's gain, and the part below it is divided by that.
+        """
+        if not self.study.coding.is_continuous:
+            return actions
+        amounts = actions.reshape(len(actions), -1).double()
+        within = amounts.clamp(*self.logged_actions)
+        gains = constant(_GAINS_BEYOND_THE_LOG, actions.device)[members, None]
+        return torch.lerp(within, amounts, gains.where(amounts > within, 1 / gains)).view_as(actions)
 
     def mean_step(self, observations: Tensor, actions: Tensor) -> Prediction:
         """To an observation, by the best fit, without noise, and after a rest under the same action."""

@@ -35,6 +35,7 @@ def plot_check(result: Check, state_names: Sequence[str] | None = None) -> "Figu
     if has_promises:
         middle = float(np.median(earned))
         returns.axline((middle, middle), slope=1, color="0.6", linewidth=1, label="as promised")
+        returns.set_aspect("equal", adjustable="datalim")
         returns.set(xlabel="promised", title=f"Mean gap {result.gap:.3g}")
     returns.legend()
     moving = (paths != paths[:, -1:]).any((0, 2)).sum() + 1

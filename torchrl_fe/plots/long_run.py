@@ -11,6 +11,7 @@ from torchrl_fe.support.devices import ignoring_the_default_device
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_MOST_BINS = 60  # a few shocks reach only some vertices of a fine mesh, which would draw a comb
 _HIDDEN = 1e-5  # of the time, at either end of an axis
 
 
@@ -43,5 +44,8 @@ def _draw(panel: Any, ticks: np.ndarray, shares: np.ndarray, is_whole: bool) -> 
         panel.set_ylabel("share of the time")
         return
     edges = np.concatenate([ticks[:1], (ticks[1:] + ticks[:-1]) / 2, ticks[-1:]])
-    panel.stairs((shares / np.diff(edges))[shown], edges[shown.start : shown.stop + 1], fill=True)
+    kept = edges[shown.start : shown.stop + 1]
+    bins = kept if len(kept) <= _MOST_BINS else np.linspace(kept[0], kept[-1], _MOST_BINS + 1)
+    below = np.interp(bins, edges, np.concatenate([[0], shares.cumsum()]))
+    panel.stairs(np.diff(below) / np.diff(bins), bins, fill=True)
     panel.set_ylabel("density")

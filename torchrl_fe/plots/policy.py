@@ -10,6 +10,7 @@ from torchrl_fe.plots.figures import literal, new_figure
 from torchrl_fe.plots.slices import Slice
 from torchrl_fe.plots.trajectories import a_few, cut_at_seams
 from torchrl_fe.policies.base import Policy
+from torchrl_fe.policies.networks import NetworkPolicy
 from torchrl_fe.policies.trajectories import Trajectories
 from torchrl_fe.policies.voronoi import VoronoiPolicy
 from torchrl_fe.support.devices import ignoring_the_default_device
@@ -35,22 +36,23 @@ def plot_policy(
     mesh of variable resolution also shows its cells.
     """
     view = Slice(policy.bounds, policy.state_names, axes, at, resolution)
-    mesh = getattr(policy, "mesh", None)
+    mesh: Any = getattr(policy, "mesh", None)
     figure, (left, right, *more) = new_figure(3 if isinstance(mesh, TreeMesh) else 2)
     if isinstance(mesh, TreeMesh):
         view.outline(more[0], *mesh.leaf_boxes())
     values = policy.value(view.states, t)
-    view.draw(
-        left,
-        values.where(values.isfinite(), np.nan),
-        "Value" if values.isfinite().all() else "Value (blank: infeasible)",
-    )
+    title = "A rough value, which it does not act by" if isinstance(policy, NetworkPolicy) else "Value"
+    title += "" if values.isfinite().all() else " (blank: infeasible)"
+    view.draw(left, values.where(values.isfinite(), np.nan), title)
     best, choices = policy.q_values(view.states, t).max(-1)
     title = "Action" if best.isfinite().all() else "Action (blank: none is allowed)"
     if policy.is_continuous and policy.actions[0].numel() == 1:
         view.draw(right, policy.act(view.states, t).reshape(best.shape), title)
     else:
         view.draw(right, choices.double().where(best.isfinite(), np.nan), title, action_labels(policy))
+    for panel in (left, right) if mesh is not None else ():
+        for axis, ruler in zip(view.axes, (panel.xaxis, panel.yaxis), strict=False):
+            ruler.get_major_locator().set_params(integer=axis in mesh.domain.integer)
     if isinstance(policy, VoronoiPolicy):
         for panel in (left, right):
             view.hatch(panel, policy.remoteness(view.states) > 1)

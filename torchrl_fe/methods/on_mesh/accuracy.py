@@ -88,7 +88,7 @@ class Accuracy(NamedTuple):
             f"the controller may be short of the best by {sizes('controller')}",
             f"its value may be off by {sizes('promise')}",
         ]
-        if self.worst.actions > _ACTIONS_TO_RETURNS * goal:
+        if self.worst.actions > goal:
             parts.append(f"its actions may be off by {sizes('actions')}")
         if self.infeasible_starts:
             parts.append(f"no way was found to do the task from {self.infeasible_starts} of the starts")

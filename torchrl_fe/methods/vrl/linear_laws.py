@@ -27,10 +27,8 @@ _MOST_VARIABLES = 16  # in the cost
 _NOISE_STEPS = 3  # back, from which a law predicts the next miss
 # Prices on moving fast, as shares of the usual cost. Unlike one on effort, they leave a steady state where it was.
 _PRICES = (1e-4, 0.02, 0.3, 3.0, 30.0)
-_ALWAYS_TRIED = (
-    3  # of those. The others are for a law that would still be at a stop in this share of the logged states:
-)
-_AT_A_STOP = 0.1
+_ALWAYS_TRIED = 3  # of those; the others are tried until a law is gentle
+_AT_A_STOP = 0.1  # of the logged states
 _SAME_LAW = 0.05  # of their size, by which the actions of two laws differ on the logged states
 
 
@@ -115,11 +113,7 @@ class LocalModel:
             states = states_at(model.study.sequences, model.study.sample, memory)
             last = None
             for caution, price in enumerate(_PRICES):
-                if (
-                    caution >= _ALWAYS_TRIED
-                    and last is not None
-                    and (last.abs() > 1).double().mean() < _AT_A_STOP
-                ):
+                if caution >= _ALWAYS_TRIED and last is not None and self._is_gentle(last):
                     break
                 found = best_gain(
                     LinearQuadratic(motion, cost + price * speeds.T @ speeds, discount_rate, True)
@@ -137,6 +131,13 @@ class LocalModel:
                     yield LinearController(
                         f"{kind}, at caution {caution}" if caution else kind, network, memory, caution
                     )
+
+    def _is_gentle(self, pushes: Tensor) -> bool:
+        """Whether on the logged states a law is seldom at a stop, and never beyond the logged actions."""
+        taken = pushes.clamp(-1, 1)
+        low, high = (self._model.logged_actions - self._middle) / self._reach
+        is_known = bool(((taken - taken.clamp(low, high)).abs() <= _SAME_LAW).all())
+        return is_known and bool((pushes.abs() > 1).double().mean() < _AT_A_STOP)
 
     def _memory_for_the_noise(self, order: int) -> Memory:
         """The model's own state at each of so many steps back, and the changes that lead from there."""
