@@ -404,3 +404,15 @@ def test_a_set_point_near_the_origin_is_found_among_several_actions():
         lambda x, u: -(x - 0.07).square().sum(1) - u.square().sum(1),
     )
     assert all((ticks - 0.07).abs().min() < 1e-5 for ticks in fe.solve_hjb(problem, 15).mesh.ticks)
+
+
+def test_bang_bang_can_coast_where_the_action_has_an_offset():
+    problem = fe.ControlProblem(
+        lambda x, u: torch.stack([x[:, 1], (u - 1400) / 500], 1),
+        fe.Interval(1000, 2000),
+        fe.Box([-2, -2], [2, 2], "wall"),
+        gamma=1,
+        running_reward=lambda x, u: -1,
+        is_terminal=lambda x: x.abs().amax(1) <= 0.2,
+    )
+    assert fe.solve_hjb(problem, 24).actions.tolist() == pytest.approx([1000, 1400, 2000])

@@ -49,6 +49,11 @@ def test_an_average_row_without_a_label_is_refused():
         read_log(frame)
 
 
+def test_a_count_that_lands_on_its_mean_is_a_reading():
+    stock = np.array([2, 8, 5, 4, 6] * 20 + [8, 2, 5])
+    assert len(read_log(pd.DataFrame({"obs": stock, "action": 10 - stock, "reward": 0}))) == 102
+
+
 def test_a_unit_in_every_cell_leaves_numbers(csv):
     data = read_log(csv("obs,action,reward", *(f"{20 + row}°C,{row} %,0" for row in range(101))))
     assert (data.actions.tolist(), data.action_names) == (list(range(100)), None)

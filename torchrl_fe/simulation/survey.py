@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrl_fe.statement.inputs import Inputs, cycled
 from torchrl_fe.statement.problem import Problem
+from torchrl_fe.support.least_squares import ridge, size_of
 
 MOST_ROWS = 1 << 16  # that a function gets at once, however many axes, actions and disturbances there are
 _FEWEST_POINTS = 1 << 9  # along the lines of each axis
@@ -104,6 +105,23 @@ class Survey:
         )
         bends = (first + last - 2 * middle).abs()
         return bool(len(states) and (bends <= _AFFINE * (first - last).abs().amax(0)).all())
+
+    def stillest_action(self) -> Tensor:
+        """`[c]`: the one of the interval under which an affine flow is slowest over the box, in the mean square."""
+        interval, domain = self.problem.interval, self.problem.domain
+        assert interval is not None
+        low, high = interval.limits.to(self.device)
+        states = self.free_states(_STATES_FOR_AFFINITY)
+
+        def speeds(action: Tensor) -> Tensor:
+            actions = action.view(interval.low.shape).expand(len(states), *interval.low.shape).clone()
+            return (self.problem.dynamics(states, actions) / (domain.high - domain.low).to(states)).flatten()
+
+        at_the_low_end = speeds(low)
+        effects = torch.stack([speeds(low + push) - at_the_low_end for push in (high - low).diag()], 1)
+        sizes = size_of(effects)
+        shares = ridge(effects / sizes, -at_the_low_end) / sizes
+        return torch.lerp(low, high, shares.clamp(0, 1))
 
     def signals(self, read: Callable[[Inputs], Tensor], at: Inputs, times: Tensor) -> Tensor:
         """`[times, rows, ...]`: what `read` gives for those rows at each time."""

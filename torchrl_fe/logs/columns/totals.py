@@ -61,5 +61,7 @@ def refuse_totals(table: LogTable, states: Sequence[str], columns: Sequence[np.n
                 (abs(late[row] - each) / np.where(varies, high - low, 1))[varies]
                 for each in (sums[last] / counts[last].clip(1), late[last])
             )
-            if len(misses) > 1 and misses.max() < min(_ROUNDING_OF_A_MEAN, steps.max() / 100):
+            is_a_mean = len(misses) > 1 and misses.max() < min(_ROUNDING_OF_A_MEAN, steps.max() / 100)
+            # A count may well land on its mean, but then it has been there before.
+            if is_a_mean and not (np.hstack(early) == late[row]).any(0)[varies].all():
                 raise table.error(f"{place} holds the mean of each column over the rows above, {_REMEDY}")

@@ -25,6 +25,8 @@ def with_the_ends_listed(task: EquationTask, device: torch.device) -> EquationTa
     if not (is_plain and is_a_journey and Survey(equation, device).is_affine_in_the_action()):
         return task
     low, high = interval.limits
-    each = torch.stack([low, torch.zeros_like(low).clamp(low, high), high], 1)
+    # Where 0 is out of reach, as for a pulse width, another action is the one that does not push.
+    coasting = Survey(equation, device).stillest_action().to(low).where((low > 0) | (high < 0), 0.0)
+    each = torch.stack([low, coasting, high], 1)
     actions = torch.cartesian_prod(*(numbers.unique() for numbers in each)).reshape(-1, *interval.low.shape)
     return task._replace(equation=dataclasses.replace(equation, actions=actions, interval=None))
