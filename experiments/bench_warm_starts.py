@@ -9,12 +9,12 @@ import numpy as np
 import torchrl_fe as fe
 
 SOLVES = 20
-CASES = {  # the solver, the problem, the first and last gamma, and the cells
+CASES = {  # the solver, the problem for a gamma, the first and last gamma, and the cells
     "savings": (fe.solve_dp, fe.systems.savings, (0.94, 0.96), None),
     "savings, 400 cells": (fe.solve_dp, fe.systems.savings, (0.94, 0.96), 400),
     "savings, 4,000 cells": (fe.solve_dp, fe.systems.savings, (0.94, 0.96), 4000),
-    "pendulum": (fe.solve_hjb, fe.systems.pendulum, (0.8, 0.85), None),
-    "pendulum, 256 cells": (fe.solve_hjb, fe.systems.pendulum, (0.8, 0.85), 256),
+    "pendulum": (fe.solve_hjb, fe.systems.pendulum().replace, (0.8, 0.85), None),
+    "pendulum, 256 cells": (fe.solve_hjb, fe.systems.pendulum().replace, (0.8, 0.85), 256),
 }
 
 
@@ -27,9 +27,9 @@ def in_turn(solve, problems, policy):
 def main(device):
     logging.disable(logging.WARNING)
     results = {}
-    for name, (solver, system, gammas, cells) in CASES.items():
+    for name, (solver, problem, gammas, cells) in CASES.items():
         solve = partial(solver, device=device)
-        first, *others = (system().replace(gamma=gamma) for gamma in np.linspace(*gammas, SOLVES + 1))
+        first, *others = (problem(gamma=gamma) for gamma in np.linspace(*gammas, SOLVES + 1))
         cold, policy = harness.timed(partial(solve, first, cells))
         warm = harness.timed(partial(in_turn, solve, others, policy), 2)[0]
         results[name] = {"cold_seconds": cold, "warm_seconds": warm, "in_cold_solves": warm / cold}
