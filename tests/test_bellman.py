@@ -1,4 +1,6 @@
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -37,6 +39,15 @@ def test_tuned_backups_equal_the_reference(tuned, k):
         solve_backwards(Expectation(rows, name), 4).values for name in (tuned["backend"], "torch")
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-13)
+
+
+def test_the_layers_are_freed_with_their_solution():
+    gc.disable()
+    try:
+        layers = weakref.ref(solve_backwards(Expectation(random_rows(20, 1, 0.9)), 4).values)
+        assert layers() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

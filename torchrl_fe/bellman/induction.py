@@ -42,7 +42,8 @@ class BackwardInduction(Iteration):
         several: Callable[[int, Layer], Layer | None] = lambda number, later: None,
     ) -> None:
         require_sweeps(steps, max_sweeps)
-        self.signature = signature or self.signature  # type: ignore[method-assign]
+        if signature is not None:
+            self.signature = signature  # type: ignore[method-assign]
         self.fields: Layer = {}
         self.sweeps = 0
         self._steps = steps
@@ -88,13 +89,14 @@ def solve_backwards(operator: Operator, layers: int, max_sweeps: int | None = No
     last = torch.zeros(operator.size, dtype=torch.float64, device=operator.device)
 
     def earlier(number: int, later: Layer) -> Layer:
-        values = induction.fields["values"][number]
+        values = stacked[number]
         operator.apply(later["values"], values)
         return {"values": values}
 
     induction = BackwardInduction(layers - 1, {"values": last}, earlier, operator.signature, max_sweeps)
+    stacked = induction.fields["values"]  # `earlier` must not hold the induction: a cycle is freed late
     induction.run()
-    return Solution(induction.fields["values"], induction.sweeps, 0.0)
+    return Solution(stacked, induction.sweeps, 0.0)
 
 
 def require_sweeps(steps: int, max_sweeps: int | None) -> None:
