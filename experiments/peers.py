@@ -88,4 +88,4 @@ class AsPolicy(fe.Policy):
         self.choose = choose
 
     def act(self, x, t=0):
-        return self.actions[self.choose(x)]
+        return self.actions[self.choose(x.cpu().numpy())]
