@@ -27,7 +27,9 @@ def fit(learner, log, seed):
 
 def draw(results):
     figure = Figure(figsize=(3 * len(results), 3.4), dpi=100, layout="constrained")
-    for axes, (name, learners) in zip(figure.subplots(1, len(results)), results.items(), strict=True):
+    for axes, (name, learners) in zip(
+        figure.subplots(1, len(results), sharex=True), results.items(), strict=True
+    ):
         for number, (learner, runs) in enumerate(learners.items()):
             axes.plot(runs["seconds"], runs["returns"], "o", color=f"C{number}", label=learner)
         axes.set(title=name, xlabel="seconds to fit", xscale="log")
