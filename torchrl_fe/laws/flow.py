@@ -7,10 +7,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.graph.functions import RowFunction
 from torchrl_fe.graph.stored import StoredFunction
-from torchrl_fe.statement.inputs import cycled
+from torchrl_fe.simulation.runge_kutta import MIDPOINT, take_substep
+from torchrl_fe.statement.inputs import Inputs, cycled
+from torchrl_fe.support.discounting import NO_DISCOUNT
 
 _ROUNDING = 1e-6
 
@@ -30,6 +33,18 @@ class StoredFlow:
     actions: Tensor
     disturbances: Tensor
     substep: float
+
+    is_partial = False
+
+    @property
+    def domain(self) -> Box:
+        return self.mesh.domain
+
+    def dynamics(self, x: Tensor, u: Tensor, d: Tensor, w: None, t: Tensor) -> Tensor:
+        return self.rates(torch.cat([x, u, d, t], 1))
+
+    def running_reward(self, *inputs: Tensor | None) -> float:
+        return 0.0
 
     def path(self, x: Tensor, u: Tensor, d: Tensor, t: Tensor, period: float) -> tuple[Tensor, Tensor]:
         """The states `[B, n, d]` and times `[B, n]` at each half of a substep, from inputs `[B, ...]`."""
@@ -57,10 +72,8 @@ class StoredFlow:
         return ((points[one] + points[other]) / 2).unique(dim=0)
 
     def _midpoint_step(self, x: Tensor, u: Tensor, d: Tensor, now: Tensor, length: Tensor) -> list[Tensor]:
-        domain = self.mesh.domain
-        middle = domain.held(x + length / 2 * self.rates(torch.cat([domain.confined(x), u, d, now], 1)))
-        end = domain.held(x + length * self.rates(torch.cat([domain.confined(middle), u, d, now], 1)))
-        return [middle, end]
+        substep = take_substep(self, MIDPOINT, NO_DISCOUNT, Inputs(x, u, d, t=now), length)
+        return [self.domain.held(x + substep.tangent / 2), self.domain.held(substep.end)]
 
     @cached_property
     def _compiled_step(self) -> RowFunction:

@@ -8,30 +8,34 @@ from torchrl_fe.statement.compilation import Compilation
 from torchrl_fe.statement.problem import Problem
 
 
-class Flow(Protocol):
-    """dx/dt and a reward rate over a box, and the places where trajectories end. Each function takes `Inputs`."""
+class Rates(Protocol):
+    """dx/dt and a reward rate over a box. Each function takes `Inputs`."""
 
     @property
     def domain(self) -> Box: ...
-
-    @property
-    def compilation(self) -> Compilation: ...
 
     @property
     def is_partial(self) -> bool:
         """Whether it is unknown in places, where its velocities are NaN."""
 
     @property
-    def can_end(self) -> bool: ...
-
-    @property
-    def has_running_reward(self) -> bool: ...
-
-    @property
     def dynamics(self) -> Any: ...
 
     @property
     def running_reward(self) -> Any: ...
+
+
+class Flow(Rates, Protocol):
+    """The same, with the places where trajectories end."""
+
+    @property
+    def compilation(self) -> Compilation: ...
+
+    @property
+    def can_end(self) -> bool: ...
+
+    @property
+    def has_running_reward(self) -> bool: ...
 
     @property
     def is_terminal(self) -> Any: ...

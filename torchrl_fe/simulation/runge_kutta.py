@@ -1,14 +1,16 @@
-"""One substep of an explicit rule, on the nodes of one row."""
+"""One substep of an explicit rule, on the nodes of one row. A rule of two stages also takes tensors, as a law does."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from torchrl_fe.graph.control import repeat_or_unroll, unroll
 from torchrl_fe.graph.nodes import Node, Operand
 from torchrl_fe.graph.trees import Vector, vector, where
-from torchrl_fe.simulation.flows import Flow
+from torchrl_fe.simulation.flows import Rates
 from torchrl_fe.statement.inputs import Inputs
-from torchrl_fe.support.discounting import Discount
+from torchrl_fe.support.discounting import Column, Discount
 
 _MOST_UNROLLED = 2  # stages; a loop over more compiles in half the time, and runs a tenth slower
 
@@ -28,9 +30,9 @@ RUNGE_KUTTA_4 = RungeKutta(order=4, times=(0.0, 0.5, 0.5, 1.0), weights=(1 / 6, 
 class Substep(NamedTuple):
     """The parabola that leaves `start` along `tangent`, and meets `end`. No face holds it back."""
 
-    start: Vector
-    tangent: Vector  # the first slope, times the length
-    end: Vector
+    start: Any
+    tangent: Any  # the first slope, times the length
+    end: Any
     reward: Operand = 0.0  # discounted to the start
 
     def at(self, share: Node) -> Vector:
@@ -38,7 +40,7 @@ class Substep(NamedTuple):
         return where(share == 1, self.end, on_the_way)
 
 
-def take_substep(flow: Flow, rule: RungeKutta, discount: Discount, at: Inputs, length: Node) -> Substep:
+def take_substep(flow: Rates, rule: RungeKutta, discount: Discount, at: Inputs, length: Column) -> Substep:
     """From `at.x`. The functions are read in the box, and all at the time `at.t`."""
     worths = _worths(rule, discount, length)
     offsets = (*rule.times[1:], 1.0)
@@ -59,9 +61,9 @@ def take_substep(flow: Flow, rule: RungeKutta, discount: Discount, at: Inputs, l
     return run(len(offsets), stage, (at.x, Substep(at.x, at.x, at.x)))[1]
 
 
-def _in_the_box(flow: Flow, point: Vector) -> Vector:
+def _in_the_box(flow: Rates, point: Vector) -> Vector:
     """A function that is called as it is must not get the NaN of an earlier stage, which is reported later."""
-    if flow.is_partial or point[0].graph.has_calls:
+    if not isinstance(point, Tensor) and (flow.is_partial or point[0].graph.has_calls):
         point = vector(column.where(~column.isnan(), 0.0) for column in point)
     return flow.domain.confined(point)
 
