@@ -94,6 +94,20 @@ def test_a_state_with_no_allowed_action_is_reported_and_avoided():
         policy.act([0.7])
 
 
+@pytest.mark.parametrize("options", [{}, {"horizon": 2}, {"max_vertices": 80}])
+def test_no_state_is_called_feasible_where_dead_ends_are_only_penalised(options, tmp_path):
+    def allowed(x):
+        return ((x - 0.7).abs() > 0.03).expand(-1, 2)
+
+    policy = fe.solve_hjb(fe.systems.line(5), 50, allowed=allowed, **options)
+    policy.save(tmp_path / "policy.safetensors")
+    for each in policy, fe.load(tmp_path / "policy.safetensors", allowed=allowed):
+        with pytest.raises(ValueError, match="state that limit as the problem's clearance"):
+            each.is_feasible([0.7])
+    free_of_them = fe.solve_hjb(fe.systems.line(5), 50, allowed=no_going_right_in_the_middle, **options)
+    assert free_of_them.is_feasible([0.5])
+
+
 @pytest.mark.parametrize("from_a_log", [True, False])
 def test_an_exported_policy_asks_for_the_mask(from_a_log, tmp_path):
     import onnxruntime

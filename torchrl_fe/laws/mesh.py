@@ -109,6 +109,7 @@ class MeshLaw(Law):
         dt: the solver's step, of an equation.
         control_period: at which it must be acted on, if there is one.
         handover: to a linear law, round a set point.
+        has_dead_ends: whether it avoids some vertices by a penalty alone, so that no feasible set is known.
         work: that finding it took, as `on_mesh/work.py` counts it. A file does not keep it.
     """
 
@@ -126,6 +127,7 @@ class MeshLaw(Law):
     control_period: float | None = None
     handover: Handover | None = None
     gain: Gain | None = None
+    has_dead_ends: bool = False
     work: float = 0.0
     is_strict: bool = True
     impossible: float = IMPOSSIBLE

@@ -17,6 +17,7 @@ from torchrl_fe.geometry.box import Box
 from torchrl_fe.geometry.kuhn import KuhnMesh
 from torchrl_fe.geometry.mesh import Mesh
 from torchrl_fe.geometry.ticks import as_layout
+from torchrl_fe.laws.mesh import MeshLaw
 from torchrl_fe.methods.hjb.schemes import model_for_the_long_run
 from torchrl_fe.methods.on_mesh.edges import nearest_outside
 from torchrl_fe.methods.on_mesh.warm_start import layout_like
@@ -100,8 +101,9 @@ def long_run(
     )
     rows = assemble([model], mesh, states, actions=OwnActions(actions[:, None]))
     rewards = rows.rewards.flatten()
+    law = policy.free_law if isinstance(policy, Policy) else None
     is_feasible = (
-        policy.is_feasible(states) if isinstance(policy, MeshPolicy) else torch.ones_like(rewards).bool()
+        law.is_feasible(states, 0.0) if isinstance(law, MeshLaw) else torch.ones_like(rewards).bool()
     )
     counts = is_feasible & rewards.isfinite()
     # A feasible state may lean on a vertex that is not.

@@ -73,6 +73,8 @@ class MeshPolicy(Policy):
         settings = {**settings, **mesh_settings(roots)}
         if law.is_sampled:
             settings["stepwise"] = True
+        if law.has_dead_ends:
+            settings["has_dead_ends"] = True
         if law.guard is not None:
             tensors |= zip(_GUARD_NAMES, law.guard[:3], strict=True)  # type: ignore[arg-type]
             settings["margin"] = law.guard.margin
@@ -116,6 +118,7 @@ class MeshPolicy(Policy):
             steering,
             stored.get("clearance"),
             is_sampled="stepwise" in self.settings,
+            has_dead_ends="has_dead_ends" in self.settings,
             guard=guard,
             levels=None if steering is None else self.actions.view(len(self.actions), -1),
             bounds=bounds,
@@ -173,7 +176,13 @@ class MeshPolicy(Policy):
 
     def is_feasible(self, x: Any, t: Any = 0) -> Tensor:
         """Whether the task can be done from each state. Where it cannot, `value` is -inf."""
-        return self._answer(self._derived().is_feasible, x, t)
+        law = self._derived()
+        if law.has_dead_ends:
+            raise ValueError(
+                "is_feasible cannot tell which states lead to one where allowed leaves no action; "
+                "state that limit as the problem's clearance"
+            )
+        return self._answer(law.is_feasible, x, t)
 
     def gradient(self, x: Any, t: Any = 0) -> Tensor:
         """`[..., d]`: of the value, by differences over a cell on either side, or on one side at a face.

@@ -44,7 +44,7 @@ def solve_finite_horizon(scheme: Scheme, table: Table, final: Tensor, max_sweeps
     )
     induction.run()
     report = {**steps.masked.report, **table.footprint(), "sweeps": scheme.steps, "error_bound": 0.0}
-    return solved_from(scheme, _completed(induction.fields), report, steps.masked.permitted)
+    return solved_from(scheme, _completed(induction.fields), report, steps.masked)
 
 
 class _Steps:

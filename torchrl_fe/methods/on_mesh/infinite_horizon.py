@@ -205,7 +205,7 @@ class InfiniteHorizon:
         if self._ending is not None:
             report |= self._account_for_ending(fields, free, self._ending.can_end)
         layers = {name: field[None] for name, field in fields.items()}
-        solved = solved_from(scheme, layers, report, self._masked.permitted, self._settled)
+        solved = solved_from(scheme, layers, report, self._masked, self._settled)
         return solved if self._average is None else _with_the_gain(solved, self._average, scheme.dt)
 
     def for_ranking(self) -> tuple[Table, Tensor]:

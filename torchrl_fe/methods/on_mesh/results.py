@@ -55,7 +55,7 @@ def solved_from(
     scheme: Scheme,
     fields: dict[str, Tensor],
     report: dict[str, Any],
-    permitted: Tensor | None,
+    masked: "Masked",
     settled: Settled | None = None,
 ) -> Solved:
     """Each field has an axis of layers."""
@@ -86,13 +86,14 @@ def solved_from(
         scheme.mesh,
         q,
         scheme.horizon,
-        permitted,
+        masked.permitted,
         steering,
         clearance,
         is_sampled=scheme.is_sampled,
         guard=guard,
         levels=None if steering is None else scheme.levels,
         bounds=bounds,
+        has_dead_ends=masked.has_dead_ends,
         work=work_of(scheme, settled),
     )
     return Solved(law, report, margin, settled)
@@ -107,6 +108,7 @@ class Masked(NamedTuple):
     )
     permitted: Tensor | None  # [node, m]: the pairs that count towards V
     report: dict[str, Any]
+    has_dead_ends: bool = False  # that pay that penalty
 
 
 def under_any_mask(scheme: Scheme, table: Table) -> Masked:
@@ -115,7 +117,9 @@ def under_any_mask(scheme: Scheme, table: Table) -> Masked:
         return Masked(table, table, None, {})
     permitted = table.per_node(lambda rows: rows.notes[PERMITTED][:, 0, :: rows.disturbances])
     is_dead = ~permitted.any(1)
-    if scheme.steps or scheme.discount.rate:
+    dead_ends = int(is_dead.sum())
+    is_penalised = bool(dead_ends and (scheme.steps or scheme.discount.rate))
+    if is_penalised:
         table = table.ending_at(is_dead, table.penalty_for_a_dead_end(scheme.steps))
 
     def unmasked(rows: Rows, nodes: slice) -> Rows:
@@ -125,5 +129,5 @@ def under_any_mask(scheme: Scheme, table: Table) -> Masked:
         )
 
     return Masked(
-        table, table.changed(unmasked), permitted | is_dead[:, None], {"dead_ends": int(is_dead.sum())}
+        table, table.changed(unmasked), permitted | is_dead[:, None], {"dead_ends": dead_ends}, is_penalised
     )
