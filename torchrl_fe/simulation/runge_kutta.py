@@ -30,9 +30,9 @@ RUNGE_KUTTA_4 = RungeKutta(order=4, times=(0.0, 0.5, 0.5, 1.0), weights=(1 / 6, 
 class Substep(NamedTuple):
     """The parabola that leaves `start` along `tangent`, and meets `end`. No face holds it back."""
 
-    start: Any
-    tangent: Any  # the first slope, times the length
-    end: Any
+    start: Vector
+    tangent: Vector  # the first slope, times the length
+    end: Vector
     reward: Operand = 0.0  # discounted to the start
 
     def at(self, share: Node) -> Vector:

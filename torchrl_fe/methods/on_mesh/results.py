@@ -29,6 +29,18 @@ class Solved(NamedTuple):
     settled: Settled | None = None
 
 
+class Masked(NamedTuple):
+    """A table under a user's `allowed`, for a law that applies that function itself as it acts."""
+
+    table: Table  # in which a dead end pays a penalty
+    free: (
+        Table  # in which forbidden pairs have their Q back, since the states between vertices may allow them
+    )
+    permitted: Tensor | None  # [node, m]: the pairs that count towards V
+    report: dict[str, Any]
+    has_dead_ends: bool = False  # that pay that penalty
+
+
 def guard_fields(
     scheme: Scheme, viability: Viability, kept: Tensor | None, t: float = 0.0
 ) -> dict[str, Tensor]:
@@ -55,7 +67,7 @@ def solved_from(
     scheme: Scheme,
     fields: dict[str, Tensor],
     report: dict[str, Any],
-    masked: "Masked",
+    masked: Masked,
     settled: Settled | None = None,
 ) -> Solved:
     """Each field has an axis of layers."""
@@ -97,18 +109,6 @@ def solved_from(
         work=work_of(scheme, settled),
     )
     return Solved(law, report, margin, settled)
-
-
-class Masked(NamedTuple):
-    """A table under a user's `allowed`, for a law that applies that function itself as it acts."""
-
-    table: Table  # in which a dead end pays a penalty
-    free: (
-        Table  # in which forbidden pairs have their Q back, since the states between vertices may allow them
-    )
-    permitted: Tensor | None  # [node, m]: the pairs that count towards V
-    report: dict[str, Any]
-    has_dead_ends: bool = False  # that pay that penalty
 
 
 def under_any_mask(scheme: Scheme, table: Table) -> Masked:
